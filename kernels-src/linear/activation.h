@@ -1,0 +1,39 @@
+// The gated activation between an expert's two matrices.
+#pragma once
+
+#include <cmath>
+
+#include "arch/types.h"
+
+namespace lanewise {
+
+// h = g * sigmoid(alpha * g) * (u + up_offset), after g = min(g, limit) and u = clamp(u, -limit, limit).
+// SwiGLU has alpha 1 and up_offset 0; gpt-oss has up_offset 1.
+struct Activation {
+  float alpha, up_offset;
+  float limit;       // Infinity for none.
+  bool interleaved;  // Weight rows alternate gate and up. Otherwise all the gates come first.
+
+  struct Slopes {
+    float gate, up;
+  };
+
+  LANEWISE_INLINE float operator()(float gate, float up) const {
+    const float g = clamp_gate(gate);
+    return g * sigmoid(alpha * g) * (clamp_up(up) + up_offset);
+  }
+
+  LANEWISE_INLINE Slopes slopes(float gate, float up) const {
+    const float g = clamp_gate(gate), s = sigmoid(alpha * g);
+    return {gate > limit ? 0.0f : s * (1.0f + alpha * g * (1.0f - s)) * (clamp_up(up) + up_offset),
+            fabsf(up) > limit ? 0.0f : g * s};
+  }
+
+ private:
+  // Comparisons, because fmin and fmax would swallow a NaN.
+  LANEWISE_INLINE float clamp_gate(float g) const { return g > limit ? limit : g; }
+  LANEWISE_INLINE float clamp_up(float u) const { return u < -limit ? -limit : clamp_gate(u); }
+  LANEWISE_INLINE static float sigmoid(float z) { return 1.0f / (1.0f + expf(-z)); }
+};
+
+}  // namespace lanewise

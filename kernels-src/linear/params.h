@@ -1,0 +1,53 @@
+// Rows times weights, where each row may pick its own expert. The MXFP4 matmul, the expert matmul and
+// their gradients are this op, and the MoE layer is built from it.
+#pragma once
+
+#include "arch/context.h"
+
+namespace lanewise {
+
+inline constexpr int kMaxExperts = 4096;
+inline constexpr int64_t kMaxLinearRows = int64_t{1} << 30;
+inline constexpr int64_t kMaxLinearFeatures = int64_t{1} << 24;
+
+enum class WeightFormat : int32_t {
+  kDense,            // The activations' dtype, with k contiguous.
+  kDenseTransposed,  // The same with n contiguous; n is a multiple of 8.
+  kMxfp4,            // Two codes a byte along k, and a scale byte for each 32.
+};
+
+// [experts, n, k], with n and k above 0. A line is a run along the contiguous dimension, and starts on a
+// 16-byte boundary. Scales have no alignment. Strides count bytes, and may be 0.
+struct Weights {
+  WeightFormat format;
+  int experts, n, k;  // k is a multiple of 8, or of 32 for MXFP4.
+  const uint8_t* data;
+  int64_t expert_stride, line_stride;
+  const uint8_t* scales;
+  int64_t scale_expert_stride, scale_line_stride;
+};
+
+struct LinearParams {
+  DType dtype;  // Of x and of dense weights.
+  Weights weights;
+  Floats bias;  // [experts, n], contiguous.
+  // False: out[r] = W x + bias, from k values to n. True: out[r] = W^T x, from n values to k, with no bias.
+  bool backward;
+
+  // Row r reads x[r / rows_per_input]. Rows of x start on 16-byte boundaries, and hold zeros from their
+  // length up to a multiple of 8.
+  const void* x;
+  int64_t x_stride;  // In elements.
+  int rows, rows_per_input;
+  // Row r uses expert ids[r], or expert 0 when absent. An id outside [0, experts) gives a row of zeros.
+  Indices ids;
+
+  // Each rows_per_output consecutive rows are summed, in order and in f32, into one row of out.
+  int rows_per_output;
+  void* out;  // [rows / rows_per_output, n or k], contiguous, in dtype.
+};
+
+Status linear(const LinearParams& params, const cpu::Context& context);
+Status linear(const LinearParams& params, const gpu::Context& context);
+
+}  // namespace lanewise
