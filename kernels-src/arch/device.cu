@@ -1,0 +1,1 @@
+// Asks the runtime what the device can do.

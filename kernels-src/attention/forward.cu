@@ -1,0 +1,1 @@
+// Attention forward on the GPU.

@@ -1,0 +1,1 @@
+// MXFP4 conversions on the GPU.

@@ -1,0 +1,1 @@
+// The Q4_0 matmul on the GPU.
