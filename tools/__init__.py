@@ -1,0 +1,1 @@
+"""Builds, checks and publishes variants. Nothing in here is shipped in one."""
