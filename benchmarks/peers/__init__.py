@@ -1,0 +1,1 @@
+"""Other projects' kernels. Each is optional, and is imported only when a row needs it."""

@@ -1,0 +1,120 @@
+"""Median times of calls that rotate through more data than the caches hold."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from . import machine
+from .workload import Call
+
+_SAMPLES = 11
+_WARM_SECONDS = 0.02  # Lets the clocks rise after a compile.
+_GRAPH_SECONDS = 0.004  # Long enough to hide the gap between two replays.
+
+
+@dataclass
+class Timed:
+    microseconds: float
+    result: torch.Tensor  # Of the first call, from the last timed lap.
+    graphed: bool = False
+
+
+def cold_bytes(device: torch.device) -> int:
+    """How much must be read between two uses of a byte for it to have left every cache."""
+    # The floor is four times a 7900 XTX's Infinity Cache, which the driver does not report.
+    return max(4 * machine.cache_bytes(device), 384 * 2**20)
+
+
+def copy_count(size: int, device: torch.device) -> int:
+    return max(2, math.ceil(cold_bytes(device) / size))
+
+
+def rotation(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+    """The tensors, then enough clones of them that each set is cold when its turn comes."""
+    count = copy_count(sum(tensor.nbytes for tensor in tensors), tensors[0].device)
+    return [tensors] + [tuple(tensor.clone() for tensor in tensors) for _ in range(count - 1)]
+
+
+def time_calls(calls: Sequence[Call], device: torch.device) -> Timed:
+    _lap(calls)  # Compiles, plans and first touches.
+    return _time_on_gpu(calls) if device.type == "cuda" else _time_on_host(calls)
+
+
+def _lap(calls: Sequence[Call]) -> torch.Tensor:
+    first = calls[0]()
+    for call in calls[1:]:
+        call()
+    return first
+
+
+def _time_on_host(calls: Sequence[Call]) -> Timed:
+    seconds: list[float] = []
+    while len(seconds) < _SAMPLES or sum(seconds) < 0.5:
+        for index, call in enumerate(calls):
+            start = time.perf_counter()
+            result = call()
+            seconds.append(time.perf_counter() - start)
+            if index == 0:
+                first = result
+    return Timed(statistics.median(seconds) * 1e6, first)
+
+
+def _waits_for_gpu(call: Call) -> bool:
+    """Such a call cannot be captured, and a failed capture can spoil later ones."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def _seconds_per_run(run: Call) -> float:
+    """The median of runs that are queued back to back."""
+    warm_until = time.perf_counter() + _WARM_SECONDS
+    while time.perf_counter() < warm_until:
+        run()
+        torch.cuda.synchronize()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_SAMPLES + 1)]
+    for event in events:
+        run()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1e3
+
+
+def _time_on_gpu(calls: Sequence[Call]) -> Timed:
+    if _waits_for_gpu(calls[0]):
+        return Timed(_seconds_per_run(lambda: _lap(calls)) * 1e6 / len(calls), _lap(calls))
+
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    _lap(calls)
+    torch.cuda.synchronize()
+    laps = min(8, math.ceil(_GRAPH_SECONDS / (time.perf_counter() - start)))
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(laps):
+            result = _lap(calls)
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return result
+
+    result.fill_(math.nan)  # A kernel that the graph missed leaves this behind.
+    return Timed(_seconds_per_run(replay) * 1e6 / (laps * len(calls)), result.clone(), graphed=True)

@@ -1,0 +1,12 @@
+"""Every row, by device."""
+
+from __future__ import annotations
+
+import torch
+
+from ..workload import Row
+from . import adamw, attention, experts, matmul
+
+
+def rows(device: torch.device) -> list[Row]:
+    return [row for family in (attention, matmul, experts, adamw) for row in family.rows(device)]
