@@ -1,1 +1,144 @@
-// Binding: quant.
+// Conversions to and from MXFP4, and the matmul on GGUF's Q4_0.
+#include "quant/params.h"
+#include "weights.h"
+
+namespace lanewise::binding {
+namespace {
+
+using mxfp4::kBlockBytes;
+using mxfp4::kBlockSize;
+using mxfp4::kGgufBlockBytes;
+using BlocksAndScales = std::tuple<Tensor, Tensor>;
+
+constexpr int kQ4BlockBytes = 18;
+
+// How many blocks the last dimension holds, when each takes `width` elements of it.
+int64_t blocks_per_row(const Call& call, const Argument& argument, int width) {
+  call.check(argument.dims() > 0 && argument.size(-1) % width == 0, argument,
+             " must have a last dimension that is a multiple of ", width);
+  return argument.size(-1) / width;
+}
+
+// The params of a conversion serve both directions, so they point at their input as if it were writable.
+template <class T = uint8_t>
+T* input_run(Call& call, const Argument& argument, int64_t alignment) {
+  return const_cast<T*>(contiguous<T>(call, argument, alignment));
+}
+
+// Allocates the MXFP4 form of `source`, and points `params` at it.
+template <class Params>
+BlocksAndScales new_mxfp4(const Call& call, const Argument& source, int width, Params& params) {
+  const int64_t row_blocks = blocks_per_row(call, source, width);
+  const Tensor blocks = call.empty(source.shape_with(1, {row_blocks, kBlockBytes}), torch_uint8());
+  const Tensor scales = call.empty(source.shape_with(1, {row_blocks}), torch_uint8());
+  params.blocks = scales.numel();
+  params.codes = output_data<uint8_t>(blocks);
+  params.scales = output_data<uint8_t>(scales);
+  return {blocks, scales};
+}
+
+// Points `params` at a given MXFP4 pair, and allocates its other form, with `width` elements for each block.
+template <class Params>
+Tensor read_mxfp4(Call& call, const Tensor& blocks_tensor, const Tensor& scales_tensor, int width,
+                  TorchDType dtype, Params& params) {
+  const Argument blocks = call.argument(kWeightNames.blocks, blocks_tensor);
+  const Argument scales = call.argument(kWeightNames.scales, scales_tensor);
+  check_mxfp4(call, blocks, scales);
+  params.blocks = scales.tensor.numel();
+  params.codes = input_run(call, blocks, kVectorBytes);
+  params.scales = input_run(call, scales, 1);
+  return call.empty(scales.shape_with(1, {scales.size(-1) * width}), dtype);
+}
+
+BlocksAndScales quantize(Tensor weight_tensor) {
+  Call call("mxfp4_quantize", "weight", weight_tensor);
+  const Argument weight = call.argument("weight", weight_tensor);
+  Mxfp4Params params{};
+  params.dtype = call.float_dtype(weight);
+  const BlocksAndScales packed = new_mxfp4(call, weight, kBlockSize, params);
+  if (params.blocks == 0) return packed;
+  params.values = input_run<void>(call, weight, kVectorBytes);
+  call.launch([&](const auto& context) { return mxfp4_quantize(params, context); });
+  return packed;
+}
+
+Tensor dequantize(Tensor blocks, Tensor scales, torch::headeronly::ScalarType scalar_type) {
+  using torch::headeronly::ScalarType;
+  Call call("mxfp4_dequantize", kWeightNames.blocks, blocks);
+  Mxfp4Params params{};
+  switch (scalar_type) {
+    case ScalarType::BFloat16: params.dtype = DType::kBF16; break;
+    case ScalarType::Half: params.dtype = DType::kF16; break;
+    case ScalarType::Float: params.dtype = DType::kF32; break;
+    default:
+      call.fail("dtype is ", torch::headeronly::toString(scalar_type),
+                ", but must be bfloat16, float16 or float32");
+  }
+  const Tensor values = read_mxfp4(call, blocks, scales, kBlockSize, torch_dtype(params.dtype), params);
+  if (params.blocks == 0) return values;
+  params.values = output_data(values);
+  call.launch([&](const auto& context) { return mxfp4_dequantize(params, context); });
+  return values;
+}
+
+BlocksAndScales from_gguf(Tensor raw_tensor) {
+  Call call("mxfp4_from_gguf", "raw", raw_tensor);
+  const Argument raw = call.argument("raw", raw_tensor);
+  call.check_dtype(raw, torch_uint8());
+  GgufParams params{};
+  const BlocksAndScales packed = new_mxfp4(call, raw, kGgufBlockBytes, params);
+  if (params.blocks == 0) return packed;
+  params.raw = input_run(call, raw, 1);
+  call.launch([&](const auto& context) { return mxfp4_from_gguf(params, context); });
+  return packed;
+}
+
+Tensor to_gguf(Tensor blocks, Tensor scales) {
+  Call call("mxfp4_to_gguf", kWeightNames.blocks, blocks);
+  GgufParams params{};
+  const Tensor raw = read_mxfp4(call, blocks, scales, kGgufBlockBytes, torch_uint8(), params);
+  if (params.blocks == 0) return raw;
+  params.raw = output_data<uint8_t>(raw);
+  call.launch([&](const auto& context) { return mxfp4_to_gguf(params, context); });
+  return raw;
+}
+
+Tensor q4_matmul(Tensor x_tensor, Tensor raw_tensor, OptionalTensor bias, bool int4_activations) {
+  Call call("q4_0_matmul", "x", x_tensor);
+  const Argument x = call.argument("x", x_tensor), raw = call.argument("raw", raw_tensor);
+  Q4MatmulParams params{};
+  params.dtype = call.activation_dtype(x);
+  call.check_dtype(raw, torch_uint8());
+  call.check(raw.dims() == 2, raw, " must have shape [N, K/32*18]");
+  params.n = call.bounded(raw, raw.size(0), "output features", kMaxLinearFeatures);
+  params.k = call.bounded(raw, blocks_per_row(call, raw, kQ4BlockBytes) * kBlockSize, "input features",
+                          kMaxLinearFeatures);
+  check_features(call, x, params.k, raw);
+  params.m = call.bounded(x, row_count(x), "rows", kMaxLinearRows);
+  params.bias = floats(call, "bias", bias, {params.n}, "[N]");
+  params.int4_activations = int4_activations;
+
+  const Tensor out = call.empty(x.shape_with(1, {params.n}), x.dtype);
+  if (params.m == 0 || raw.empty()) return bias_alone(out, bias);
+  const Rows rows = vector_rows(call, x);
+  const Argument lines = aligned_lines(call, raw, 1, 2);
+  params.x = rows.data;
+  params.x_stride = rows.stride;
+  params.raw = static_cast<const uint8_t*>(lines.data());
+  params.raw_stride = stride_of(lines, 0, raw.size(1));
+  params.out = output_data(out);
+  call.launch([&](const auto& context) { return q4_0_matmul(params, context); });
+  return out;
+}
+
+const Registration kOps = {
+    {"mxfp4_quantize(Tensor weight) -> (Tensor, Tensor)", TORCH_BOX(&quantize)},
+    {"mxfp4_dequantize(Tensor blocks, Tensor scales, ScalarType dtype) -> Tensor", TORCH_BOX(&dequantize)},
+    {"mxfp4_from_gguf(Tensor raw) -> (Tensor, Tensor)", TORCH_BOX(&from_gguf)},
+    {"mxfp4_to_gguf(Tensor blocks, Tensor scales) -> Tensor", TORCH_BOX(&to_gguf)},
+    {"q4_0_matmul(Tensor x, Tensor raw, Tensor? bias, bool int4_activations) -> Tensor",
+     TORCH_BOX(&q4_matmul)},
+};
+
+}  // namespace
+}  // namespace lanewise::binding
