@@ -48,7 +48,7 @@ def _requested_targets(options: argparse.Namespace) -> list[Target]:
         raise ToolError(f"no backend {min(unknown)}: choose from {', '.join(target.BACKENDS)}")
     archs: dict[str, list[str]] = {}
     for arch in (name for value in options.arch for name in value.split(",")):
-        archs.setdefault("rocm" if arch.startswith("gfx") else "cuda", []).append(arch)
+        archs.setdefault(target.backend_of(arch), []).append(arch)
     backends = options.backends or list(archs)
     if stray := archs.keys() - set(backends):
         raise ToolError(f"--arch {archs[min(stray)][0]} is for {min(stray)}, which is not being built")

@@ -65,6 +65,17 @@ def find_nvcc(toolkit: Version, *, exact: bool = False) -> Path:
     )
 
 
+def missing_wheels(target: Target) -> list[str]:
+    """What pip must add before `target` can be built. PyPI has a whole nvcc only from CUDA 13."""
+    if target.backend != "cuda" or target.toolkit < (13, 0):
+        return []
+    try:
+        find_nvcc(target.toolkit)
+    except ToolError:
+        return [nvcc_requirement(target.toolkit)]
+    return []
+
+
 def nvcc_requirement(toolkit: Version) -> str:
     return f"cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={toolkit[0]}.{toolkit[1]}.*"
 

@@ -7,6 +7,19 @@ from pathlib import Path
 from tools.errors import output_of
 
 
+def is_library(path: Path) -> bool:
+    return path.read_bytes().startswith(b"\x7fELF")
+
+
+def machine(library: Path) -> str:
+    (name,) = re.findall(r"Machine: +(.*)", _readelf(library, "--file-header"))
+    return {"Advanced Micro Devices X86-64": "x86_64", "AArch64": "aarch64"}.get(name, str(name))
+
+
+def has_symbol_table(library: Path) -> bool:
+    return ".symtab" in _readelf(library, "--section-headers")
+
+
 def dynamic_entries(library: Path, tag: str) -> list[str]:
     """The names under a tag such as NEEDED or RUNPATH."""
     return re.findall(rf"\({tag}\).*\[(.*)\]", _readelf(library, "--dynamic"))

@@ -143,14 +143,16 @@ def _stub(host: Compiler, target: Target, soname: str) -> Step:
 
 def _link_flags(target: Target) -> list[str]:
     flags = [f"-Wl,--version-script={TEMPLATES / 'exports.map'}"]
-    if target.portable:
-        flags += ["-static-libstdc++", "-Wl,--gc-sections", "-s", f"-specs={TEMPLATES / 'no-rpath.specs'}"]
+    if (
+        target.portable
+    ):  # The symbol table stays: the Hub's ABI checker reads it, and passes a library without one.
+        flags += ["-static-libstdc++", "-Wl,--gc-sections", "-Wl,--strip-debug"]
     return flags
 
 
 def _build_id(config: Config, target: Target, settings: list[str]) -> str:
     # Headers are found, not listed, so that one which build.toml has yet to name still counts.
-    folders = [config.root / name for name in (*config.host.includes, TEMPLATES)]
+    folders = [config.root / name for name in (*config.host.includes, str(TEMPLATES))]
     files = sorted(path for folder in folders for path in folder.rglob("*") if path.is_file())
     contents = [
         f"{path.relative_to(config.root)} {hashlib.sha256(path.read_bytes()).hexdigest()}"

@@ -48,6 +48,10 @@ def select(
     return Target(backend, machine, tuple(sorted(set(chosen))), toolkit, runtime, portable)
 
 
+def backend_of(arch: str) -> str:
+    return "rocm" if arch.startswith("gfx") else "cuda"
+
+
 def present_gpus() -> tuple[str, list[str]]:
     """The backend and architectures of the GPUs that torch sees, or ("cpu", [])."""
     import torch

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -54,4 +55,8 @@ def manylinux_compiler(machine: str) -> Path:
     """A g++ whose output needs no more than glibc 2.28. It runs on x86_64."""
     platform, version = {"x86_64": ("linux-64", "13"), "aarch64": ("linux-aarch64", "14.3.0")}[machine]
     folder = conda(f"gxx_impl_{platform}={version}", f"sysroot_{platform}=2.28")
+    for specs in folder.glob("lib/gcc/*/*/specs"):  # conda has every link record its own lib folder.
+        rules, changes = re.subn(r"%\{!static:-rpath [^}]*\}", "", specs.read_text())
+        if changes:
+            specs.write_text(rules)
     return folder / "bin" / f"{machine}-conda-linux-gnu-g++"

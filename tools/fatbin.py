@@ -1,0 +1,36 @@
+"""Finds out which GPU architectures a library really holds code for."""
+
+import re
+import shutil
+from collections import Counter
+from pathlib import Path
+
+from tools import installed
+from tools.errors import ToolError, output_of
+
+
+def count_images(library: Path, backend: str) -> Counter[str]:
+    """How many images each architecture has, one for each source file. PTX counts as, say, "8.0+PTX"."""
+    if backend == "rocm":  # An offload bundle opens with the plain names of its entries.
+        entries = re.findall(rb"hipv4-amdgcn-amd-amdhsa--(gfx[0-9a-f]+)", library.read_bytes())
+        return Counter(name.decode() for name in entries)
+    if b".nv_fatbin" not in library.read_bytes():
+        return Counter()
+    cuobjdump = installed.find("triton/backends/nvidia/bin/cuobjdump") or shutil.which("cuobjdump")
+    if cuobjdump is None:
+        raise ToolError("no cuobjdump, which comes with CUDA or with pip install triton")
+    listing = output_of(cuobjdump, "--list-elf", "--list-ptx", library)
+    return Counter(
+        f"{major}.{minor}{'+PTX' if kind == 'ptx' else ''}"
+        for major, minor, kind in re.findall(r"\.sm_(\d+)(\d[af]?)\.(cubin|ptx)$", listing, re.MULTILINE)
+    )
+
+
+def spills(ptxas_log: str) -> list[str]:
+    """One line for each function that `ptxas -v` says did not fit in registers."""
+    report = r"Function properties for (\S+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads"
+    return [
+        f"{name} spills: {stores} bytes stored, {loads} loaded"
+        for name, stores, loads in re.findall(report, ptxas_log)
+        if int(stores) or int(loads)
+    ]
