@@ -22,7 +22,7 @@ def build(
         raise ToolError(f"Lanewise needs torch {project.stable_abi} or later: pip install --upgrade torch")
     folder = Path(out).absolute() / target.variant(project.stable_abi)
     env = {name: value for name, value in os.environ.items() if name not in compilers.NVCC_VARIABLES}
-    jobs = jobs or int(os.environ.get("MAX_JOBS") or 0)
+    jobs = jobs or _jobs_from_environment()
     with toolchains.locked(project.root / plan.WORK / "lock"):
         work = plan.make(project, target, extras or plan.Extras())
         ninja.run(work.steps, root=project.root, work=plan.WORK, jobs=jobs, env=env)
@@ -35,6 +35,13 @@ def local_targets() -> list[Target]:
     """What this machine can run: the CPU variant, and one for just the GPUs that it has."""
     backend, archs = target.present_gpus()
     return [target.select("cpu")] + ([target.select(backend, archs)] if archs else [])
+
+
+def _jobs_from_environment() -> int:
+    text = os.environ.get("MAX_JOBS") or "0"
+    if not text.isdecimal():
+        raise ToolError(f"MAX_JOBS must be a whole number, not {text}")
+    return int(text)
 
 
 def _check_complete(library: Path, namespace: str) -> None:

@@ -36,7 +36,7 @@ def cached(name: str, install: Callable[[Path], object]) -> Path:
     return folder
 
 
-def conda(*packages: str, options: tuple[str, ...] = ()) -> Path:
+def conda(*packages: str, options: tuple[str, ...] = (), suffix: str = "") -> Path:
     def install(folder: Path) -> None:
         client = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
         if client is None:
@@ -44,7 +44,7 @@ def conda(*packages: str, options: tuple[str, ...] = ()) -> Path:
         channel = ("--override-channels", "--channel", "conda-forge")
         output_of(client, "create", "--yes", "--prefix", folder, *channel, *options, *packages)
 
-    return cached(packages[0].replace("=", "-"), install)
+    return cached(packages[0].replace("=", "-") + suffix, install)
 
 
 def rocm_device_libs() -> Path:

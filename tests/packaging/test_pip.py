@@ -1,0 +1,64 @@
+"""Each way of installing with pip gives an `import lanewise` that needs no checkout."""
+
+import shutil
+import zipfile
+
+import pytest
+
+from tests.packaging import shell
+from tools import environment
+
+pytestmark = pytest.mark.packaging
+
+USE = "import lanewise, torch" + shell.USE_AN_OP + "print(lanewise.__file__, lanewise.describe())"
+
+
+@pytest.fixture
+def python(tmp_path):
+    """A user's environment, which already has torch."""
+    program = environment.create(tmp_path / "environment")
+    environment.borrow_packages(program)
+    return program
+
+
+@pytest.fixture
+def checkout(built_here, tmp_path):
+    return shell.copy_with_objects(tmp_path / "checkout")
+
+
+def check_install(python, checkout, variant):
+    shutil.rmtree(checkout)
+    output = shell.run(python, "-I", "-c", USE, cwd=python.parent)
+    assert str(python.parents[1]) in output and f"torch-stable-abi210-{variant}-x86_64-linux" in output
+    assert not list(python.parents[1].glob("lib/*/site-packages/torch")), "pip fetched another torch"
+    return output
+
+
+def pip(python, *arguments, cwd, archs=None):
+    env = {"LANEWISE_ARCHS": archs, "CUDA_VISIBLE_DEVICES": -1}
+    return shell.run(python, "-m", "pip", "--verbose", *arguments, cwd=cwd, env=env)
+
+
+def test_install_from_a_folder_builds_against_the_users_torch(python, checkout):
+    output = pip(python, "install", ".", cwd=checkout)
+    # Another torch's headers would have compiled the whole binding again.
+    assert "link" in output and "torch-ext/linear.cpp" not in output
+    check_install(python, checkout, "cpu")
+
+
+def test_a_wheel_for_a_named_gpu(python, checkout, tmp_path):
+    pip(python, "wheel", "--no-deps", "--wheel-dir", tmp_path, ".", cwd=checkout, archs="sm_90a")
+    (wheel,) = tmp_path.glob("lanewise-1.*-cp39-abi3-linux_x86_64.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert all(name.startswith("lanewise") for name in archive.namelist())
+    pip(python, "install", wheel, cwd=tmp_path)
+    assert "9.0a" in check_install(python, checkout, "cu130")
+
+
+def test_install_from_git(python, tmp_path):
+    clone = shell.copy_sources(tmp_path / "clone")
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "--all"], [*identity, "commit", "--message", "Test"]):
+        shell.run("git", *arguments, cwd=clone)
+    pip(python, "install", "--no-cache-dir", f"git+file://{clone}", cwd=tmp_path)
+    check_install(python, clone, "cpu")

@@ -1,0 +1,49 @@
+"""Python and torch on processors that we do not have, through qemu-user."""
+
+import shutil
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from tools import toolchains
+from tools.errors import output_of
+
+# The oldest torch that we support, and the last whose aarch64 wheel on PyPI needs no CUDA libraries.
+ARM_TORCH = "2.10.0"
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def x86_python(cpu):
+    return [_qemu("x86_64"), "-cpu", cpu, sys.executable]
+
+
+def arm_python(cpu):
+    prefix = toolchains.conda(f"python={PYTHON}", options=("--platform", "linux-aarch64"), suffix="-aarch64")
+    pins = [f"{name}=={version(name)}" for name in ("hypothesis", "kernels", "numpy", "pytest")]
+    packages = _arm_packages(f"torch=={ARM_TORCH}", *pins, "nvidia-cuda-runtime==13.0.96")
+    sysroot = toolchains.manylinux_compiler("aarch64").parents[1] / "aarch64-conda-linux-gnu/sysroot"
+    libraries = f"{prefix / 'lib'}:{packages / 'nvidia/cu13/lib'}"
+    variables = ["-E", f"PYTHONPATH={packages}", "-E", f"LD_LIBRARY_PATH={libraries}"]
+    return [_qemu("aarch64"), "-cpu", cpu, "-L", sysroot, *variables, prefix / "bin/python"]
+
+
+def _arm_packages(*requirements):
+    def install(folder):
+        uv = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
+        options = [
+            "--python",
+            sys.executable,
+            "--python-platform",
+            "aarch64-manylinux_2_28",
+            "--compile-bytecode",
+        ]
+        output_of(uv, "pip", "install", *options, "--target", folder, *requirements)
+
+    pins = "-".join(requirement.partition("==")[2] for requirement in requirements)
+    return toolchains.cached(f"aarch64-packages-{PYTHON}-{pins}", install)
+
+
+def _qemu(machine):
+    program = shutil.which(f"qemu-{machine}")
+    assert program, f"no qemu-{machine}: apt-get install qemu-user"
+    return program
