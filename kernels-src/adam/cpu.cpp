@@ -1,1 +1,85 @@
-// CPU kernels.
+// AdamW on the CPU. The runs are laid end to end and cut into equal tasks, so their sizes do not matter.
+
+// Every instruction set must give the same bits, so only the multiply-adds that are written out may fuse.
+#if defined(__clang__)
+#pragma clang fp contract(off)
+#else
+#pragma GCC optimize("fp-contract=off")
+#endif
+
+#include <algorithm>
+#include <cmath>
+
+#include "adam/params.h"
+#include "arch/cpu/tasks.h"
+
+namespace lanewise::cpu {
+
+// Each is computed in f64 and rounded once.
+struct AdamScalars {
+  float grad_scale, beta1, one_minus_beta1, beta2, one_minus_beta2, eps, decay;
+  float step_size, root_of_correction2;
+  bool stochastic;
+  uint64_t noise_key;
+};
+
+}  // namespace lanewise::cpu
+
+#define LANEWISE_SIMD_SOURCE "adam/step_simd.h"
+#include "arch/cpu/for_each_isa.h"
+
+namespace lanewise {
+namespace {
+
+// Long enough that the hardware prefetchers seldom start afresh.
+constexpr int64_t kTaskElements = 1 << 16;
+
+// SplitMix64's step. A resumed run must draw the same noise, so this and noise_at may never change.
+uint64_t scramble(uint64_t x) {
+  x += 0x9E3779B97F4A7C15;
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+  x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x ^ x >> 31;
+}
+
+cpu::AdamScalars scalars_at(const AdamParams& params, int64_t step) {
+  cpu::AdamScalars scalars{};
+  scalars.grad_scale = params.grad_scale;
+  scalars.beta1 = static_cast<float>(params.beta1);
+  scalars.one_minus_beta1 = static_cast<float>(1 - params.beta1);
+  scalars.beta2 = static_cast<float>(params.beta2);
+  scalars.one_minus_beta2 = static_cast<float>(1 - params.beta2);
+  scalars.eps = static_cast<float>(params.eps);
+  scalars.decay = static_cast<float>(1 - params.lr * params.weight_decay);
+  scalars.step_size = static_cast<float>(-params.lr / (1 - std::pow(params.beta1, step)));
+  scalars.root_of_correction2 = static_cast<float>(std::sqrt(1 - std::pow(params.beta2, step)));
+  scalars.stochastic = params.stochastic;
+  return scalars;
+}
+
+}  // namespace
+
+Status adamw_step(const AdamParams& params, const cpu::Context& context) {
+  int64_t* starts = context.scratch.allocate<int64_t>(params.run_count + 1);
+  starts[0] = 0;
+  for (int64_t i = 0; i < params.run_count; ++i) starts[i + 1] = starts[i] + params.runs[i].count;
+  const int64_t total = starts[params.run_count];
+
+  const auto update_elements = LANEWISE_FOR_ISA(context.isa, update_elements);
+  cpu::for_each_task(context, ceil_div(total, kTaskElements), [&](int64_t task, int64_t) {
+    const int64_t begin = task * kTaskElements, end = lesser(begin + kTaskElements, total);
+    int64_t i = std::upper_bound(starts, starts + params.run_count, begin) - starts - 1;
+    int64_t step = params.runs[i].step;
+    cpu::AdamScalars scalars = scalars_at(params, step);
+    for (; starts[i] < end; ++i) {
+      const AdamRun& run = params.runs[i];
+      if (run.step != step) scalars = scalars_at(params, step = run.step);
+      scalars.noise_key = scramble(scramble(run.seed) + step);
+      update_elements(run, scalars, greater<int64_t>(begin - starts[i], 0),
+                      lesser(end - starts[i], run.count));
+    }
+  });
+  return {};
+}
+
+}  // namespace lanewise

@@ -1,0 +1,60 @@
+// One fused AdamW pass over part of a run. Compiled once for each instruction set.
+
+// A bijection in which every input bit reaches every output bit: MurmurHash3's finalizer.
+LANEWISE_INLINE U32 scramble(U32 x) {
+  x = (x ^ x >> 16) * 0x85EBCA6B;
+  x = (x ^ x >> 13) * 0xC2B2AE35;
+  return x ^ x >> 16;
+}
+
+// Random bits for the elements from `first` on.
+LANEWISE_INLINE U32 noise_at(uint64_t key, uint64_t first) {
+  const U32 base = splat(static_cast<uint32_t>(first)), low = base + lane_numbers();
+  const U32 high = splat(static_cast<uint32_t>(first >> 32)) - U32(low < base);
+  return scramble(scramble(low ^ static_cast<uint32_t>(key)) + static_cast<uint32_t>(key >> 32) +
+                  high * 0x9E3779B9);
+}
+
+// One of the two values of `dtype` on either side of x, each with the chance that makes x the mean.
+LANEWISE_INLINE F32 round_stochastically(DType dtype, F32 x, U32 noise) {
+  const U32 dropped = splat(dtype == DType::kBF16 ? 0xFFFFu : 0x1FFFu);
+  F32 rounded = F32((U32(x) + (noise & dropped)) & ~dropped);
+  if (dtype == DType::kF16) {
+    // Below 2^-14, f16 counts in steps of 2^-24.
+    const I32 is_subnormal = magnitude_of(x) < 0x1p-14f;
+    const F32 steps = (is_subnormal ? magnitude_of(x) : F32{}) * 0x1p24f;
+    const F32 whole = to_float(truncated(steps)), chance = to_float(I32(noise >> 8)) * 0x1p-24f;
+    rounded =
+        is_subnormal ? with_sign_of(x, (chance < steps - whole ? whole + 1.0f : whole) * 0x1p-24f) : rounded;
+  }
+  return x == x ? rounded : x;
+}
+
+// Updates the elements from `at` to at + kLanes or `end`. The order of operations is torch's.
+LANEWISE_INLINE void update_vector(const AdamRun& run, const AdamScalars& s, int64_t at, int64_t end) {
+  const F32 g = load_floats(run.grad_dtype, run.grad, at, end) * s.grad_scale;
+  F32 m = load_floats(DType::kF32, run.exp_avg, at, end);
+  F32 v = load_floats(DType::kF32, run.exp_avg_sq, at, end);
+  F32 p = run.master ? load_floats(DType::kF32, run.master, at, end)
+                     : load_floats(run.param_dtype, run.param, at, end);
+
+  m = fused_mul_add(splat(s.one_minus_beta1), g, m * s.beta1);
+  v = fused_mul_add(s.one_minus_beta2 * g, g, v * s.beta2);
+  p = p * s.decay + s.step_size * m / (square_root(v) / s.root_of_correction2 + s.eps);
+
+  store_floats(DType::kF32, run.exp_avg, at, end, m);
+  store_floats(DType::kF32, run.exp_avg_sq, at, end, v);
+  if (run.master) store_floats(DType::kF32, run.master, at, end, p);
+  if (s.stochastic && run.param_dtype != DType::kF32) {
+    p = round_stochastically(run.param_dtype, p,
+                             noise_at(s.noise_key, static_cast<uint64_t>(run.first_element) + at));
+  }
+  store_floats(run.param_dtype, run.param, at, end, p);
+}
+
+// By value, so that the stores cannot alias the arguments.
+inline void update_elements(const AdamRun run, const AdamScalars scalars, int64_t begin, int64_t end) {
+  int64_t at = begin;
+  for (; at + kLanes <= end; at += kLanes) update_vector(run, scalars, at, at + kLanes);
+  if (at < end) update_vector(run, scalars, at, end);
+}

@@ -1,0 +1,102 @@
+// The primitives for AVX-512 F, BW, DQ and VL. scalar.h says what each one means.
+
+inline constexpr int kLanes = 16;
+inline constexpr int kRegisters = 32;
+inline constexpr bool kHasPairDot = true;
+
+#include "arch/cpu/types_simd.h"
+
+// The unmasked forms of several intrinsics make GCC 12 warn of an uninitialized value in its own header.
+inline constexpr __mmask16 kAllLanes = 0xFFFF;
+
+template <class Vector>
+LANEWISE_INLINE Vector load_first(const void* from, int bytes) {
+  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  if constexpr (sizeof(Vector) == 64) {
+    return Vector(_mm512_maskz_loadu_epi8(mask, from));
+  } else {
+    return Vector(_mm256_maskz_loadu_epi8(static_cast<__mmask32>(mask), from));
+  }
+}
+
+template <class Vector>
+LANEWISE_INLINE void store_first(void* to, int bytes, Vector vector) {
+  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  if constexpr (sizeof(Vector) == 64) {
+    _mm512_mask_storeu_epi8(to, mask, __m512i(vector));
+  } else {
+    _mm256_mask_storeu_epi8(to, static_cast<__mmask32>(mask), __m256i(vector));
+  }
+}
+
+LANEWISE_INLINE F32 fused_mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+LANEWISE_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return fused_mul_add(a, b, c); }
+LANEWISE_INLINE F32 square_root(F32 x) { return _mm512_maskz_sqrt_ps(kAllLanes, x); }
+
+LANEWISE_INLINE U32 widen(U16 x) { return U32(_mm512_maskz_cvtepu16_epi32(kAllLanes, __m256i(x))); }
+LANEWISE_INLINE U16 narrow(U32 x) { return U16(_mm512_maskz_cvtepi32_epi16(kAllLanes, __m512i(x))); }
+
+LANEWISE_INLINE U32 load_bytes(const uint8_t* from) {
+  return U32(_mm512_maskz_cvtepu8_epi32(kAllLanes, load<__m128i>(from)));
+}
+
+LANEWISE_INLINE F32 from_f16(U16 half) { return _mm512_maskz_cvtph_ps(kAllLanes, __m256i(half)); }
+LANEWISE_INLINE U16 to_f16(F32 x) {
+  return U16(_mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+LANEWISE_INLINE F32 load_nibbles(const NibbleTable& table, const uint8_t* codes) {
+  const U32 order{0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7};
+  const U32 bytes = U32(_mm512_shuffle_epi8(_mm512_set1_epi64(load<int64_t>(codes)), __m512i(order)));
+  const U32 nibbles = bytes >> U32{0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4};
+  return _mm512_maskz_permutexvar_ps(kAllLanes, __m512i(nibbles), F32(widen(load<U16>(table.values)) << 16));
+}
+
+LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&pairs)[4]) {
+  // The permute reads five bits of each index, so the table is there twice and no code needs a mask.
+  const __m512i values = _mm512_maskz_broadcast_i32x8(kAllLanes, load<__m256i>(table.values));
+  LANEWISE_UNROLL
+  for (int i = 0; i < 4; ++i) pairs[i] = U32(_mm512_permutexvar_epi16(__m512i(codes >> 4 * i), values));
+}
+
+LANEWISE_INLINE U32 spread_over_quads(uint32_t bytes) {
+  const U32 order = U32{0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3} << 24 | 0x808080;
+  return U32(_mm512_shuffle_epi8(__m512i(splat(bytes)), __m512i(order)));
+}
+
+LANEWISE_INLINE U32 load_quads(const uint8_t* from, int stride) {
+  __m512i quads = _mm512_setzero_si512();
+  LANEWISE_UNROLL
+  for (int q = 0; q < 4; ++q) {
+    quads = _mm512_mask_broadcast_i32x4(quads, 0xF << 4 * q, load<__m128i>(from + q * stride));
+  }
+  return U32(quads);
+}
+
+LANEWISE_INLINE I32 dot_bytes(const uint32_t* shared, const U32 (&own)[8]) {
+  __m512i sums = _mm512_setzero_si512();
+  LANEWISE_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    sums = _mm512_add_epi16(sums, _mm512_maddubs_epi16(__m512i(splat(shared[i])), __m512i(own[i])));
+  }
+  return I32(_mm512_madd_epi16(sums, _mm512_set1_epi16(1)));
+}
+
+// Multiplies words that each hold two bf16 values, into f32 sums, with subnormals taken as zero. Use it only
+// if has_fast_pair_dot(). It is assembly so that the compiler never gets leave to use AVX512_BF16 elsewhere.
+struct PairDot {
+  static constexpr int kValues = 2;
+
+  LANEWISE_INLINE static F32 add(U32 a, U32 b, F32 sums) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+  }
+
+  // Both are bf16 values already.
+  LANEWISE_INLINE static U32 join(F32 low, F32 high) { return U32(low) >> 16 | U32(high); }
+
+  // Rounds to nearest. Neither may be a NaN whose payload would carry into its sign.
+  LANEWISE_INLINE static U32 round_and_join(F32 low, F32 high) {
+    return (U32(low) + 0x8000) >> 16 | ((U32(high) + 0x8000) & 0xFFFF0000);
+  }
+};

@@ -1,0 +1,17 @@
+// The sizes of the panel product (panels_simd.h) that are the same on every instruction set.
+#pragma once
+
+#include "arch/cpu/isa.h"
+
+namespace lanewise::cpu {
+
+// Every register tile's height divides this, so panels and sums have room for a multiple of it.
+inline constexpr int kTileRowsMultiple = 24;
+
+// The most words in a row of a panel. The pitch is not a power of two, so rows fall in different cache sets.
+inline constexpr int kPanelWords = 256;
+inline constexpr int kPanelPitch = kPanelWords + kMaxLanes;
+
+inline constexpr int kMaxStripWidth = 4 * kMaxLanes;
+
+}  // namespace lanewise::cpu
