@@ -1,0 +1,30 @@
+"""Attention, mixture-of-experts, four-bit matmul and CPU Adam kernels for CPUs, NVIDIA and AMD RDNA3."""
+
+from ._describe import describe
+from .attention import flash_attn_func, flash_attn_varlen_func
+from .convert import dequantize_, quantize_
+from .experts import expert_matmul, moe_experts
+from .matmul import mxfp4_matmul, q4_0_matmul
+from .modules import MXFP4Experts, MXFP4Linear
+from .mxfp4 import MXFP4, mxfp4_dequantize, mxfp4_from_gguf, mxfp4_quantize, mxfp4_to_gguf
+from .routing import moe_route
+
+__all__ = [
+    "MXFP4",
+    "MXFP4Experts",
+    "MXFP4Linear",
+    "dequantize_",
+    "describe",
+    "expert_matmul",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "moe_experts",
+    "moe_route",
+    "mxfp4_dequantize",
+    "mxfp4_from_gguf",
+    "mxfp4_matmul",
+    "mxfp4_quantize",
+    "mxfp4_to_gguf",
+    "q4_0_matmul",
+    "quantize_",
+]

@@ -1,0 +1,74 @@
+"""What stands between every public function and its op: autocast, and the choice to record a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Callable, TypeVar
+
+import torch
+from torch import Tensor
+
+from ._ops import add_op_namespace_prefix, ops
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_AUTOCAST_SOURCES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def fake(op_name: str) -> Callable[[Function], Function]:
+    """Registers an op's shape function. It checks nothing: the op itself does, when it runs."""
+    return torch.library.register_fake(add_op_namespace_prefix(op_name))
+
+
+def check_tensor(op: str, name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise RuntimeError(f"{op}: {name} is a {type(value).__name__}, but must be a tensor")
+
+
+def autocast_dtype(op: str, name: str, tensor: Tensor) -> torch.dtype | None:
+    """The dtype that autocast asks for on the device of an op's first argument, if it is on."""
+    check_tensor(op, name, tensor)
+    if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")) or tensor.is_meta:
+        return None
+    device_type = tensor.device.type
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts as autocast does, which leaves float64 and integers alone."""
+    return tensor.to(dtype) if tensor.dtype in _AUTOCAST_SOURCES else tensor
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    """Autograd costs more host time than a decode kernel takes, so calls skip it unless this is true."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                return True
+    return False
+
+
+def check_first_order(op: str) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{op}: create_graph=True asks for a second derivative, but only the first is given"
+        )
+
+
+def refused_gradients(
+    op: str, grad: Tensor, inputs: dict[str, Tensor], needed: Sequence[bool], reason: str
+) -> list[Tensor | None]:
+    """Raises for the first needed input when the backward pass runs. Gives stand-ins while it is traced."""
+    stand_ins: list[Tensor | None] = []
+    for (name, tensor), is_needed in zip(inputs.items(), needed):
+        if is_needed:
+            refusal = ops.refuse_gradient(grad, f"{op}: {name} requires a gradient, but {reason}")
+            stand_ins.append(refusal.to(tensor.dtype).expand(tensor.shape))
+        else:
+            stand_ins.append(None)
+    return stand_ins
+
+
+@fake("refuse_gradient")
+def _(grad: Tensor, message: str) -> Tensor:
+    return grad.new_empty(())

@@ -1,0 +1,118 @@
+"""Swaps a whole model's layers between dense and MXFP4, in place."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from .modules import MXFP4Experts, MXFP4Linear
+from .mxfp4 import BLOCK_SIZE
+
+_HEAD_NAMES = ("lm_head", "embed_out")
+_TOP_LEVEL_HEAD_NAMES = ("head", "output", "score", "classifier")
+_ROUTER_NAMES = ("gate", "shared_expert_gate")
+# These read their children's weights themselves, and would take the bytes for numbers.
+_WEIGHT_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+
+def quantize_(model: nn.Module, *, skip: Iterable[str] = ()) -> list[str]:
+    """Packs the `nn.Linear` layers and transformers' experts modules of `model`. Gives the names swapped.
+
+    It leaves alone routers, the output head, tied weights, any K that 32 does not divide, and names that
+    match a glob in `skip`.
+    """
+    if type(model) is nn.Linear:
+        raise RuntimeError(
+            "quantize_: model is one nn.Linear, which has no parent; use MXFP4Linear.from_linear"
+        )
+    globs = [skip] if isinstance(skip, str) else list(skip)
+    names = [name for name in _packable(model) if not any(fnmatchcase(name, glob) for glob in globs)]
+    for name in names:  # By name, so that each dense weight is freed before the next is packed.
+        module: Any = model.get_submodule(name)
+        is_linear = isinstance(module, nn.Linear)
+        model.set_submodule(
+            name, (MXFP4Linear.from_linear if is_linear else MXFP4Experts.from_experts)(module)
+        )
+    if names:
+        # Without this, transformers takes a layer's uint8 weight for the dtype to run attention in.
+        for config in _configs(model):
+            config._is_quantized = True
+    return names
+
+
+def dequantize_(model: nn.Module, *, dtype: torch.dtype | None = None) -> list[str]:
+    """Swaps every MXFP4 module of `model` for a dense one with the same values. Gives the names swapped."""
+    if getattr(model, "is_mxfp4", False):
+        raise RuntimeError("dequantize_: model is one packed module, which has no parent; use its to_dense")
+    names_by_module: dict[int, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if getattr(type(module), "is_mxfp4", False):
+            names_by_module.setdefault(id(module), []).append(name)
+    for names in names_by_module.values():
+        packed: Any = model.get_submodule(names[0])
+        dense = packed.to_dense(dtype)
+        for name in names:
+            model.set_submodule(name, dense)
+    if names_by_module:
+        for config in _configs(model):
+            vars(config).pop("_is_quantized", None)
+    return [name for names in names_by_module.values() for name in names]
+
+
+def _packable(model: nn.Module) -> list[str]:
+    def storage(weight: nn.Parameter) -> Any:
+        return id(weight) if weight.is_meta else (weight.device, weight.data_ptr())
+
+    uses = Counter(storage(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    heads = {id(_output_head(module)) for module in model.modules()}
+    return [
+        name
+        for name, module in model.named_modules()
+        if name
+        and (_is_plain_linear(module) or MXFP4Experts.why_unfit(module) is None)
+        and all(uses[storage(weight)] == 1 for weight in module.parameters())
+        and id(module) not in heads
+        and not _has_a_special_role(model, name)
+    ]
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    # A subclass may do anything with its weight.
+    return (
+        type(module) is nn.Linear
+        and module.in_features % BLOCK_SIZE == 0
+        and module.weight.dtype in (torch.bfloat16, torch.float16, torch.float32)
+    )
+
+
+def _output_head(module: nn.Module) -> nn.Module | None:
+    getter = getattr(module, "get_output_embeddings", None)
+    return getter() if getter else None
+
+
+def _has_a_special_role(model: nn.Module, name: str) -> bool:
+    parent_name, _, last = name.rpartition(".")
+    parent = model.get_submodule(parent_name)
+    is_router = (
+        last in _ROUTER_NAMES
+        or parent_name.rpartition(".")[2] in _ROUTER_NAMES
+        or "router" in name.lower()
+        or "Router" in type(parent).__name__
+    )
+    return (
+        is_router
+        or last in _HEAD_NAMES
+        or name in _TOP_LEVEL_HEAD_NAMES
+        or isinstance(parent, _WEIGHT_READERS)
+    )
+
+
+def _configs(model: nn.Module) -> list[Any]:
+    """The transformers configs that the model's modules hold."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return [config for config in configs if hasattr(config, "model_type")]

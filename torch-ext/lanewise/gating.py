@@ -1,0 +1,60 @@
+"""Recognizes the gated activation of one of transformers' experts modules, without importing transformers."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Gating(NamedTuple):
+    """The keywords of `moe_experts` that say what happens between an expert's two matrices."""
+
+    activation: str = "swiglu"
+    limit: float | None = None
+    alpha: float = 1.702
+    interleaved: bool = False
+
+    def apply(self, gate_up: Tensor) -> Tensor:
+        gate, up = (gate_up[..., 0::2], gate_up[..., 1::2]) if self.interleaved else gate_up.chunk(2, dim=-1)
+        if self.limit is not None:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        if self.activation == "gpt_oss":
+            return gate * torch.sigmoid(self.alpha * gate) * (up + 1)
+        return gate * torch.sigmoid(gate) * up
+
+
+def gating_of(experts: nn.Module) -> Gating | None:
+    """The gating that a module's `_apply_gate` computes, or None if `moe_experts` has no such one.
+
+    Attributes do not identify it: gpt-oss's config says "silu", and some models clamp after the activation.
+    So they only suggest candidates, and each is tried against the function itself.
+    """
+    apply_gate: Any = getattr(experts, "_apply_gate", None)
+    if apply_gate is None or not getattr(experts, "has_gate", True):
+        return None
+    limit, alpha = _number(experts, "limit", "swiglu_limit"), _number(experts, "alpha", "swiglu_alpha")
+    # Every pairing of small, clamped and huge values, whichever way gates and ups are laid out.
+    values = torch.tensor([-1e4, -12.0, -1.5, -0.25, 0.5, 2.0, 12.0, 1e4], dtype=torch.float32, device="cpu")
+    probe = torch.cartesian_prod(values, values, values).repeat(1, 2)[:, :4]
+    try:
+        with torch.no_grad():
+            observed = apply_gate(probe.clone())
+    except (RuntimeError, ValueError):  # It has parameters or a fixed width, so it is none of ours.
+        return None
+    for interleaved, clamp in itertools.product((False, True), (None, limit)):
+        for candidate in (
+            Gating("swiglu", clamp, interleaved=interleaved),
+            Gating("gpt_oss", clamp, alpha or Gating().alpha, interleaved),
+        ):
+            expected = candidate.apply(probe)
+            if observed.shape == expected.shape and torch.allclose(observed.float(), expected, 1e-5, 1e-6):
+                return candidate
+    return None
+
+
+def _number(module: nn.Module, *names: str) -> float | None:
+    values = (getattr(module, name, None) for name in names)
+    return next((float(value) for value in values if isinstance(value, (int, float))), None)
