@@ -1,0 +1,1 @@
+"""Targets, inputs, float64 references and error bounds, shared by the op tests."""

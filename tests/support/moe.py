@@ -1,0 +1,233 @@
+"""The router and the experts in float64, with their gradients."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+import torch.nn.functional as F
+
+from .bounds import FUNCTION_ERROR, Estimate, assert_within, plus, product, rounded, spread, sum_error
+from .weights import expert_count, expert_of, random_weight, values_of
+
+GPT_OSS = {"activation": "gpt_oss", "limit": 7.0, "interleaved": True}
+
+
+def scores_of(logits, scoring):
+    if scoring == "softmax":
+        return logits.softmax(-1)
+    return logits.sigmoid() if scoring == "sigmoid" else F.softplus(logits).sqrt()
+
+
+def best(values, count):
+    """By value, then by lowest index, with NaN below -inf."""
+    ranks = values.double().nan_to_num(nan=-math.inf, neginf=-1e300, posinf=1e300)
+    return ranks.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
+def route(
+    logits,
+    top_k,
+    scoring="softmax",
+    bias=None,
+    renormalize=True,
+    scale=1.0,
+    num_groups=1,
+    top_groups=1,
+    ids=None,
+):
+    """Gives ids and float64 weights, which are differentiable."""
+    logits = logits.double()
+    scores = scores_of(logits, scoring)
+    if ids is None:
+        ranking = (
+            logits if bias is None and num_groups == 1 else scores + (0 if bias is None else bias.double())
+        )
+        if num_groups > 1:
+            groups = ranking.unflatten(-1, (num_groups, -1))
+            kept = F.one_hot(best(groups.topk(2).values.sum(-1), top_groups), num_groups).sum(1).bool()
+            ranking = groups.masked_fill(~kept[..., None], math.nan).flatten(1)
+        ids = best(ranking, top_k)
+    valid = (ids >= 0) & (ids < logits.shape[1])
+    weights = scores.gather(1, ids.long() * valid) * valid
+    if renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return torch.where(valid, ids, -1).int(), weights * scale
+
+
+def random_ids(target, tokens, top_k, experts):
+    """Distinct within a token, as a router's are."""
+    return torch.rand(tokens, experts).argsort(-1)[:, :top_k].to(target.device, torch.int32).contiguous()
+
+
+def slots_by_expert(ids, experts):
+    for expert in ids.unique().tolist():
+        if 0 <= expert < experts:
+            yield expert, *(ids == expert).nonzero(as_tuple=True)
+
+
+def zero_estimate(like, *shape):
+    return Estimate(*(torch.zeros(shape, dtype=torch.float64, device=like.device) for _ in range(2)))
+
+
+def expert_matmul(x, ids, weight, features, transpose=False):
+    """x is [T, top_k, length]. Gives [T, top_k, features]."""
+    out = zero_estimate(x, *ids.shape, features)
+    for expert, tokens, slots in slots_by_expert(ids, expert_count(weight)):
+        matrix = values_of(expert_of(weight, expert))
+        rows = product(x[tokens, slots].double(), matrix if transpose else matrix.T)
+        out.value[tokens, slots], out.slack[tokens, slots] = rows
+    return out
+
+
+def summed_over_slots(estimate, keepdim=False):
+    value, slack = estimate
+    slack = slack + sum_error(value.shape[1]) * value.abs()
+    return Estimate(value.sum(1, keepdim=keepdim), slack.sum(1, keepdim=keepdim))
+
+
+def activate(gate, up, activation="swiglu", limit=None, alpha=1.702):
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return F.silu(gate) * up if activation == "swiglu" else gate * torch.sigmoid(alpha * gate) * (up + 1)
+
+
+def through(function, gate, up):
+    """Carries two estimates through an elementwise function, by trying the corners of their bounds."""
+    value = function(gate.value, up.value)
+    corners = [
+        function(gate.value + a * gate.slack, up.value + b * up.slack) for a in (-1, 1) for b in (-1, 1)
+    ]
+    slack = (torch.stack(corners) - value).abs().amax(0)
+    return Estimate(value, slack + FUNCTION_ERROR * (1 + gate.value.abs()) * (1 + up.value.abs()))
+
+
+@dataclass
+class Layer:
+    """The arguments of moe_experts."""
+
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    gate_up: object
+    down: object
+    gate_up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+    options: dict = field(default_factory=dict)
+
+    @classmethod
+    def random(
+        cls, target, dtype, weight_format, tokens, top_k, experts, hidden, inner, bias=None, **options
+    ):
+        """`bias` is the dtype of the biases. Activations are large enough to reach a limit."""
+        return cls(
+            target.randn(tokens, hidden, dtype=dtype, std=3.0),
+            random_ids(target, tokens, top_k, experts),
+            target.randn(tokens, top_k, dtype=torch.float32),
+            random_weight(target, weight_format, dtype, experts, 2 * inner, hidden),
+            random_weight(target, weight_format, dtype, experts, hidden, inner),
+            bias and target.randn(experts, 2 * inner, dtype=bias),
+            bias and target.randn(experts, hidden, dtype=bias),
+            options,
+        )
+
+    def run(self, target, **changes):
+        arguments = {**vars(self), **self.options, **changes}
+        del arguments["options"]
+        return target.lanewise.moe_experts(**arguments)
+
+    def run_backward(self, target, grad):
+        """Gives the gradients of x and of the routing weights."""
+        x, weights = self.x.detach().requires_grad_(), self.weights.detach().requires_grad_()
+        return torch.autograd.grad(self.run(target, x=x, weights=weights), (x, weights), grad)
+
+    def mapped(self, function):
+        return replace(
+            self, **{name: function(value) for name, value in vars(self).items() if name != "options"}
+        )
+
+    def check(self, target):
+        out = self.run(target)
+        assert out.dtype == self.x.dtype
+        assert_within(out, self.estimate(target.between_products(self.x.dtype)))
+        return out
+
+    def check_backward(self, target):
+        grad = target.randn(*self.x.shape, dtype=self.x.dtype)
+        grad_x, grad_weights = self.run_backward(target, grad)
+        assert (grad_x.dtype, grad_weights.dtype) == (self.x.dtype, self.weights.dtype)
+        expected_x, expected_weights = self.estimate_gradients(grad, target.between_products(self.x.dtype))
+        assert_within(grad_x, expected_x)
+        assert_within(grad_weights, expected_weights)
+
+    def estimate(self, hidden_dtype):
+        out = zero_estimate(self.x, *self.ids.shape, self.x.shape[1])
+        for expert, tokens, slots in slots_by_expert(self.ids, expert_count(self.down)):
+            weights = self.weights[tokens, slots, None].double()
+            gate, up = self._gate_and_up(expert, tokens)
+            value, slack = self._output(expert, gate, up, hidden_dtype)
+            out.value[tokens, slots], out.slack[tokens, slots] = value * weights, slack * weights.abs()
+        return summed_over_slots(out)
+
+    def estimate_gradients(self, grad, hidden_dtype):
+        grad_x = zero_estimate(self.x, *self.ids.shape, self.x.shape[1])
+        grad_weights = zero_estimate(self.x, *self.ids.shape)
+        for expert, tokens, slots in slots_by_expert(self.ids, expert_count(self.down)):
+            weights, incoming = self.weights[tokens, slots, None].double(), grad[tokens].double()
+            gate, up = self._gate_and_up(expert, tokens)
+            grad_hidden = rounded(product(incoming, values_of(expert_of(self.down, expert))), hidden_dtype)
+
+            hidden = rounded(through(self._activate, gate, up), hidden_dtype)
+            value, slack = _dot_rows(hidden, grad_hidden)
+            if self.down_bias is not None:
+                bias_value, bias_slack = product(incoming, self.down_bias[expert, :, None].double())
+                value, slack = value + bias_value[:, 0], slack + bias_slack[:, 0]
+            grad_weights.value[tokens, slots], grad_weights.slack[tokens, slots] = value, slack
+
+            halves = [_times(through(slope, gate, up), grad_hidden) for slope in self._slopes()]
+            value, slack = (self._join(*parts) for parts in zip(*halves, strict=True))
+            # The routing weight may be applied before this rounding or after it.
+            early = rounded(Estimate(value * weights, slack * weights.abs()), hidden_dtype)
+            errors = torch.maximum(
+                early.slack, rounded(Estimate(value, slack), hidden_dtype).slack * weights.abs()
+            )
+            rows = product(early.value, values_of(expert_of(self.gate_up, expert)), errors)
+            grad_x.value[tokens, slots], grad_x.slack[tokens, slots] = rows
+        return summed_over_slots(grad_x), grad_weights
+
+    def _activate(self, gate, up):
+        return activate(
+            gate, up, **{name: value for name, value in self.options.items() if name != "interleaved"}
+        )
+
+    def _slopes(self):
+        def slope(index, *inputs):
+            inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+            return torch.autograd.grad(self._activate(*inputs).sum(), inputs[index])[0]
+
+        return (lambda gate, up: slope(0, gate, up)), (lambda gate, up: slope(1, gate, up))
+
+    def _split(self, rows):
+        return (rows[:, 0::2], rows[:, 1::2]) if self.options.get("interleaved") else rows.chunk(2, -1)
+
+    def _join(self, gate, up):
+        return torch.stack([gate, up], -1 if self.options.get("interleaved") else -2).flatten(1)
+
+    def _gate_and_up(self, expert, tokens):
+        rows = product(self.x[tokens].double(), values_of(expert_of(self.gate_up, expert)).T)
+        value, slack = plus(rows, None if self.gate_up_bias is None else self.gate_up_bias[expert])
+        return map(Estimate, self._split(value), self._split(slack))
+
+    def _output(self, expert, gate, up, hidden_dtype):
+        hidden = rounded(through(self._activate, gate, up), hidden_dtype)
+        rows = product(hidden.value, values_of(expert_of(self.down, expert)).T, hidden.slack)
+        return plus(rows, None if self.down_bias is None else self.down_bias[expert])
+
+
+def _times(a, b):
+    return Estimate(a.value * b.value, a.slack * (b.value.abs() + b.slack) + a.value.abs() * b.slack)
+
+
+def _dot_rows(a, b):
+    terms, errors = _times(a, b)
+    slack = spread(errors, errors.new_ones(errors.shape[1], 1))[:, 0]
+    return terms.sum(1), slack + sum_error(terms.shape[1]) * terms.abs().sum(1)
