@@ -62,6 +62,8 @@ def test_its_rocm_route_keeps_gfx1151_and_hipifies_to_sources_that_compile(tmp_p
     hip = compilers.gpu_compiler(target.select("rocm", ["gfx1151"]))
     flags = [*hip.flags, *torch_flags, "-std=c++20", "-DROCM_KERNEL", f"-I{copy / 'kernels-src'}"]
     sources = [re.sub(r"\.cu$", ".hip", unit) for unit in units]
+    for source in sources:
+        assert (hipified / source).exists(), "hipify skips a file with no kernel and no CUDA call"
     shell.run(*hip.program, *flags, "-fsyntax-only", *sources, cwd=hipified)
 
 
