@@ -1,0 +1,102 @@
+"""Builds and launches small kernels, for the interpreter's own tests."""
+
+import ctypes
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from tests.rdna3 import build, emulator
+from tools import compilers, target
+
+_KERNEL = """
+.text
+.globl {name}
+.p2align 8
+.type {name},@function
+{name}:
+s_load_b64 s[0:1], s[0:1], 0
+s_waitcnt lgkmcnt(0)
+{body}
+s_endpgm
+.size {name}, .-{name}
+.rodata
+.p2align 6
+.amdhsa_kernel {name}
+.amdhsa_user_sgpr_kernarg_segment_ptr 1
+.amdhsa_kernarg_size 8
+.amdhsa_wavefront_size32 1
+.amdhsa_next_free_vgpr {vgprs}
+.amdhsa_next_free_sgpr 32
+.amdhsa_group_segment_fixed_size {lds}
+.amdhsa_private_segment_fixed_size {scratch}
+.amdhsa_float_denorm_mode_32 3
+.end_amdhsa_kernel
+"""
+_METADATA = """
+  - {{.name: {name}, .symbol: {name}.kd, .kernarg_segment_size: 8, .kernarg_segment_align: 8,
+     .group_segment_fixed_size: {lds}, .private_segment_fixed_size: {scratch}, .wavefront_size: 32,
+     .sgpr_count: 32, .vgpr_count: {vgprs}, .max_flat_workgroup_size: {max_threads},
+     .args: [{{.offset: 0, .size: 8, .value_kind: global_buffer, .address_space: global}}]}}"""
+
+
+def assemble(arch, bodies, *, vgprs=64, lds=0, scratch=0, max_threads=1024):
+    """A code object with a kernel for each body, by name. Instructions may be separated by semicolons.
+
+    A body starts with its one tensor's address in s[0:1], the block's number in s2 and the thread's in v0.
+    """
+    sizes = {"vgprs": vgprs, "lds": lds, "scratch": scratch, "max_threads": max_threads}
+    code = [_KERNEL.format(name=name, body=body.replace(";", "\n"), **sizes) for name, body in bodies.items()]
+    entries = "".join(_METADATA.format(name=name, **sizes) for name in bodies)
+    document = f"---\namdhsa.version: [1, 2]\namdhsa.kernels:{entries}\n..."
+    metadata = f".amdgpu_metadata\n{document}\n.end_amdgpu_metadata\n"
+    assembler = [
+        build.llvm("clang"),
+        "-target",
+        "amdgcn-amd-amdhsa",
+        f"-mcpu={arch}",
+        "-nogpulib",
+        "-x",
+        "assembler",
+    ]
+    return _output_of(assembler, "".join(code) + metadata)
+
+
+def compile_hip(arch, source):
+    compiler = compilers.gpu_compiler(target.select("rocm", [arch]))
+    flags = ["-O3", "--cuda-device-only", "--no-gpu-bundle-output"]
+    return _output_of([*compiler.program, *compiler.flags, *flags], source)
+
+
+def launch(code, name, *tensors, grid=(1, 1, 1), block=(32, 1, 1), lds=0, writable=True):
+    """Passes each tensor's address as an argument. Faults are raised when the enclosing card() ends."""
+    runtime = emulator.runtime()
+    for tensor in tensors:
+        sizes, strides = (_array(ctypes.c_int64, values) for values in (tensor.shape, tensor.stride()))
+        runtime.rdna3_allow(tensor.data_ptr(), tensor.dim(), sizes, strides, tensor.element_size(), writable)
+    addresses = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
+    arguments = _array(ctypes.c_void_p, [ctypes.addressof(address) for address in addresses])
+    extents = (_array(ctypes.c_uint32, extent) for extent in (grid, block))
+    runtime.rdna3_launch(code, len(code), name.encode(), *extents, lds, arguments)
+
+
+def run(body, tensor=None, *, arch="gfx1100", resources=None, card=None, **options):
+    """Assembles and launches one body. Returns its tensor, which by default is 1024 zeros, and its counts."""
+    tensor = torch.zeros(1024, dtype=torch.int32) if tensor is None else tensor
+    code = assemble(arch, {"probe": body}, **resources or {})
+    with emulator.card(arch, **card or {}), emulator.counting() as launches:
+        launch(code, "probe", tensor, **options)
+    return tensor, launches[0]
+
+
+def _array(kind, values):
+    return (kind * len(values))(*values)
+
+
+def _output_of(command, source):
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "code")
+        result = subprocess.run([*command, "-", "-o", output], input=source, text=True, capture_output=True)
+        assert result.returncode == 0, result.stderr
+        return output.read_bytes()

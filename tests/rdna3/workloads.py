@@ -1,0 +1,183 @@
+"""The calls that are counted. Together they launch every kernel.
+
+Decoding runs whole matrices of real models on the whole card, so set-up weighs what it does in use. The rest
+run one processor's share of a large problem.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from types import ModuleType
+
+import torch
+
+from tests.rdna3 import emulator
+from tests.rdna3.counts import Launch
+from tests.support.targets import HALF_DTYPES, Target
+from tests.support.weights import FORMATS, random_mxfp4, random_q4_0, random_weight
+
+HOST = Target("host")
+GPT_OSS = {
+    "hidden": 2880,
+    "inner": 2880,
+    "top_k": 4,
+    "activation": "gpt_oss",
+    "limit": 7.0,
+    "interleaved": True,
+}
+DEEPSEEK_V4 = {"hidden": 4096, "inner": 2048, "top_k": 6}
+EXPERTS = 8  # Fewer than either model has, so that tokens share some.
+
+
+@dataclass
+class Call:
+    run: Callable[[], object]
+    # The weights by name, and the part of each that the call needs.
+    weights: dict[str, torch.Tensor] = field(default_factory=dict)
+    active_share: float = 1.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    prepare: Callable[[ModuleType, torch.dtype], Call]
+    processors: int | None = 1  # None for the card's own.
+
+
+@dataclass(frozen=True)
+class Weight:
+    address: int
+    needed_bytes: int
+
+
+@dataclass(frozen=True)
+class Counted:
+    launches: list[Launch]
+    weights: dict[str, Weight]
+
+    @property
+    def four_bit_weights(self) -> int:
+        return 2 * sum(
+            weight.needed_bytes for name, weight in self.weights.items() if name.endswith("blocks")
+        )
+
+
+def _named(name: str, weight: tuple[torch.Tensor, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {f"{name} blocks": weight[0], f"{name} scales": weight[1]}
+
+
+def _backward(out: torch.Tensor) -> Call:
+    return Call(partial(out.backward, torch.randn_like(out)))
+
+
+def _attention(lanewise, dtype, *, head_size, queries, keys, causal=True):
+    q = HOST.randn(1, queries, 1 if queries > 1 else 8, head_size, dtype=dtype)
+    k, v = HOST.randn(2, 1, keys, 1, head_size, dtype=dtype)
+    return Call(partial(lanewise.flash_attn_func, q, k, v, causal=causal))
+
+
+def _matmul(lanewise, dtype, *, m, n, k, backward=False):
+    x, weight = HOST.randn(m, k, dtype=dtype), random_mxfp4(HOST, n, k)
+    if backward:
+        return _backward(lanewise.mxfp4_matmul(x.requires_grad_(), weight))
+    return Call(partial(lanewise.mxfp4_matmul, x, weight), _named("weight", weight))
+
+
+def _dense_matmul(lanewise, dtype, *, m, weight_format):
+    weight = random_weight(HOST, weight_format, dtype, 1, 512, 2880)
+    ids = torch.zeros(m, 1, dtype=torch.int32)
+    return Call(partial(lanewise.expert_matmul, HOST.randn(m, 2880, dtype=dtype), ids, weight))
+
+
+def _experts(lanewise, dtype, *, tokens, hidden, inner, top_k, backward=False, **gating):
+    gate_up, down = random_mxfp4(HOST, EXPERTS, 2 * inner, hidden), random_mxfp4(HOST, EXPERTS, hidden, inner)
+    scores = torch.rand(tokens, EXPERTS)
+    scores[:, 1] = -1  # One expert stays idle, however many tokens there are.
+    routing, ids = scores.topk(top_k)
+    x = HOST.randn(tokens, hidden, dtype=dtype).requires_grad_(backward)
+    run = partial(lanewise.moe_experts, x, ids, routing, gate_up, down, **gating)
+    if backward:
+        return _backward(run())
+    return Call(run, _named("gate_up", gate_up) | _named("down", down), len(ids.unique()) / EXPERTS)
+
+
+def _route(lanewise, dtype):
+    logits = HOST.randn(8, 128, dtype=dtype).requires_grad_()
+    return Call(lambda: lanewise.moe_route(logits, 4)[1].sum().backward())
+
+
+def _convert(lanewise, dtype):
+    def run():
+        raw = lanewise.mxfp4_to_gguf(lanewise.mxfp4_quantize(HOST.randn(64, 2880, dtype=dtype)))
+        return lanewise.mxfp4_dequantize(lanewise.mxfp4_from_gguf(raw), dtype)
+
+    return Call(run)
+
+
+def _q4_0(lanewise, dtype, *, m, int4):
+    x, raw = HOST.randn(m, 4096, dtype=dtype), random_q4_0(HOST, 256, 4096)
+    return Call(partial(lanewise.q4_0_matmul, x, raw, int4_activations=int4))
+
+
+def _workload(prepare, processors=1, **sizes) -> Workload:
+    return Workload(partial(prepare, **sizes), processors)
+
+
+PREFILL = {
+    "attention prefill, D 128": _workload(_attention, head_size=128, queries=512, keys=2048, causal=False),
+    "attention prefill, D 128, causal": _workload(_attention, head_size=128, queries=2048, keys=2048),
+}
+LARGE_HEADS = {"attention prefill, D 256": _workload(_attention, head_size=256, queries=512, keys=512)}
+TILED = {
+    f"{name}, {m} rows": _workload(prepare, m=m, **sizes)
+    for name, prepare, sizes in [
+        ("mxfp4 matmul", _matmul, {"n": 512, "k": 2880}),
+        ("mxfp4 matmul backward", _matmul, {"n": 2880, "k": 512, "backward": True}),
+        *((f"{form} matmul", _dense_matmul, {"weight_format": form}) for form in FORMATS if form != "mxfp4"),
+    ]
+    for m in (64, 256)
+}
+ONE_TOKEN = {
+    "mxfp4 matmul, 1 token, 5760 x 2880": _workload(_matmul, None, m=1, n=5760, k=2880),
+    "mxfp4 matmul, 1 token, 14336 x 4096": _workload(_matmul, None, m=1, n=14336, k=4096),
+    "gpt-oss experts, 1 token": _workload(_experts, None, tokens=1, **GPT_OSS),
+    "deepseek-v4 experts, 1 token": _workload(_experts, None, tokens=1, **DEEPSEEK_V4),
+}
+FEW_TOKENS = {
+    f"experts, {tokens} tokens": _workload(_experts, None, tokens=tokens, **GPT_OSS | {"inner": 256})
+    for tokens in range(2, 9)
+}
+OTHERS = {
+    "attention prefill, D 64": _workload(_attention, head_size=64, queries=1024, keys=1024),
+    **{
+        f"attention decode, D {d}": _workload(_attention, None, head_size=d, queries=1, keys=4096)
+        for d in (64, 128)
+    },
+    "mxfp4 matmul, 1 token, 4096 x 4096": _workload(_matmul, None, m=1, n=4096, k=4096),
+    "mxfp4 matmul, 16 rows, odd width": _workload(_matmul, None, m=16, n=33, k=2880),
+    "dense matmul, 1 token": _workload(_dense_matmul, m=1, weight_format="dense"),
+    "experts backward": _workload(_experts, tokens=4, hidden=256, inner=256, top_k=2, backward=True),
+    "routing and its backward": _workload(_route),
+    "mxfp4 conversions": _workload(_convert),
+    **{
+        f"q4_0 matmul, {m} rows{', int4' * int4}": _workload(_q4_0, m=m, int4=int4)
+        for m in (1, 8, 128)
+        for int4 in (False, True)
+    },
+}
+WORKLOADS = PREFILL | LARGE_HEADS | TILED | ONE_TOKEN | FEW_TOKENS | OTHERS
+
+
+@cache
+def count(name: str, arch: str, dtype: str) -> Counted:
+    lanewise, workload = emulator.load(), WORKLOADS[name]
+    with torch.random.fork_rng(devices=[]), emulator.card(arch, workload.processors):
+        torch.manual_seed(0)
+        with emulator.counting():  # So that a forward pass here is not taken for a test of its kernels.
+            call = workload.prepare(lanewise, HALF_DTYPES[dtype])
+        with emulator.counting() as launches:
+            call.run()
+    weights = {
+        name: Weight(tensor.data_ptr(), round(tensor.nbytes * call.active_share))
+        for name, tensor in call.weights.items()
+    }
+    return Counted(launches, weights)
