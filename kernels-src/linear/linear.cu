@@ -1,1 +1,153 @@
-// The linear op on the GPU.
+// The linear op on the GPU: sort, project, combine.
+#include "linear/pipeline.cuh"
+#include "linear/sort.cuh"
+
+namespace lanewise::linear_gpu {
+
+using namespace gpu;
+
+constexpr int kCombineThreads = 128;
+
+struct Parts {
+  const float* data;  // [splits, rows, width]
+  int splits, width;
+};
+
+// A thread sums kRun neighbouring columns of one output, in a fixed order.
+template <int kRun>
+__global__ void __launch_bounds__(kCombineThreads)
+    combine_rows(Parts parts, Groups groups, Combination combination, DType dtype) {
+  struct alignas(4 * kRun) Run {
+    float values[kRun];
+  };
+  follow_previous_kernel();
+  const uint32_t blocks_across = ceil_div(parts.width, kRun * kCombineThreads);
+  const int output = blockIdx.x / blocks_across;
+  const int column = (blockIdx.x % blocks_across * kCombineThreads + threadIdx.x) * kRun;
+  if (column >= parts.width) return;
+
+  Run sum{};
+  // Every load of a batch is issued before any is used. A row with no expert was never written: it is read
+  // all the same, and dropped.
+  constexpr int kBatch = 8;
+  const int terms = combination.rows * parts.splits;
+  for (int first = 0, row = output * combination.rows, split = 0; first < terms; first += kBatch) {
+    Run runs[kBatch];
+    float weights[kBatch];
+    bool kept[kBatch];
+    LANEWISE_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      kept[i] = false;
+      if (first + i >= terms) continue;
+      runs[i] = *reinterpret_cast<const Run*>(parts.data +
+                                              (int64_t{split} * groups.rows + row) * parts.width + column);
+      weights[i] = combination.weights.data ? load_float(combination.weights, row) : 1.0f;
+      kept[i] = !groups.ids.data || names_expert(groups.ids[row], groups.experts);
+      if (++split == parts.splits) split = 0, ++row;
+    }
+    LANEWISE_UNROLL
+    for (int i = 0; i < kBatch * kRun; ++i) {
+      if (kept[i / kRun])
+        sum.values[i % kRun] = fmaf(weights[i / kRun], runs[i / kRun].values[i % kRun], sum.values[i % kRun]);
+    }
+  }
+  const int64_t start = int64_t{output} * parts.width + column;
+  if constexpr (kRun == 1) {
+    store_float(combination.out, dtype, start, sum.values[0]);
+  } else {
+    LANEWISE_UNROLL
+    for (int i = 0; i < kRun; i += 2)
+      store_floats(combination.out, dtype, start + i, sum.values[i], sum.values[i + 1]);
+  }
+}
+
+Projection Pipeline::describe(const Weights& weights, bool backward, Floats bias, Inputs inputs) const {
+  Projection projection{};
+  projection.dtype = dtype_;
+  projection.layout = layout_of(weights.format, backward);
+  projection.weights = weights;
+  projection.depth = backward ? weights.n : weights.k;
+  projection.width = backward ? weights.k : weights.n;
+  projection.bias = bias;
+  projection.x = static_cast<const uint16_t*>(inputs.data);
+  projection.x_stride = inputs.stride;
+  projection.rows_per_input = inputs.rows_per_input;
+  projection.splits = 1;
+  return projection;
+}
+
+Status Pipeline::project(const Projection& projection, void* out, DType out_dtype) {
+  return launch(projection, launcher_for(projection.layout), out, out_dtype);
+}
+
+Status Pipeline::project_and_combine(const Projection& projection, const Combination& combination) {
+  return project_and_combine(projection, launcher_for(projection.layout), combination);
+}
+
+Status Pipeline::project_and_combine(Projection projection, const Launcher& launcher,
+                                     const Combination& combination) {
+  const int width = projection.width;
+  if (launcher.tiles) {
+    projection.splits =
+        choose_depth_splits(*launcher.tiles, launcher.max_groups, width, projection.depth, context_.device);
+  }
+  if (projection.splits == 1 && combination.rows == 1 && !groups_.ids.data && !combination.weights.data) {
+    return launch(projection, launcher, combination.out, dtype_);
+  }
+  float* sums = context_.scratch.allocate<float>(int64_t{projection.splits} * groups_.rows * width);
+  LANEWISE_TRY(launch(projection, launcher, sums, DType::kF32));
+  const int run = width % 4 == 0 ? 4 : 1;
+  const auto combine = run == 4 ? gpu::launch<combine_rows<4>, Parts, Groups, Combination, DType>
+                                : gpu::launch<combine_rows<1>, Parts, Groups, Combination, DType>;
+  const int64_t blocks = int64_t{groups_.rows / combination.rows} * ceil_div(width, run * kCombineThreads);
+  return combine(context_, blocks, kCombineThreads, 0, Parts{sums, projection.splits, width}, groups_,
+                 combination, dtype_);
+}
+
+Launcher Pipeline::launcher_for(Layout layout) const {
+  const Workload work{dtype_, layout, groups_.rows, groups_.ids.data ? groups_.experts : 0, rows_per_token_};
+  const Plan plan = choose(work, kVendor, context_.device);
+  if (plan.kernel == Kernel::kStream) return {plan.group_rows, plan.max_groups, std::nullopt, launch_stream};
+  Launch tiled = tiled_launch(dtype_, layout, plan.kernel);
+  if constexpr (kVendor == Vendor::kNvidia) {
+    if (is_hopper(plan.kernel)) tiled = hopper_tiled_launch(layout, plan.kernel);
+  }
+  return {plan.group_rows, plan.max_groups, tile_shape(kVendor, plan.kernel, layout), tiled};
+}
+
+Status Pipeline::launch(Projection projection, const Launcher& launcher, void* out, DType out_dtype) {
+  const bool keeps_groups = launcher.group_rows == groups_.capacity;
+  if (!keeps_groups) LANEWISE_TRY(regroup(launcher));
+  projection.groups = groups_;
+  projection.follows_own_kernel = keeps_groups;
+  projection.out = out;
+  projection.out_dtype = out_dtype;
+  return launcher.launch(projection, context_);
+}
+
+Status Pipeline::regroup(const Launcher& launcher) {
+  groups_.capacity = launcher.group_rows;
+  groups_.max_count = static_cast<int>(launcher.max_groups);
+  if (!groups_.ids.data || launcher.group_rows == 1) return {};
+  groups_.sorted_count =
+      context_.scratch.allocate<int>(1 + groups_.rows + launcher.max_groups * sizeof(Group) / sizeof(int));
+  groups_.sorted_rows = groups_.sorted_count + 1;
+  groups_.sorted_groups = reinterpret_cast<Group*>(groups_.sorted_rows + groups_.rows);
+  const int threads = lesser(round_up(greater(groups_.rows, groups_.experts), kLanes), kMaxSortThreads);
+  return gpu::launch<sort_rows>(context_, 1, threads, sort_shared_bytes(groups_.experts), groups_);
+}
+
+}  // namespace lanewise::linear_gpu
+
+namespace lanewise {
+
+Status linear(const LinearParams& params, const gpu::Context& context) {
+  const int rows_per_token = greater(params.rows_per_input, params.rows_per_output);
+  linear_gpu::Pipeline pipeline(context, params.dtype, params.rows, rows_per_token, params.ids,
+                                params.weights.experts);
+  return pipeline.project_and_combine(pipeline.describe(params.weights, params.backward, params.bias,
+                                                        {params.x, params.x_stride, params.rows_per_input}),
+                                      {params.rows_per_output, {}, params.out});
+}
+
+}  // namespace lanewise

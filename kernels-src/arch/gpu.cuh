@@ -1,0 +1,78 @@
+// The GPU arch layer. Each vendor's folder defines the same names; docs/architecture.md lists them.
+#pragma once
+
+#if defined(__HIP__)
+#include "arch/rdna3/lanes.cuh"
+#include "arch/rdna3/mxfp4.cuh"
+#include "arch/rdna3/q4_0.cuh"
+#include "arch/rdna3/runtime.cuh"
+#include "arch/rdna3/slice.cuh"
+#include "arch/rdna3/tiles.cuh"
+#else
+#include "arch/nvidia/lanes.cuh"
+#include "arch/nvidia/mxfp4.cuh"
+#include "arch/nvidia/q4_0.cuh"
+#include "arch/nvidia/runtime.cuh"
+#include "arch/nvidia/slice.cuh"
+#include "arch/nvidia/tiles.cuh"
+#endif
+
+namespace lanewise::gpu {
+
+// Every kernel calls this before it reads what an earlier kernel wrote, or writes anything.
+LANEWISE_DEVICE void follow_previous_kernel() {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
+// Combines a value over each aligned group of kWidth lanes. Every lane gets the result.
+template <int kWidth = kLanes, class Value, class Combine>
+LANEWISE_DEVICE Value reduce_lanes(Value value, Combine combine) {
+  if constexpr (kWidth == 1) {
+    return value;
+  } else {
+    return reduce_lanes<kWidth / 2>(combine(value, shuffle_xor<kWidth / 2>(value)), combine);
+  }
+}
+
+struct Sum {
+  template <class Value>
+  LANEWISE_DEVICE Value operator()(Value a, Value b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  LANEWISE_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+  LANEWISE_DEVICE uint32_t operator()(uint32_t a, uint32_t b) const { return greater(a, b); }
+};
+
+// For types chosen at run time, outside inner loops.
+LANEWISE_DEVICE float load_float(Floats from, int64_t i) {
+  if (from.dtype == DType::kF32) return static_cast<const float*>(from.data)[i];
+  const uint32_t bits = static_cast<const uint16_t*>(from.data)[i];
+  return from.dtype == DType::kBF16 ? unpack<BF16>(bits).x : unpack<F16>(bits).x;
+}
+
+LANEWISE_DEVICE uint32_t pack(DType dtype, float low, float high) {
+  return dtype == DType::kBF16 ? pack<BF16>(low, high) : pack<F16>(low, high);
+}
+
+LANEWISE_DEVICE void store_float(void* to, DType dtype, int64_t i, float value) {
+  if (dtype == DType::kF32) {
+    static_cast<float*>(to)[i] = value;
+  } else {
+    static_cast<uint16_t*>(to)[i] = static_cast<uint16_t>(pack(dtype, value, 0.0f));
+  }
+}
+
+// `i` must be even.
+LANEWISE_DEVICE void store_floats(void* to, DType dtype, int64_t i, float first, float second) {
+  if (dtype == DType::kF32) {
+    *reinterpret_cast<float2*>(static_cast<float*>(to) + i) = make_float2(first, second);
+  } else {
+    *reinterpret_cast<uint32_t*>(static_cast<uint16_t*>(to) + i) = pack(dtype, first, second);
+  }
+}
+
+}  // namespace lanewise::gpu

@@ -1,0 +1,126 @@
+// What one NVIDIA lane can do: talk to its warp, convert, and load.
+#pragma once
+
+#include "arch/base.cuh"
+
+namespace lanewise::gpu {
+
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFFu;
+
+LANEWISE_DEVICE int warp_id() { return static_cast<int>(threadIdx.x / kLanes); }
+
+// Both order shared memory.
+LANEWISE_DEVICE void sync_block() { __syncthreads(); }
+LANEWISE_DEVICE void sync_warp() { __syncwarp(); }
+
+LANEWISE_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+
+template <class Value>
+LANEWISE_DEVICE Value shuffle(Value value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
+template <int kMask, class Value>
+LANEWISE_DEVICE Value shuffle_xor(Value value) {
+  return __shfl_xor_sync(kAllLanes, value, kMask);
+}
+
+LANEWISE_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+LANEWISE_DEVICE float fast_log2(float x) { return __log2f(x); }
+
+LANEWISE_DEVICE float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+template <class T>
+LANEWISE_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (kIsBF16<T>) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+}
+
+template <class T>
+LANEWISE_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (kIsBF16<T>) {
+    return {bit_cast<float>(pair << 16), bit_cast<float>(pair & 0xFFFF0000u)};
+  } else {
+    float2 values;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+  }
+}
+
+template <class T>
+LANEWISE_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (kIsBF16<T>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
+// sm_80 has no bf16 multiply, and adding -0 changes nothing.
+template <class T>
+LANEWISE_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return multiply_add_pairs<T>(a, b, 0x80008000u);
+}
+
+template <uint32_t kMask>
+LANEWISE_DEVICE uint32_t select_bits(uint32_t inside, uint32_t outside) {
+  uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(inside), "r"(outside), "n"(kMask));
+  return bits;
+}
+
+template <class Value>
+LANEWISE_DEVICE Value load_global(const void* from) {
+  return *static_cast<const Value*>(from);
+}
+
+// Hides a value from the optimizer, so that what derives from it is recomputed in a loop, not kept in
+// registers.
+template <class Value>
+LANEWISE_DEVICE Value unhoisted(Value value) {
+  if constexpr (sizeof(Value) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+// For bytes that are read once: they stay out of L1.
+LANEWISE_DEVICE Piece load_streaming(const void* from) {
+  Piece piece;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(piece.word[0]), "=r"(piece.word[1]), "=r"(piece.word[2]), "=r"(piece.word[3])
+               : "l"(from));
+  return piece;
+}
+
+// For scales: neighbouring bytes are wanted soon.
+LANEWISE_DEVICE uint32_t load_byte(const uint8_t* from) {
+  uint32_t byte;
+  asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(byte) : "l"(from));
+  return byte;
+}
+
+// L2 is coherent, so this is safe while the previous kernel still runs.
+LANEWISE_DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+}  // namespace lanewise::gpu

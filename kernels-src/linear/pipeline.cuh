@@ -1,0 +1,60 @@
+// The host's side of the linear op, in steps that the expert layer also strings together.
+#pragma once
+
+#include <optional>
+
+#include "linear/projection.cuh"
+
+namespace lanewise::linear_gpu {
+
+// Rows of 16-bit inputs. Row r reads input r / rows_per_input.
+struct Inputs {
+  const void* data;
+  int64_t stride;
+  int rows_per_input;
+};
+
+// Output o is the sum of `rows` consecutive rows, each times its weight when there are weights.
+struct Combination {
+  int rows;
+  Floats weights;
+  void* out;
+};
+
+// A chosen kernel, and the groups that it takes.
+struct Launcher {
+  int group_rows;
+  int64_t max_groups;
+  std::optional<TileShape> tiles;  // Only a tiled kernel can split the depth.
+  Launch launch;
+};
+
+// Runs projections over one set of rows. It sorts them once, unless a projection needs other groups.
+class Pipeline {
+ public:
+  Pipeline(const gpu::Context& context, DType dtype, int rows, int rows_per_token, Indices ids, int experts)
+      : context_(context),
+        dtype_(dtype),
+        rows_per_token_(rows_per_token),
+        groups_{rows, 0, experts, 0, ids} {}
+
+  Projection describe(const Weights& weights, bool backward, Floats bias, Inputs inputs) const;
+
+  // Writes each row that has an expert to `out`, and leaves the others alone.
+  Status project(const Projection& projection, void* out, DType out_dtype);
+
+  Status project_and_combine(const Projection& projection, const Combination& combination);
+  Status project_and_combine(Projection projection, const Launcher& launcher, const Combination& combination);
+
+ private:
+  Launcher launcher_for(Layout layout) const;
+  Status launch(Projection projection, const Launcher& launcher, void* out, DType out_dtype);
+  Status regroup(const Launcher& launcher);
+
+  const gpu::Context& context_;
+  DType dtype_;
+  int rows_per_token_;
+  Groups groups_;
+};
+
+}  // namespace lanewise::linear_gpu

@@ -1,0 +1,67 @@
+// Sorts rows into groups by expert: a counting sort, in one block.
+#pragma once
+
+#include "linear/groups.cuh"
+
+namespace lanewise::linear_gpu {
+
+inline constexpr int kMaxSortThreads = 1024;
+
+inline int sort_shared_bytes(int experts) { return (2 * experts + 2 * gpu::kLanes) * sizeof(int); }
+
+// The sum of `value` over the block's earlier threads. `room` holds a value for each warp.
+LANEWISE_DEVICE int sum_before(int value, int* room) {
+  using namespace gpu;
+  int through = value;
+  LANEWISE_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const int earlier = shuffle(through, (lane_id() - distance) & (kLanes - 1));
+    if (lane_id() >= distance) through += earlier;
+  }
+  if (lane_id() == kLanes - 1) room[warp_id()] = through;
+  sync_block();
+  return through - value + reduce_lanes(lane_id() < warp_id() ? room[lane_id()] : 0, Sum{});
+}
+
+// The order within an expert varies from run to run, which no result can tell.
+__global__ void __launch_bounds__(kMaxSortThreads) sort_rows(Groups groups) {
+  using namespace gpu;
+  int* counts = shared_at<int>(0);
+  int* next_place = counts + groups.experts;
+  int* room = next_place + groups.experts;
+  for (int expert = thread_id(); expert < groups.experts; expert += blockDim.x) counts[expert] = 0;
+  sync_block();
+  follow_previous_kernel();
+#pragma unroll 4
+  for (int row = thread_id(); row < groups.rows; row += blockDim.x) {
+    const int64_t id = groups.ids[row];
+    if (names_expert(id, groups.experts)) atomicAdd(&counts[id], 1);
+  }
+  sync_block();
+
+  const int share = ceil_div(groups.experts, static_cast<int>(blockDim.x));
+  const int first = thread_id() * share, last = lesser(first + share, groups.experts);
+  int own_rows = 0, own_groups = 0;
+  for (int expert = first; expert < last; ++expert) {
+    own_rows += counts[expert];
+    own_groups += ceil_div(counts[expert], groups.capacity);
+  }
+  int place = sum_before(own_rows, room), index = sum_before(own_groups, room + kLanes);
+  for (int expert = first; expert < last; ++expert) {
+    next_place[expert] = place;
+    for (int done = 0; done < counts[expert]; done += groups.capacity) {
+      groups.sorted_groups[index++] = {expert, place + done, lesser(counts[expert] - done, groups.capacity)};
+    }
+    place += counts[expert];
+  }
+  if (threadIdx.x == blockDim.x - 1) *groups.sorted_count = index;
+  sync_block();
+
+#pragma unroll 4
+  for (int row = thread_id(); row < groups.rows; row += blockDim.x) {
+    const int64_t id = groups.ids[row];
+    if (names_expert(id, groups.experts)) groups.sorted_rows[atomicAdd(&next_place[id], 1)] = row;
+  }
+}
+
+}  // namespace lanewise::linear_gpu
