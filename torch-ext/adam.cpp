@@ -1,1 +1,74 @@
-// The binding of the CPU AdamW step.
+// The AdamW step on host tensors. CPUAdamW brings a GPU's gradients here, and takes the weights back.
+#include "adam/params.h"
+#include "layout.h"
+
+namespace lanewise::binding {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+using Integers = std::vector<int64_t>;
+
+// A copy would take the update with it, so what is written must be contiguous already.
+void* updated_in_place(const Call& call, const Argument& argument) {
+  call.check(argument.tensor.is_contiguous(), argument, " must be contiguous");
+  return output_data(argument.tensor);
+}
+
+float* state_of(const Call& call, const Argument& param, const char* name, const Tensor& tensor) {
+  const Argument state = call.argument(name, tensor);
+  call.check_dtype(state, torch_dtype(DType::kF32));
+  call.check_shape(state, param.sizes, "that of param");
+  return static_cast<float*>(updated_in_place(call, state));
+}
+
+// Each list has an entry for every param, except that `masters` may be empty.
+void step(Tensors params, Tensors masters, Tensors grads, Tensors exp_avgs, Tensors exp_avg_sqs,
+          Integers steps, Integers seeds, Integers first_elements, double lr, double beta1, double beta2,
+          double eps, double weight_decay, double grad_scale, bool stochastic) {
+  if (params.empty()) return;
+  Call call("adamw_step", "param", params[0]);
+  call.check(Location(params[0]).is_cpu(), "param is on ", Location(params[0]), ", but must be on the CPU");
+  for (const size_t size : {masters.empty() ? params.size() : masters.size(), grads.size(), exp_avgs.size(),
+                            exp_avg_sqs.size(), steps.size(), seeds.size(), first_elements.size()}) {
+    call.check(size == params.size(), "a list has ", size, " entries, but there are ", params.size(),
+               " params");
+  }
+
+  std::vector<AdamRun> runs;
+  for (size_t i = 0; i < params.size(); ++i) {
+    const Argument param = call.argument("param", params[i]), grad = call.argument("grad", grads[i]);
+    call.check_shape(grad, param.sizes, "that of param");
+    call.check(steps[i] >= 1, "step is ", steps[i], ", but counts from 1");
+    AdamRun run{};
+    run.count = param.tensor.numel();
+    run.param_dtype = call.float_dtype(param);
+    run.grad_dtype = call.float_dtype(grad);
+    run.param = updated_in_place(call, param);
+    if (!masters.empty()) {
+      call.check(run.param_dtype != DType::kF32, param, " must be bfloat16 or float16 to have a master");
+      run.master = state_of(call, param, "master", masters[i]);
+    }
+    run.grad = contiguous(call, grad, 1);
+    run.exp_avg = state_of(call, param, "exp_avg", exp_avgs[i]);
+    run.exp_avg_sq = state_of(call, param, "exp_avg_sq", exp_avg_sqs[i]);
+    run.step = steps[i];
+    run.seed = static_cast<uint64_t>(seeds[i]);
+    run.first_element = first_elements[i];
+    if (run.count > 0) runs.push_back(run);
+  }
+  if (runs.empty()) return;
+
+  const AdamParams adam{runs.data(),  static_cast<int64_t>(runs.size()),     lr,        beta1, beta2, eps,
+                        weight_decay, call.finite("grad_scale", grad_scale), stochastic};
+  call.launch_on_cpu([&](const cpu::Context& context) { return adamw_step(adam, context); });
+}
+
+const Registration kOps = {
+    {"adamw_step(Tensor(a!)[] params, Tensor(b!)[] masters, Tensor[] grads, Tensor(c!)[] exp_avgs, "
+     "Tensor(d!)[] exp_avg_sqs, int[] steps, int[] seeds, int[] first_elements, float lr, float beta1, "
+     "float beta2, float eps, float weight_decay, float grad_scale, bool stochastic) -> ()",
+     TORCH_BOX(&step)},
+};
+
+}  // namespace
+}  // namespace lanewise::binding

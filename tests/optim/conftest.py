@@ -1,0 +1,28 @@
+import importlib
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def staging(lanewise):
+    return importlib.import_module(f"{lanewise.CPUAdamW.__module__.rpartition('.')[0]}.staging")
+
+
+PLACES = ["cpu", "cpu-strided"] + ["cuda", "cuda-strided"] * torch.cuda.is_available()
+
+
+@pytest.fixture(params=PLACES)
+def place(request, staging, monkeypatch):
+    """Makes parameters. All but plain CPU ones go through the staging buffers, here in many chunks."""
+    monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 1000)
+    device, _, strided = request.param.partition("-")
+
+    def place(tensors):
+        moved = [
+            torch.stack([t, t], -1).to(device)[..., 0] if strided else t.to(device, copy=True)
+            for t in tensors
+        ]
+        return [torch.nn.Parameter(tensor) for tensor in moved]
+
+    return place

@@ -1,0 +1,126 @@
+"""The host's copies of the weights, and the transfers that keep them."""
+
+import pytest
+import torch
+
+from .helpers import (
+    BF16,
+    F32,
+    MODES,
+    assert_same,
+    randoms,
+    step,
+)
+
+
+def replace_data(param, optimizer):
+    for _ in range(2):  # The second may get the first address back.
+        param.data = torch.full_like(param, 3)
+
+
+CHANGES = {
+    "in place": lambda param, optimizer: param.detach().fill_(3),
+    "new data": replace_data,
+    "invalidate one": lambda param, optimizer: (param.data.fill_(3), optimizer.invalidate(param)),
+    "invalidate all": lambda param, optimizer: (param.data.fill_(3), optimizer.invalidate()),
+    "new dtype": lambda param, optimizer: setattr(param, "data", torch.full_like(param, 3, dtype=F32)),
+    "new device": lambda param, optimizer: setattr(param, "data", torch.full_like(param, 3, device="cpu")),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_from_outside_wins(lanewise, place, mode, change):
+    (param,) = place(randoms(0, BF16, [(2500,)]))
+    optimizer = lanewise.CPUAdamW([param], lr=1e-3, mode=mode)
+    step(optimizer, [param], 0)
+    param.grad = None
+    CHANGES[change](param, optimizer)
+    step(optimizer, [param], 1)
+    assert ((param - 3).abs() <= 2**-6).all()
+
+
+def test_elements_that_were_not_changed_keep_their_master(lanewise, place):
+    touched, untouched = place(randoms(0, BF16, [(100,)]) * 2)
+    masters = []
+    for param in (touched, untouched):
+        optimizer = lanewise.CPUAdamW([param])
+        step(optimizer, [param], 0)
+        if param is touched:
+            param.detach()[0] = 3
+        step(optimizer, [param], 1)
+        masters.append(optimizer.state[param]["master"])
+    assert_same(masters[0][1:], masters[1][1:])
+    assert masters[0][0].item() == pytest.approx(3, abs=0.01)
+
+
+@pytest.mark.parametrize(("dtype", "mode"), [(F32, "master"), (BF16, "master"), (BF16, "shadow")])
+def test_weights_are_not_read_back_while_the_host_copy_is_valid(lanewise, place, dtype, mode):
+    (param,) = place(randoms(0, dtype, [(2500,)]))
+    optimizer = lanewise.CPUAdamW([param], mode=mode)
+    step(optimizer, [param], 0)
+    param.data.fill_(torch.nan)
+    step(optimizer, [param], 1)
+    has_host_copy = not (param.is_cpu and param.is_contiguous()) or "master" in optimizer.state[param]
+    assert param.isfinite().all() if has_host_copy else param.isnan().all()
+
+
+def test_an_interrupted_step_trusts_no_host_copy(lanewise, staging, monkeypatch):
+    param = torch.ones(50, 2, dtype=BF16)[:, 0]
+    optimizer = lanewise.CPUAdamW([param], lr=0, mode="shadow")
+    step(optimizer, [param], 0)
+
+    def interrupt(updates):
+        for update in updates:
+            update.param.fill_(7)
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(staging, "run_on_host", interrupt)
+        optimizer.step()
+    optimizer.step()
+    assert (param == 1).all()
+
+
+def test_staging_goes_on_when_pinning_is_refused(lanewise, place, staging, monkeypatch):
+    empty = torch.empty
+
+    def unpinnable(*shape, pin_memory=None, **options):
+        if pin_memory is not None:
+            raise RuntimeError("pinning was refused")
+        return empty(*shape, **options)
+
+    params, expected = place(randoms(0)), randoms(0)
+    step(lanewise.CPUAdamW(expected), expected, 0)
+    monkeypatch.setattr(torch, "empty", unpinnable)
+    step(lanewise.CPUAdamW(params), params, 0)
+    assert_same(params, expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("mode", ["master", "shadow"])
+def test_a_delayed_stream_gives_the_synchronous_result(lanewise, staging, monkeypatch, mode):
+    monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 1000)
+    run_on_host = staging.run_on_host
+
+    def run_and_delay_the_upload(updates):
+        run_on_host(updates)
+        torch.cuda._sleep(2_000_000)
+
+    monkeypatch.setattr(staging, "run_on_host", run_and_delay_the_upload)
+    (on_host,) = randoms(0, BF16, [(4500,)])
+    on_gpu, stream = on_host.cuda(), torch.cuda.Stream()
+    ours, reference = (lanewise.CPUAdamW([param], lr=0.1, mode=mode) for param in (on_gpu, on_host))
+    torch.cuda.synchronize()
+    memory = torch.cuda.memory_allocated()
+    for _ in range(3):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(20_000_000)
+            on_gpu.grad = on_gpu * 2
+            ours.step()
+        seen_from_another_stream = on_gpu.cpu()
+        on_host.grad = on_host * 2
+        reference.step()
+        assert_same(seen_from_another_stream, on_host)
+    ours.zero_grad()
+    assert torch.cuda.memory_allocated() <= memory

@@ -1,0 +1,3 @@
+from .adamw import CPUAdamW
+
+__all__ = ["CPUAdamW"]

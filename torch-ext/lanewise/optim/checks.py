@@ -1,0 +1,130 @@
+"""What CPUAdamW refuses. Every check runs before anything changes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MODES = ("master", "shadow", "stochastic")
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Refusal(RuntimeError, ValueError):
+    """Our ops raise the first, and torch's optimizers the second."""
+
+    def __str__(self) -> str:
+        return f"CPUAdamW: {super().__str__()}"
+
+
+def _summary(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return repr(value)
+    return f"{value.dtype} {list(value.shape)} on {value.device}"
+
+
+def _number(name: str, value: Any, below: float = math.inf) -> float:
+    is_number = isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    if not (is_number and 0 <= float(value) < below):
+        raise Refusal(f"{name} is {value!r}, but must be a number in [0, {below})")
+    return float(value)
+
+
+def hyperparameters(group: Mapping[str, Any]) -> tuple[float, float, float, float, float]:
+    """Checks a group's options. Returns lr, the two betas, eps and the weight decay."""
+    if group["mode"] not in MODES:
+        raise Refusal(f"mode is {group['mode']!r}, but must be one of {MODES}")
+    if not isinstance(group["seed"], int):
+        raise Refusal(f"seed is {group['seed']!r}, but must be an int")
+    for option in ("amsgrad", "maximize", "differentiable"):
+        if group.get(option):
+            raise Refusal(f"{option}=True is not supported")
+    weight_decay = _number("weight_decay", group["weight_decay"])
+    if weight_decay and not group.get("decoupled_weight_decay", True):
+        raise Refusal("the group has torch.optim.Adam's coupled weight decay, but only AdamW's is supported")
+    betas = group["betas"]
+    if not isinstance(betas, (tuple, list)) or len(betas) != 2:
+        raise Refusal(f"betas is {betas!r}, but must be two numbers")
+    beta1, beta2 = (_number(f"betas[{index}]", beta, below=1) for index, beta in enumerate(betas))
+    return _number("lr", group["lr"]), beta1, beta2, _number("eps", group["eps"]), weight_decay
+
+
+def check_max_grad_norm(value: Any) -> None:
+    if value is not None and not (isinstance(value, Real) and float(value) > 0):
+        raise Refusal(f"max_grad_norm is {value!r}, but must be above 0, or None for no clipping")
+
+
+def check_plain(name: str, tensor: Tensor) -> None:
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise Refusal(
+            f"{name} is a {type(tensor).__name__}, but must be a plain tensor: "
+            "sharded parameters (DTensor, FSDP2) and other tensor subclasses are not supported"
+        )
+
+
+def check_trainable(name: str, param: Tensor, grad: Tensor) -> None:
+    for label, tensor in ((name, param), (f"the gradient of {name}", grad)):
+        check_plain(label, tensor)
+        if tensor.layout != torch.strided:
+            raise Refusal(f"{label} is sparse, but must be dense")
+        if tensor.dtype not in _DTYPES or not (tensor.is_cpu or tensor.is_cuda):
+            raise Refusal(
+                f"{label} is {_summary(tensor)}, but must be float32, bfloat16 or float16, "
+                "on the CPU or a CUDA or ROCm GPU"
+            )
+    if grad.shape != param.shape or grad.device != param.device:
+        raise Refusal(f"{name} is {_summary(param)}, but its gradient is {_summary(grad)}")
+    if not param.is_contiguous() and any(n > 1 and not step for n, step in zip(param.shape, param.stride())):
+        raise Refusal(f"{name} is an expanded view, but each element must have its own memory")
+
+
+def check_disjoint(params: Mapping[str, Tensor]) -> None:
+    """Two parameters on one memory would each overwrite the other's update."""
+    # A strided view may have gaps for another, so only its first element is known to be its own.
+    spans = sorted(
+        (param.get_device(), param.data_ptr(), param.nbytes if param.is_contiguous() else 1, name)
+        for name, param in params.items()
+        if param.numel()
+    )
+    for (device, start, size, name), (next_device, next_start, _, next_name) in zip(spans, spans[1:]):
+        if device == next_device and next_start < start + size:
+            raise Refusal(f"{name} and {next_name} share memory; to tie weights, share the Parameter itself")
+
+
+def _tensor_keys(state: Mapping[str, Any]) -> tuple[str, ...]:
+    return (*MOMENTS, "master") if "master" in state else MOMENTS
+
+
+def step_count(name: str, state: Mapping[str, Any]) -> int:
+    step = _number(f"the step of {name}", state.get("step"))
+    if not step.is_integer():
+        raise Refusal(f"the step of {name} is {step}, but must be whole")
+    return int(step)
+
+
+def check_state(name: str, param: Tensor, state: Mapping[str, Any]) -> None:
+    for key in _tensor_keys(state):
+        value = state.get(key)
+        is_host_f32 = isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32
+        if not (is_host_f32 and state[key].shape == param.shape and state[key].is_contiguous()):
+            raise Refusal(
+                f"{key} of {name} is {_summary(value)}, "
+                f"but must be contiguous float32 {list(param.shape)} on the CPU"
+            )
+
+
+def restored_state(name: str, param: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Our own copy of a saved state, whichever optimizer, device and dtype it comes from."""
+    state = {**saved, "step": step_count(name, saved)}
+    for key in _tensor_keys(saved):
+        value = saved.get(key)
+        if isinstance(value, Tensor) and value.is_floating_point() and not value.is_meta:
+            check_plain(f"{key} of {name}", value)
+            state[key] = torch.empty(value.shape, dtype=torch.float32, device="cpu").copy_(value.detach())
+    check_state(name, param, state)
+    return state
