@@ -7,10 +7,13 @@ from .experts import expert_matmul, moe_experts
 from .matmul import mxfp4_matmul, q4_0_matmul
 from .modules import MXFP4Experts, MXFP4Linear
 from .mxfp4 import MXFP4, mxfp4_dequantize, mxfp4_from_gguf, mxfp4_quantize, mxfp4_to_gguf
+from .optim import CPUAdamW
 from .routing import moe_route
+from .transformers_support import register_transformers
 
 __all__ = [
     "MXFP4",
+    "CPUAdamW",
     "MXFP4Experts",
     "MXFP4Linear",
     "dequantize_",
@@ -27,4 +30,5 @@ __all__ = [
     "mxfp4_to_gguf",
     "q4_0_matmul",
     "quantize_",
+    "register_transformers",
 ]
