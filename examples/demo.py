@@ -1,0 +1,214 @@
+"""A real model answers a prompt on Lanewise's kernels. Then one MoE layer and one Adam step are checked."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import statistics
+import sys
+import textwrap
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+from tools import local
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_SHAPE: dict[str, Any] = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+MOE_SHAPE = (
+    32,
+    8,
+    2048,
+    768,
+)  # Experts, top k, hidden and inner: Qwen3-30B-A3B, with a quarter of its experts.
+ADAM_ELEMENTS = 2**24
+DTYPE = torch.bfloat16
+
+
+def seconds(call: Callable[[], Any], device: torch.device, repeats: int = 1) -> float:
+    """The median wall time, Python included."""
+    times = []
+    for _ in range(repeats):
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        call()
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def relative_error(result: Tensor, reference: Tensor) -> float:
+    """The worst element's error, as a share of the largest reference value."""
+    return float((result.double() - reference.double()).abs().max() / reference.abs().max())
+
+
+def verdict(name: str, error: float, bound: float) -> bool:
+    passed = error <= bound
+    print(f"  {name}: {error:.2g} of the largest value (bound {bound:.2g}) {'ok' if passed else 'FAILED'}")
+    return passed
+
+
+@dataclass
+class Answer:
+    tokens: Tensor  # The prompt's too.
+    per_second: float
+
+
+def generate(model: Any, prompt: Tensor, most_tokens: int) -> Answer:
+    answers = []
+
+    def run(count: int) -> None:
+        mask = torch.ones_like(prompt)
+        answers.append(model.generate(prompt, attention_mask=mask, max_new_tokens=count, do_sample=False))
+
+    run(2)
+    elapsed = seconds(lambda: run(most_tokens), prompt.device)
+    return Answer(answers[-1], (answers[-1].shape[1] - prompt.shape[1]) / elapsed)
+
+
+def load_model(options: argparse.Namespace) -> tuple[Any, Any, Tensor]:
+    """The stock model, its tokenizer if it has one, and the prompt."""
+    if options.random:
+        config = transformers.LlamaConfig(**SMOLLM2_SHAPE, eos_token_id=None)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+        return model, None, torch.randint(config.vocab_size, (1, 40))
+    try:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
+        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPE)
+    except (OSError, ValueError) as error:
+        sys.exit(f"Cannot load {options.model}: {error}\nWith no network, pass --model FOLDER or --random.")
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": options.prompt}]
+        encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    else:
+        encoded = tokenizer(options.prompt, return_tensors="pt")
+    return model, tokenizer, encoded["input_ids"]
+
+
+@torch.no_grad()
+def show_model(lanewise: ModuleType, device: torch.device, options: argparse.Namespace) -> bool:
+    stock, tokenizer, prompt = load_model(options)
+    stock, prompt = stock.to(device).eval(), prompt.to(device)
+    print(f"\n{'Random weights at the shape of ' + MODEL if options.random else options.model}")
+    if tokenizer:
+        print(f"  Prompt: {options.prompt}")
+
+    # This is all that it takes.
+    model = copy.deepcopy(stock)
+    lanewise.register_transformers()
+    model.set_attn_implementation("lanewise")
+    swapped = lanewise.quantize_(model)
+
+    for name, variant in (
+        ("stock transformers, bf16", stock),
+        (f"Lanewise, {len(swapped)} MXFP4 layers", model),
+    ):
+        answer = generate(variant, prompt, options.tokens)
+        weights = {tensor.data_ptr(): tensor.nbytes for tensor in variant.state_dict().values()}
+        print(
+            f"\n  {name}: {answer.per_second:.1f} tokens/s, {sum(weights.values()) / 1e6:.0f} MB of weights"
+        )
+        if tokenizer:
+            text = tokenizer.decode(answer.tokens[0, prompt.shape[1] :], skip_special_tokens=True)
+            print(textwrap.indent("\n".join(textwrap.fill(line, 100) for line in text.splitlines()), "    "))
+
+    # Four bits change the model. To see the kernels' error alone, stock gets the same weights.
+    logits = model(answer.tokens).logits
+    lanewise.dequantize_(model)
+    stock.load_state_dict(model.state_dict())
+    stock_logits = stock(answer.tokens).logits
+    exact = stock.float()(answer.tokens).logits
+    stock_error = relative_error(stock_logits, exact)
+    agreement = (logits.argmax(-1) == exact.argmax(-1)).float().mean()
+    print("\nLogits against stock transformers in f32, on the same dequantized weights")
+    print(f"  the top token agrees at {agreement:.0%} of {exact.shape[1]} positions")
+    print(f"  stock's own error in bf16: {stock_error:.2g} of the largest value")
+    return verdict("Lanewise's error in bf16", relative_error(logits, exact), max(0.02, 3 * stock_error))
+
+
+@torch.no_grad()
+def show_moe(lanewise: ModuleType, device: torch.device) -> bool:
+    experts, top_k, hidden, inner = MOE_SHAPE
+    print(f"\nOne token through a MoE layer: {top_k} of {experts} experts, {hidden} by {inner}")
+    config = transformers.Qwen3MoeConfig(num_experts=experts, hidden_size=hidden, moe_intermediate_size=inner)
+    config._experts_implementation = "eager"
+    with torch.device("meta"):
+        stock = Qwen3MoeExperts(config).to(DTYPE)
+    stock.to_empty(device=device)
+    packed = []
+    for weight in (stock.gate_up_proj, stock.down_proj):
+        packed.append(lanewise.mxfp4_quantize(weight.uniform_(-0.04, 0.04)))
+        weight.copy_(lanewise.mxfp4_dequantize(packed[-1]))
+    x, logits = torch.randn(1, hidden, device=device, dtype=DTYPE), torch.randn(1, experts, device=device)
+
+    def ours() -> Tensor:
+        return lanewise.moe_experts(x, *lanewise.moe_route(logits, top_k), *packed)
+
+    def theirs(x: Tensor = x) -> Tensor:
+        scores, ids = logits.topk(top_k)
+        return stock(x, ids, scores.softmax(-1).to(x.dtype))
+
+    ours_ms, theirs_ms = (1e3 * seconds(layer, device, repeats=15) for layer in (ours, theirs))
+    print(f"  Lanewise, MXFP4: {ours_ms:.2f} ms; transformers' eager experts, bf16: {theirs_ms:.2f} ms")
+    stock.float()
+    return verdict("error against the same in f32", relative_error(ours(), theirs(x.float())), 0.02)
+
+
+def show_adam(lanewise: ModuleType) -> bool:
+    size, host = ADAM_ELEMENTS, torch.device("cpu")
+    print(f"\nOne AdamW step on the CPU: {size / 1e6:.0f} M f32 parameters")
+    ours = torch.randn(size)
+    theirs = ours.clone()
+    ours.grad = theirs.grad = torch.randn(size)
+    optimizers = lanewise.CPUAdamW([ours]), torch.optim.AdamW([theirs], fused=True)
+    ours_ms, theirs_ms = (1e3 * seconds(optimizer.step, host, repeats=9) for optimizer in optimizers)
+    print(f"  Lanewise: {ours_ms:.1f} ms; torch with fused=True: {theirs_ms:.1f} ms")
+    return verdict("difference in the weights after 9 steps", relative_error(ours, theirs), 2e-6)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m examples.demo", description=__doc__)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", default=MODEL, help="a Hub name or a local folder (default: %(default)s)")
+    source.add_argument(
+        "--random", action="store_true", help="random weights at that shape, with no download"
+    )
+    parser.add_argument("--prompt", default="What is the capital of France, and what is it known for?")
+    parser.add_argument("--tokens", type=int, default=64, help="the most tokens to generate")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
+    options = parser.parse_args(arguments)
+    if options.tokens < 1:
+        parser.error("--tokens must be at least 1")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no GPU")
+
+    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    lanewise = local.load()
+    about = lanewise.describe()
+    if device.type == "cuda":
+        print(f"Lanewise {about['variant']} on {torch.cuda.get_device_name()}, {about['gpu_path']} path")
+    else:
+        print(f"Lanewise {about['variant']} on {torch.get_num_threads()} CPU threads, {about['cpu_isa']}")
+    torch.manual_seed(0)
+    return int(
+        not all([show_model(lanewise, device, options), show_moe(lanewise, device), show_adam(lanewise)])
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
