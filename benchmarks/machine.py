@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import importlib.metadata
+import os
 import platform
 import re
 from pathlib import Path
@@ -52,7 +53,11 @@ def describe(lanewise: ModuleType, device: torch.device) -> dict[str, Any]:
         "date": datetime.date.today().isoformat(),
         "device": device.type,
         "gpu": _gpu(device) if device.type == "cuda" else None,
-        "cpu": {"name": _cpu_name(), "threads": torch.get_num_threads()},
+        "cpu": {
+            "name": _cpu_name(),
+            "threads": torch.get_num_threads(),
+            "load": round(os.getloadavg()[0], 1),
+        },
         "versions": {
             "python": platform.python_version(),
             **{package: _version(package) for package in _PACKAGES},

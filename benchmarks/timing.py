@@ -16,6 +16,7 @@ from . import machine
 from .workload import Call
 
 _SAMPLES = 11
+_HOST_SECONDS = 0.5
 _WARM_SECONDS = 0.02  # Lets the clocks rise after a compile.
 _GRAPH_SECONDS = 0.004  # Long enough to hide the gap between two replays.
 
@@ -57,7 +58,7 @@ def _lap(calls: Sequence[Call]) -> torch.Tensor:
 
 def _time_on_host(calls: Sequence[Call]) -> Timed:
     seconds: list[float] = []
-    while len(seconds) < _SAMPLES or sum(seconds) < 0.5:
+    while len(seconds) < _SAMPLES or sum(seconds) < _HOST_SECONDS:
         for index, call in enumerate(calls):
             start = time.perf_counter()
             result = call()

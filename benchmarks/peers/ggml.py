@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import shutil
+import sys
 import weakref
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -38,6 +39,7 @@ class _InitParams(ctypes.Structure):
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "init": (c_void_p, _InitParams),
     "free": (None, c_void_p),
+    "log_set": (None, c_void_p, c_void_p),
     "new_tensor": (c_void_p, c_void_p, c_int, c_int, POINTER(c_int64)),
     "new_graph": (c_void_p, c_void_p),
     "build_forward_expand": (None, c_void_p, c_void_p),
@@ -61,11 +63,18 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
+@CFUNCTYPE(None, c_int, c_char_p, c_void_p)
+def _log_problems(level: int, text: bytes, _: int) -> None:
+    if level in (3, 4):  # Warnings and errors.
+        sys.stderr.write(text.decode(errors="replace"))
+
+
 class _Library:
     """ggml's functions without their prefix, and its CPU backend."""
 
     def __init__(self, folder: Path) -> None:
         self._library = ctypes.CDLL(str(folder / "libggml.so"))
+        self.log_set(_log_problems, None)
         if not self.backend_dev_by_type(0):
             self.backend_load_all_from_path(bytes(folder))
         device = self.backend_dev_by_type(0)

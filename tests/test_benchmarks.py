@@ -1,0 +1,168 @@
+"""The benchmarks' method and plumbing. No test here asserts a speed."""
+
+import getpass
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import limits, measure, report, tables, timing, workloads
+from benchmarks.moe import Model, Problem
+from benchmarks.results import Limit, Result, Run, Timing
+from benchmarks.runner import BenchmarkError, Runner, select
+from benchmarks.workload import Contender, Row, Workload
+from benchmarks.workloads import adamw, attention, experts, matmul
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+GPU_ROWS = [row.name for row in workloads.rows(torch.device("cuda"))]
+
+
+@pytest.fixture(autouse=True)
+def small_and_brief(monkeypatch):
+    monkeypatch.setattr(timing, "cold_bytes", lambda device: 2**14)
+    monkeypatch.setattr(timing, "_HOST_SECONDS", 0)
+    monkeypatch.setattr(measure, "limit_of", lambda workload, device: Limit("read", 1.0))
+
+
+def measured(build, lanewise=None, device=CPU):
+    with torch.no_grad():
+        *_, result = measure.measure(Row("row", build), lanewise, device, with_peers=True)
+    return result
+
+
+def test_filters_match_whole_parts_of_a_name():
+    assert select(GPU_ROWS, ["matmul/*/m1"]) == ["matmul/14336x4096/m1", "matmul/5760x2880/m1"]
+    assert select(GPU_ROWS, ["decode*"]) == ["attention/decode-32k", "attention/decode-8x4k"]
+    assert len(select(GPU_ROWS, ["experts"])) == 9
+    assert len(set(GPU_ROWS)) == len(GPU_ROWS)
+    assert sorted(select(GPU_ROWS, []) + select(GPU_ROWS, ["sweep"])) == sorted(GPU_ROWS)
+    with pytest.raises(BenchmarkError, match=r"no row matches 'matmu'.*attention"):
+        select(GPU_ROWS, ["matmul", "matmu"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_report_names_rows_that_exist(device):
+    assert select([row.name for row in workloads.rows(torch.device(device))], report._ROWS[device])
+
+
+def test_one_bad_element_or_peer_is_reported_and_the_row_goes_on():
+    right = torch.ones(50, 50)
+
+    def giving(name, value):
+        result = right.clone()
+        result[7, 7] = value
+        return Contender(name, lambda: [result.clone])
+
+    def absent():
+        raise ImportError("not installed")
+
+    peers = [Contender("absent", absent), giving("off", 1.1), giving("nan", torch.nan), giving("fine", 1)]
+    result = measured(lambda *_: Workload(giving("Lanewise", 1), peers, right.clone))
+    assert result.ours.counted > 0 and result.ours.error == 0
+    assert [peer.counted is None for peer in result.peers] == [True, True, True, False]
+    assert result.peers[0].problem == "ImportError: not installed"
+    assert "off by 10.0%" in result.peers[1].problem
+    assert tables.text(result).count("wrong") == 2
+
+
+def test_a_peer_counts_at_its_fastest_correct_setting(tmp_path):
+    peers = [
+        Timing("peer", "slow", 9.0),
+        Timing("peer", "bad", 1.0, problem="off"),
+        Timing("peer", "fast", 6.0),
+    ]
+    run = Run(
+        {"gpu": {"name": "a card"}}, [Result("row", Timing("Lanewise", "", 4.0), peers, Limit("read", 3.0))]
+    )
+    run.save(tmp_path / "run.json")
+    assert Run.load(tmp_path / "run.json") == run
+    assert "| row | 4.0 |  | 75% read | peer (fast) | 6.0 |  | 1.50x |" in tables.markdown(run)
+
+
+def test_rotation_covers_the_cold_bytes_with_distinct_memory():
+    copies = timing.rotation(torch.rand(100), torch.rand(200))
+    assert len({tensor.data_ptr() for copy in copies for tensor in copy}) == 2 * len(copies)
+    assert len(copies) * 1200 >= 2**14
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 40])
+def test_routings_use_each_expert_once_a_lap_and_count_it_once(tokens):
+    problem = Problem(Model(16, 2, 32, 64), tokens, False, CPU)
+    used = [routing.ids.unique() for routing in problem.routings]
+    assert len(torch.cat(used).unique()) == sum(map(len, used))
+    assert problem.read_bytes == 3 * 32 * 64 * 2 * sum(map(len, used)) // len(used)
+
+
+SMALL_ROWS = {
+    "prefill": lambda *on: attention._batched(attention.Shape(300, 300, True, 2, 4, 2, 64), *on),
+    "decode": lambda *on: attention._batched(attention.Shape(1, 300, False, 2, 4, 2, 64), *on),
+    "mxfp4": lambda *on: matmul._mxfp4(3, 128, 256, [3], *on),
+    "q4_0": lambda *on: matmul._q4_0(3, 128, 256, False, *on),
+    "q4_0-int4": lambda *on: matmul._q4_0(3, 128, 256, True, *on),
+    "qwen3": lambda *on: experts._experts(Model(8, 2, 64, 128), 1, True, [1], *on),
+    "gpt-oss": lambda *on: experts._experts(Model(8, 2, 64, 128, True), 1, True, [1], *on),
+    "adamw": lambda lanewise, _: adamw._adamw(lanewise, CPU),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_ROWS)
+def test_ours_and_the_peers_agree_with_the_reference(native, monkeypatch, name):
+    monkeypatch.setattr(adamw, "_ELEMENTS", 100)
+    monkeypatch.setattr(matmul.humming, "matmul", lambda *_: [])  # It would compile for a minute.
+    monkeypatch.setattr(matmul.humming, "experts", lambda *_: [])
+    result = measured(
+        SMALL_ROWS[name], native.lanewise, CPU if name == "adamw" else torch.device(native.device)
+    )
+    assert result.ours.problem is None
+    assert any(peer.counted for peer in result.peers)
+    assert [peer for peer in result.peers if peer.microseconds and peer.problem] == []
+
+
+def test_the_limit_is_whichever_binds(native):
+    def kind(**needs):
+        return limits.limit_of(Workload(None, [], None, **needs), torch.device(native.device)).kind
+
+    assert (kind(read_bytes=2**16, flops=1), kind(read_bytes=2**16, flops=1e15)) == ("read", "compute")
+
+
+def test_a_dead_worker_costs_one_row():
+    row = "attention/decode-4k"
+    with Runner("cpu", with_peers=False, timeout=0) as runner:
+        assert runner.measure(row).ours.problem
+        runner._timeout = 300
+        assert runner.measure(row).ours.counted
+
+
+def test_the_command_writes_json_that_prints_as_a_table(tmp_path):
+    def run(*arguments):
+        command = [sys.executable, "-m", "benchmarks", *arguments]
+        return subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
+
+    path = tmp_path / "run.json"
+    assert "SDPA" in run("decode-4k", "--device", "cpu", "--json", path)
+    stored = json.loads(path.read_text())
+    assert stored["machine"]["versions"]["torch"] and stored["machine"]["lanewise"]["cpu_isa"]
+    assert stored["results"][0]["limit"]["microseconds"] > 0
+    assert "| attention/decode-4k |" in run("--table", path)
+
+
+def test_the_report_lists_failures_without_private_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "attic.example")
+    monkeypatch.setattr(getpass, "getuser", lambda: "quill")
+    monkeypatch.setattr(Path, "home", lambda: Path("/home/my files"))
+    message = "quill@attic cannot open '/mnt/secret/lib.so' or /home/my files/plans/a.txt at 3/4"
+    junit = tmp_path / "checks.xml"
+    junit.write_text(
+        '<testsuite><testcase name="a"/><testcase name="b"><skipped/></testcase>'
+        f'<testcase name="c"><failure message="{message}"/></testcase></testsuite>'
+    )
+    assert report.summarize_checks(junit, 1) == [
+        "1 passed, 1 failed, 1 skipped.",
+        "- `c`: `USER@HOST cannot open '.../lib.so' or .../a.txt at 3/4`",
+    ]
+    assert "exit code -11" in report.summarize_checks(tmp_path / "missing.xml", -11)[0]
