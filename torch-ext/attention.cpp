@@ -90,9 +90,9 @@ OutAndLse flash_attn(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Optional
                 {q.size(0), q.size(2), q.size(1)});
 }
 
-// A hint of -1 is unknown, and becomes the longest that a sequence could be.
-int length_hint(int64_t hint, int64_t tokens) {
-  return static_cast<int>(lesser(hint < 0 ? tokens : lesser(hint, tokens), kMaxAttentionTokens));
+int length_hint(const Call& call, const char* name, int64_t hint, int64_t tokens) {
+  call.check(hint >= 0, name, " is ", hint, ", but must be at least 0");
+  return static_cast<int>(lesser(lesser(hint, tokens), kMaxAttentionTokens));
 }
 
 OutAndLse flash_attn_varlen(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, OptionalTensor sinks,
@@ -113,8 +113,8 @@ OutAndLse flash_attn_varlen(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, O
   params.batch = call.bounded(query_offsets, query_offsets.size(0) - 1, "sequences", kMaxAttentionTokens);
   params.query_offsets = indices(call, query_offsets);
   params.key_offsets = indices(call, key_offsets);
-  params.max_queries = length_hint(max_seqlen_q, q.size(0));
-  params.max_keys = length_hint(max_seqlen_k, k.size(0));
+  params.max_queries = length_hint(call, "max_seqlen_q", max_seqlen_q, q.size(0));
+  params.max_keys = length_hint(call, "max_seqlen_k", max_seqlen_k, k.size(0));
   return attend(call, params, q, k, call.argument("v", v_tensor),
                 {scale, causal, window_left, window_right, softcap, sinks, return_lse},
                 {q.size(1), q.size(0)});
@@ -125,8 +125,8 @@ const std::string kSharedArguments =
     "int window_right, float softcap, bool return_lse";
 
 const Registration kOps = {
-    {"flash_attn(" + kSharedArguments + ") -> (Tensor, Tensor?)", TORCH_BOX(&flash_attn)},
-    {"flash_attn_varlen(" + kSharedArguments +
+    {"flash_attn_func(" + kSharedArguments + ") -> (Tensor, Tensor?)", TORCH_BOX(&flash_attn)},
+    {"flash_attn_varlen_func(" + kSharedArguments +
          ", Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k)"
          " -> (Tensor, Tensor?)",
      TORCH_BOX(&flash_attn_varlen)},

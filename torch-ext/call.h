@@ -128,7 +128,9 @@ class Call final : public Scratch {
     const AOTITorchError error =
         aoti_torch_aten_new_empty(first_.get(), sizes.data(), static_cast<int64_t>(sizes.size()), &code,
                                   nullptr, nullptr, 0, nullptr, &handle);
-    check(error == AOTI_TORCH_SUCCESS, "out of memory on ", location_, " for ", dtype, " ", sizes);
+    // The stable ABI drops torch's own error. These words are the ones that batch-size finders look for.
+    check(error == AOTI_TORCH_SUCCESS, location_.is_cpu() ? "CPU" : "CUDA",
+          " out of memory. Could not allocate ", dtype, " ", sizes, " on ", location_);
     return Tensor(handle);
   }
 

@@ -49,8 +49,8 @@ Tensor expert_matmul(Tensor x_tensor, Tensor ids_tensor, Tensor data, OptionalTe
   call.check_shape(ids, {tokens, slots_share_x ? kAnySize : x.size(1)}, "[T, top_k]");
   const int64_t slots = ids.size(1);
   params.backward = backward;
-  params.ids = indices(call, ids);
   params.rows = call.bounded(ids, tokens * slots, "rows", kMaxLinearRows);
+  params.ids = indices(call, ids);
 
   const Tensor out = call.empty({tokens, sum_slots ? 1 : slots, backward ? weight.k : weight.n}, x.dtype);
   if (params.rows == 0 || weight.empty()) return zeroed(out);

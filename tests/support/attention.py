@@ -53,9 +53,10 @@ def attention(q, k, v, probability_dtype, softmax_scale=None, softcap=0.0, s_aux
 def check_attention(target, q, k, v, **options):
     out, lse = target.lanewise.flash_attn_func(q, k, v, return_lse=True, **options)
     assert (out.dtype, lse.dtype) == (q.dtype, torch.float32)
-    group = q.shape[2] // k.shape[2]
-    # Long inputs go a KV head at a time, which bounds the memory of the scores.
-    step = 1 if q.numel() // q.shape[-1] * k.shape[1] > 1 << 24 else k.shape[2]
+    # Long inputs go a KV head at a time, which bounds the reference's memory.
+    batch, queries, query_heads, head_size = q.shape
+    step = 1 if batch * query_heads * k.shape[1] * max(queries, head_size) > 1 << 24 else k.shape[2]
+    group = query_heads // k.shape[2]
     for first in range(0, k.shape[2], step):
         kv, heads = slice(first, first + step), slice(first * group, (first + step) * group)
         own = {**options, "s_aux": options["s_aux"][heads]} if "s_aux" in options else options

@@ -16,8 +16,29 @@ _AUTOCAST_SOURCES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def fake(op_name: str) -> Callable[[Function], Function]:
-    """Registers an op's shape function. It checks nothing: the op itself does, when it runs."""
-    return torch.library.register_fake(add_op_namespace_prefix(op_name))
+    """Registers an op's shape function, which leaves the checks to the op itself when it runs."""
+
+    def register(function: Function) -> Function:
+        def shape_function(*arguments: Any) -> Any:
+            _refuse_stray_meta(op_name, arguments)
+            return function(*arguments)
+
+        torch.library.register_fake(add_op_namespace_prefix(op_name), shape_function)
+        return function
+
+    return register
+
+
+def _refuse_stray_meta(op_name: str, arguments: Sequence[Any]) -> None:
+    """One tensor on "meta" sends a whole call to the shape function, whose output would pass for a result."""
+    names = [argument.name for argument in getattr(ops, op_name).default._schema.arguments]
+    devices = {name: value.device for name, value in zip(names, arguments) if isinstance(value, Tensor)}
+    stray = [name for name, device in devices.items() if device.type == "meta"]
+    placed = [name for name in devices if name not in stray]
+    if stray and placed:
+        raise RuntimeError(
+            f"{op_name}: {stray[0]} is on meta, but must be with {placed[0]} on {devices[placed[0]]}"
+        )
 
 
 def check_tensor(op: str, name: str, value: object) -> None:

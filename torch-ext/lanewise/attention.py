@@ -10,10 +10,10 @@ from torch import Tensor
 from ._dispatch import autocast_dtype, cast, fake, refused_gradients, wants_gradient
 from ._ops import ops
 
-_flash_attn = ops.flash_attn.default
-_flash_attn_varlen = ops.flash_attn_varlen.default
+_flash_attn = ops.flash_attn_func.default
+_flash_attn_varlen = ops.flash_attn_varlen_func.default
 
-_UNKNOWN_LENGTH = -1
+_UNKNOWN_LENGTH = 1 << 30  # The op lowers it to the longest that a sequence could be.
 
 
 def flash_attn_func(
@@ -136,8 +136,8 @@ class _Attention(torch.autograd.Function):
         return (*refused_gradients(ctx.op, grad, inputs, ctx.needs_input_grad, reason), None, None, None)
 
 
-@fake("flash_attn")
-@fake("flash_attn_varlen")
+@fake("flash_attn_func")
+@fake("flash_attn_varlen_func")
 def _(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor | None]:
     return_lse = options[6]
     lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3])

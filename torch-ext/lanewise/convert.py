@@ -24,13 +24,13 @@ def quantize_(model: nn.Module, *, skip: Iterable[str] = ()) -> list[str]:
     """Packs the `nn.Linear` layers and transformers' experts modules of `model`. Gives the names swapped.
 
     It leaves alone routers, the output head, tied weights, any K that 32 does not divide, and names that
-    match a glob in `skip`.
+    match a glob in `skip`, with all that lies under them.
     """
     if type(model) is nn.Linear:
         raise RuntimeError(
             "quantize_: model is one nn.Linear, which has no parent; use MXFP4Linear.from_linear"
         )
-    globs = [skip] if isinstance(skip, str) else list(skip)
+    globs = [glob + under for glob in ([skip] if isinstance(skip, str) else skip) for under in ("", ".*")]
     names = [name for name in _packable(model) if not any(fnmatchcase(name, glob) for glob in globs)]
     for name in names:  # By name, so that each dense weight is freed before the next is packed.
         module: Any = model.get_submodule(name)

@@ -1,0 +1,248 @@
+"""Each refusal is a RuntimeError that names the op, the argument, what came and what is accepted."""
+
+import math
+import re
+
+import pytest
+import torch
+
+from tests.support import calls
+from tests.support.calls import good_call
+
+
+def huge(*shape):
+    """Replaces an argument by a view that is past a size limit and takes no memory."""
+    return lambda tensor: tensor.new_zeros(()).expand(shape)
+
+
+def both(change):
+    return lambda pair: tuple(map(change, pair))
+
+
+def double(tensor):
+    return tensor.double()
+
+
+def half(tensor):
+    return tensor.half()
+
+
+def drop_one(tensor):
+    return tensor[1:]
+
+
+def drop_a_dimension(tensor):
+    return tensor[0]
+
+
+def narrowed(width):
+    return lambda tensor: tensor[..., :width]
+
+
+# Changes to a good call, and the parts of the message in order. A function changes the argument's value.
+REFUSALS = {
+    "flash_attn_func": [
+        ({"q": double}, "q (float64 [2, 3, 4, 64]) must be bfloat16"),
+        ({"q": lambda q: q.to(torch.float8_e4m3fnuz)}, "q (float8_e4m3fnuz|must be bfloat16"),
+        ({"k": half}, "k (float16|must be bfloat16, as q is"),
+        ({"v": half}, "v (float16|must be bfloat16, as q is"),
+        (
+            {"q": drop_a_dimension},
+            "q (bfloat16 [3, 4, 64]) must have shape [batch, queries, query_heads, head_size]",
+        ),
+        ({"k": drop_one}, "k (bfloat16 [1, 1100, 2, 64])|[2, *, *, 64]"),
+        ({"v": narrowed(32)}, "v (|32]) must have shape k.shape = [2, 1100, 2, 64]"),
+        ({"q": lambda q: q[:, :, :3]}, "q (|3, 64]) must have a whole number of heads|k ("),
+        (dict.fromkeys("kv", huge(2, 5, 0, 64)), "q (|must have a whole number of heads"),
+        (dict.fromkeys("qkv", narrowed(60)), "q (|60])|multiple of 8"),
+        (dict.fromkeys("qkv", huge(1, 1, 4, 264)), "q (|264])|to 256"),
+        (dict.fromkeys("qkv", huge(1, 1, 4, 512)), "q (|512])|to 256"),
+        ({"q": huge(2, 2**28, 4, 64)}, "q (|2147483648 query rows|limit is 1073741824"),
+        (dict.fromkeys("kv", huge(2, 2**32 + 1, 2, 64)), "k (|4294967297 keys|limit is 1073741824"),
+        ({"s_aux": drop_one}, "s_aux (float32 [3])|[query_heads] = [4]"),
+        ({"s_aux": double}, "s_aux (float64|must be bfloat16, float16 or float32"),
+        ({"dropout_p": 0.1}, "dropout_p is 0.1|only 0"),
+        ({"softmax_scale": math.nan}, "softmax_scale is|nan|finite"),
+        ({"softmax_scale": 1e39}, "softmax_scale is 1e+39|finite"),
+        ({"softcap": -1.0}, "softcap is -1|must be 0"),
+        ({"softcap": math.inf}, "softcap is inf|finite"),
+        ({"window_size": (-2, 0)}, "window_size holds -2|-1"),
+        ({"window_size": 128}, "window_size is 128|pair"),
+        ({"attn_mask": torch.ones(3, 1100, dtype=torch.bool)}, "attn_mask was given|only None"),
+        ({"doc_ids": torch.zeros(2, 3)}, "doc_ids was given|only None"),
+        ({"q": None}, "q is a NoneType|tensor"),
+    ],
+    "flash_attn_varlen_func": [
+        (
+            {"q": lambda q: q[None]},
+            "q (bfloat16 [1, 3, 4, 64]) must have shape [queries, query_heads, head_size]",
+        ),
+        ({"k": narrowed(32)}, "k (|[*, *, 64]"),
+        ({"cu_seqlens_q": half}, "cu_seqlens_q (float16 [3]) must be int32 or int64"),
+        ({"cu_seqlens_k": drop_one}, "cu_seqlens_k (int32 [2])|[batch + 1] = [3]"),
+        ({"cu_seqlens_q": narrowed(0)}, "cu_seqlens_q (int32 [0])|[batch + 1]"),
+        ({"max_seqlen_k": -7}, "max_seqlen_k is -7|at least 0"),
+        ({"dropout_p": 0.5}, "dropout_p is 0.5|only 0"),
+    ],
+    "mxfp4_matmul": [
+        ({"x": double}, "x (float64|must be bfloat16"),
+        ({"x": narrowed(992)}, "x (bfloat16 [3, 992])|1024|weight.blocks"),
+        ({"x": lambda x: x[0, 0]}, "x (bfloat16 [])|1024"),
+        ({"x": huge(2**16, 2**16, 1024)}, "x (|4294967296 rows|limit is 1073741824"),
+        ({"x": lambda x: x.to_sparse()}, "x is sparse|strided"),
+        ({"weight": lambda pair: pair[0]}, "weight is a Tensor|pair of tensors"),
+        ({"weight": lambda pair: pair[::-1]}, "weight.blocks (uint8 [40, 32])|[..., N, K/32, 16]"),
+        ({"weight": lambda pair: (pair[0], pair[1][1:])}, "weight.blocks (|weight.scales (uint8 [39, 32])"),
+        (
+            {"weight": lambda pair: (pair[0][:, 1:], pair[1])},
+            "weight.blocks (uint8 [40, 31, 16])|weight.scales",
+        ),
+        ({"weight": lambda pair: (pair[0].int(), pair[1])}, "weight.blocks (int32|must be uint8"),
+        (
+            {"weight": lambda pair: (pair[0], pair[1].view(torch.float8_e4m3fn))},
+            "weight.scales (float8_e4m3fn|e8m0",
+        ),
+        (
+            {"weight": both(lambda part: part[None])},
+            "weight.scales (uint8 [1, 40, 32]) must have shape [N, K/32]",
+        ),
+        (
+            {"weight": both(lambda part: part[:1].expand(2**24 + 1, *part.shape[1:]))},
+            "output features|16777216",
+        ),
+        ({"bias": drop_one}, "bias (float32 [39])|[N] = [40]"),
+        ({"bias": lambda bias: bias.int()}, "bias (int32|float32"),
+    ],
+    "q4_0_matmul": [
+        ({"raw": half}, "raw (float16|must be uint8"),
+        ({"raw": narrowed(17)}, "raw (uint8 [40, 17])|multiple of 18"),
+        ({"raw": drop_a_dimension}, "raw (uint8 [576]) must have shape [N, K/32*18]"),
+        ({"x": narrowed(32)}, "x (bfloat16 [3, 32])|1024"),
+        ({"bias": drop_one}, "bias (float32 [39])|[40]"),
+    ],
+    "mxfp4_quantize": [
+        ({"weight": narrowed(48)}, "weight (bfloat16 [3, 48])|multiple of 32"),
+        ({"weight": double}, "weight (float64|float32"),
+        ({"weight": [1.0]}, "weight is a list|tensor"),
+    ],
+    "mxfp4_dequantize": [
+        ({"dtype": torch.int8}, "dtype is torch.int8|bfloat16"),
+        ({"weight": lambda pair: (pair[0][..., :8], pair[1])}, "weight.blocks (uint8 [3, 2, 8])|16]"),
+    ],
+    "mxfp4_to_gguf": [({"weight": lambda pair: (pair[0], pair[1][0, 0])}, "weight.scales (uint8 [])|K/32]")],
+    "mxfp4_from_gguf": [
+        ({"raw": narrowed(18)}, "raw (uint8 [3, 18])|multiple of 17"),
+        ({"raw": half}, "raw (float16|uint8"),
+    ],
+    "moe_route": [
+        ({"logits": drop_a_dimension}, "logits (bfloat16 [16]) must have shape [T, E]"),
+        ({"logits": double}, "logits (float64|float32"),
+        ({"logits": huge(3, 4097)}, "logits (|4097 experts|limit is 4096"),
+        ({"top_k": 17}, "top_k is 17|16 experts"),
+        ({"top_k": -1}, "top_k is -1|from 0"),
+        ({"scoring": "tanh"}, 'scoring is "tanh"|"softmax"'),
+        ({"scale": math.inf}, "scale is inf|finite"),
+        ({"num_groups": 3}, "num_groups is 3|16 experts"),
+        ({"num_groups": 0}, "num_groups is 0|16 experts"),
+        ({"num_groups": 16, "top_groups": 4}, "num_groups is 16|at least 2"),
+        ({"num_groups": 4, "top_groups": 5}, "top_groups is 5|4"),
+        ({"num_groups": 8}, "top_k is 4|only 2 experts"),
+        ({"bias": torch.zeros(15)}, "bias (float32 [15])|[E] = [16]"),
+        ({"ids": torch.zeros(3, 3, dtype=torch.int32)}, "ids (int32 [3, 3])|[T, top_k] = [3, 4]"),
+        (
+            {"ids": torch.zeros(3, 4, dtype=torch.int32), "bias": torch.zeros(16)},
+            "ids replaces selection|bias",
+        ),
+    ],
+    "moe_experts": [
+        ({"x": lambda x: x[None]}, "x (bfloat16 [1, 3, 64]) must have shape [T, H]"),
+        ({"x": narrowed(32)}, "x (bfloat16 [3, 32])|64|gate_up"),
+        ({"ids": drop_one}, "ids (int32 [2, 2])|[T, top_k] = [3, *]"),
+        ({"ids": lambda ids: ids.short()}, "ids (int16|int32 or int64"),
+        ({"weights": narrowed(1)}, "weights (float32 [3, 1])|[3, 2]"),
+        ({"gate_up": half}, "gate_up (float16|bfloat16, as x is"),
+        ({"down": drop_one}, "down (bfloat16 [3, 64, 32])|[E, H, I]|gate_up ("),
+        ({"down": lambda down: down.mT}, "down (bfloat16 [4, 32, 64])|[E, H, I]"),
+        ({"down": drop_a_dimension}, "down (bfloat16 [64, 32]) must have shape [E, N, K]"),
+        ({"down": narrowed(20)}, "down (|20])|multiple of 8"),
+        ({"gate_up": huge(4097, 64, 64)}, "gate_up (|4097 experts|limit is 4096"),
+        ({"gate_up_bias": narrowed(32)}, "gate_up_bias (float32 [4, 32])|[E, 2I] = [4, 64]"),
+        ({"down_bias": drop_one}, "down_bias (float32 [3, 64])|[E, H] = [4, 64]"),
+        ({"activation": "gelu"}, 'activation is "gelu"|"swiglu" or "gpt_oss"'),
+        ({"activation": "swiglu", "alpha": 2.0}, "alpha is 2|gpt_oss"),
+        ({"alpha": math.inf}, "alpha is inf|finite"),
+        ({"limit": 0.0}, "limit is 0|positive"),
+        ({"limit": math.nan}, "limit is|nan|positive"),
+    ],
+    "moe_experts:mxfp4": [
+        ({"down": lambda pair: (pair[0], pair[1][1:])}, "down.blocks (|down.scales (uint8 [3, 64, 1])"),
+        ({"gate_up": None}, "gate_up is a NoneType|pair of tensors"),
+    ],
+    "expert_matmul": [
+        ({"x": drop_a_dimension}, "x (bfloat16 [64]) must have shape [T, K] or [T, top_k, K]"),
+        ({"x": huge(3, 3, 64)}, "ids (int32 [3, 2])|[3, 3]"),
+        ({"weight": lambda weight: weight.mT}, "x (bfloat16 [3, 64])|24|weight ("),
+        ({"ids": huge(3, 2**30)}, "ids (|rows|limit is 1073741824"),
+    ],
+}
+
+
+def changed(target, value, change):
+    if callable(change):
+        return change(value)
+    return change.to(target.device) if isinstance(change, torch.Tensor) else change
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        pytest.param(name, *case, id=f"{name}-{i}")
+        for name in REFUSALS
+        for i, case in enumerate(REFUSALS[name])
+    ],
+)
+def test_refusals(native, name, changes, message):
+    call = good_call(native, name)
+    pattern = ".*".join(map(re.escape, [name.partition(":")[0] + ": ", *message.split("|")]))
+    with pytest.raises(RuntimeError, match=pattern):
+        call(**{key: changed(native, call.arguments.get(key), change) for key, change in changes.items()})
+
+
+@pytest.mark.parametrize(
+    "name", ["flash_attn_func", "mxfp4_matmul", "q4_0_matmul", "moe_experts", "expert_matmul"]
+)
+def test_only_the_cpu_takes_f32_activations(target, name):
+    call = good_call(target, name, dtype=torch.float32)
+    if target.runs_gpu_kernels:
+        with pytest.raises(RuntimeError, match=rf"{name}: \w \(float32.*bfloat16 or float16 on a GPU"):
+            call()
+    else:
+        assert call().dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", sorted(set(calls.ALL) - {"moe_route", "mxfp4_quantize", "mxfp4_from_gguf"}))
+@pytest.mark.parametrize("elsewhere", ["cpu", "cuda:1"])
+def test_tensors_on_two_devices(gpu, name, elsewhere):
+    if elsewhere != "cpu" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    call = good_call(gpu, name)
+    for stray in call.tensors()[1:]:
+        with pytest.raises(RuntimeError, match=f"is on {elsewhere}, but must be with .* on cuda:0"):
+            call.mapped(lambda tensor, stray=stray: tensor.to(elsewhere) if tensor is stray else tensor)()
+
+
+@pytest.mark.parametrize("name", ["mxfp4_matmul", "flash_attn_func", "moe_experts", "mxfp4_dequantize"])
+def test_a_tensor_left_on_the_meta_device(native, name):
+    call = good_call(native, name)
+    stray = call.tensors()[1]
+    with pytest.raises(RuntimeError, match="is on meta, but must be with"):
+        call.mapped(lambda tensor: tensor.to("meta") if tensor is stray else tensor)()
+
+
+def test_running_out_of_memory_says_so(native):
+    weight = tuple(
+        part[:1].expand(2**24, *part.shape[1:])
+        for part in good_call(native, "mxfp4_matmul").arguments["weight"]
+    )
+    with pytest.raises(RuntimeError, match=r"mxfp4_matmul: .*out of memory.*\[1073741824, 16777216\]"):
+        native.lanewise.mxfp4_matmul(native.randn(1, 1024).expand(2**30, -1), weight)

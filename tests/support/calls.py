@@ -1,0 +1,122 @@
+"""One good call of every op, for the tests of rules that they all follow."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .attention import random_qkv
+from .moe import GPT_OSS, Layer, random_ids
+from .weights import random_mxfp4, random_q4_0, random_weight
+
+
+@dataclass
+class Call:
+    function: object
+    arguments: dict
+
+    def __call__(self, **changes):
+        return self.function(**{**self.arguments, **changes})
+
+    def tensors(self):
+        return [leaf for leaf in pytree.tree_leaves(self.arguments) if isinstance(leaf, torch.Tensor)]
+
+    def mapped(self, function):
+        return Call(self.function, pytree.tree_map_only(torch.Tensor, function, self.arguments))
+
+
+def _attention(target, dtype, tokens):
+    q, k, v = random_qkv(target, dtype, 2, tokens, 1100, 4, 2, 64)
+    return {"q": q, "k": k, "v": v, "causal": True, "s_aux": target.randn(4, dtype=torch.float32)}
+
+
+def _varlen(target, dtype, tokens):
+    q, k, v = (tensor[0] for tensor in random_qkv(target, dtype, 1, tokens, 1100, 4, 2, 64))
+    offsets = {
+        f"cu_seqlens_{side}": target.tensor([0, torch.randint(0, total, ()).item(), total])
+        for side, total in (("q", tokens), ("k", 1100))
+    }
+    return {
+        "q": q,
+        "k": k,
+        "v": v,
+        **offsets,
+        "max_seqlen_q": tokens,
+        "max_seqlen_k": 1100,
+        "return_lse": True,
+    }
+
+
+def _experts(weight_format):
+    def arguments(target, dtype, tokens):
+        layer = vars(Layer.random(target, dtype, weight_format, tokens, 2, 4, 64, 32, torch.float32))
+        return {**{name: value for name, value in layer.items() if name != "options"}, **GPT_OSS}
+
+    return arguments
+
+
+def _expert_matmul(weight_format):
+    return lambda target, dtype, tokens: {
+        "x": target.randn(tokens, 64, dtype=dtype),
+        "ids": random_ids(target, tokens, 2, 4),
+        "weight": random_weight(target, weight_format, dtype, 4, 24, 64),
+    }
+
+
+def _matmul(name, random_weight):
+    return lambda target, dtype, tokens: {
+        "x": target.randn(tokens, 1024, dtype=dtype),
+        name: random_weight(target, 40, 1024),
+        "bias": target.randn(40, dtype=torch.float32),
+    }
+
+
+# A key is a function's name, with the weight's format after a colon where it takes several.
+_ARGUMENTS = {
+    "flash_attn_func": _attention,
+    "flash_attn_varlen_func": _varlen,
+    "mxfp4_matmul": _matmul("weight", random_mxfp4),
+    "q4_0_matmul": _matmul("raw", random_q4_0),
+    "moe_experts": _experts("transposed"),
+    "moe_experts:mxfp4": _experts("mxfp4"),
+    "expert_matmul": _expert_matmul("dense"),
+    "expert_matmul:mxfp4": _expert_matmul("mxfp4"),
+    "moe_route": lambda target, dtype, tokens: {"logits": target.randn(tokens, 16, dtype=dtype), "top_k": 4},
+    "mxfp4_quantize": lambda target, dtype, tokens: {"weight": target.randn(tokens, 64, dtype=dtype)},
+    "mxfp4_dequantize": lambda target, dtype, tokens: {
+        "weight": random_mxfp4(target, tokens, 64),
+        "dtype": dtype,
+    },
+    "mxfp4_to_gguf": lambda target, dtype, tokens: {"weight": random_mxfp4(target, tokens, 64)},
+    "mxfp4_from_gguf": lambda target, dtype, tokens: {
+        "raw": target.randint(0, 256, tokens, 34, dtype=torch.uint8)
+    },
+}
+ALL = list(_ARGUMENTS)
+
+# The arguments that each op gives a gradient for.
+GRADIENTS = {
+    "mxfp4_matmul": ["x", "bias"],
+    "moe_experts": ["x", "weights"],
+    "moe_experts:mxfp4": ["x", "weights"],
+    "expert_matmul": ["x"],
+    "expert_matmul:mxfp4": ["x"],
+    "moe_route": ["logits"],
+}
+
+
+def good_call(target, name, tokens=3, dtype=torch.bfloat16):
+    return Call(getattr(target.lanewise, name.partition(":")[0]), _ARGUMENTS[name](target, dtype, tokens))
+
+
+def loss_of(result):
+    """A scalar that depends on each element of an op's differentiable result in its own way."""
+    out = next(leaf for leaf in pytree.tree_leaves(result) if leaf.is_floating_point())
+    return (out.float() * torch.arange(out.shape[-1], device=out.device).cos()).sum()
+
+
+def with_gradients(call, name):
+    """Runs a call, and gives its result with every gradient that the op has."""
+    inputs = {key: call.arguments[key].detach().requires_grad_() for key in GRADIENTS.get(name, [])}
+    result = call(**inputs)
+    return result, torch.autograd.grad(loss_of(result), list(inputs.values())) if inputs else ()
