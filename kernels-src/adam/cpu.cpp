@@ -74,7 +74,7 @@ Status adamw_step(const AdamParams& params, const cpu::Context& context) {
     for (; starts[i] < end; ++i) {
       const AdamRun& run = params.runs[i];
       if (run.step != step) scalars = scalars_at(params, step = run.step);
-      scalars.noise_key = scramble(scramble(run.seed) + step);
+      if (params.stochastic) scalars.noise_key = scramble(scramble(run.seed) + step);
       update_elements(run, scalars, greater<int64_t>(begin - starts[i], 0),
                       lesser(end - starts[i], run.count));
     }

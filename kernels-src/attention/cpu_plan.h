@@ -63,13 +63,13 @@ struct RowTile {
   }
 };
 
-// A row's result over some keys: the sum of exp(score - max) * value, padded to whole vectors, then the max,
+// A row's result over some keys: the sum of exp(score - max) * value, padded to whole blocks, then the max,
 // then the sum of exp(score - max).
 struct PartialRows {
   float* data;
   int head_size;
 
-  static constexpr int pitch_for(int head_size) { return round_up(head_size, kMaxLanes) + kMaxLanes; }
+  static constexpr int pitch_for(int head_size) { return round_up(head_size, kBlockValues) + kMaxLanes; }
 
   int pitch() const { return pitch_for(head_size); }
   float* values(int64_t row) const { return data + row * pitch(); }
@@ -167,10 +167,10 @@ struct AttentionPlan {
 
 struct alignas(kCacheLineBytes) AttentionWorkspace {
   static constexpr int kPaddedHeadSize = round_up(kMaxHeadSize, kTileRowsMultiple);
-  static_assert(kMaxHeadSize <= kPanelWords && kPaddedHeadSize <= kPanelPitch);
+  static_assert(kMaxHeadSize <= kPanelWords);
 
   uint32_t queries[kMaxAttentionRows * kMaxHeadSize];
-  uint32_t keys[kKeyBlock * kPanelPitch], values[kKeyBlock * kPanelPitch];
+  uint32_t keys[kKeyBlock * kPanelPitch], values[kKeyBlock * round_up(kPaddedHeadSize, kBlockValues)];
   float scores[kKeyBlock * kMaxStripWidth];
   uint32_t weights[kKeyBlock * kMaxStripWidth];
   float outputs[kMaxAttentionRows * kPaddedHeadSize];

@@ -2,26 +2,35 @@
 
 inline constexpr int kMaxDecodeRows = kLanes / 2;
 
-// scores[row][i] = queries[row] . keys[first + i] for i < kLanes, with zeros from `count` on.
-template <class Lines>
-LANEWISE_INLINE void multiply_keys(const Lines& keys, int first, int count, int rows, float* scores,
-                                   AttentionWorkspace& workspace) {
-  const int words = round_up(keys.length, kLanes);
-  for (int i = 0; i < kLanes; ++i) {
-    keys.prefetch_values(first + i + 2 * kMaxLanes, 0, keys.length);
-    for (int at = 0; at < words; at += kLanes) {
-      store(workspace.keys + i * kPanelPitch + at, i < count ? keys.load(first + i, at) : F32{});
-    }
+// scores[row * kKeyBlock + i] = queries[row] . keys[first + i]. It makes a vector of them at a time, so rows
+// are rounded up to kRows, and the last key repeats up to a whole vector.
+template <int kRows, class Lines>
+void multiply_keys(const Lines keys, int first, int count, const float* queries, int rows, float* scores) {
+  if constexpr (kRows > 1) {
+    if (rows <= kRows / 2) return multiply_keys<kRows / 2>(keys, first, count, queries, rows, scores);
   }
-  for (int row = 0; row < rows; ++row) {
-    F32 products[kLanes] = {};
-    for (int at = 0; at < words; at += kLanes) {
-      const F32 query = load(workspace.queries + row * kMaxHeadSize + at);
+  constexpr int kKeys = kLanes / kRows, kKeysAhead = 32;
+  for (int i = 0; i < round_up(count, kLanes); i += kKeys) {
+    F32 products[kRows * kKeys] = {};
+    for (int at = 0; at < keys.length; at += kBlockValues) {
       LANEWISE_UNROLL
-      for (int i = 0; i < kLanes; ++i)
-        products[i] = mul_add(query, load(workspace.keys + i * kPanelPitch + at), products[i]);
+      for (int k = 0; k < kKeys; ++k) {
+        const int key = first + lesser(i + k, count - 1);
+        keys.prefetch_block(key + kKeysAhead, at);
+        const Block block = keys.block(key, at);
+        LANEWISE_UNROLL
+        for (int j = 0; j < kRows * kBlockVectors; ++j) {
+          const int row = j / kBlockVectors, v = j % kBlockVectors;
+          F32& product = products[row * kKeys + k];
+          product = mul_add(load(queries + row * kMaxHeadSize + at + v * kLanes), block.vectors[v], product);
+        }
+      }
     }
-    store(scores + row * kKeyBlock, sum_each(products));
+    float sums[kRows][kKeys];
+    store(sums, sum_each(products));
+    LANEWISE_UNROLL
+    for (int row = 0; row < kRows; ++row)
+      std::memcpy(scores + row * kKeyBlock + i, sums[row], sizeof sums[row]);
   }
 }
 
@@ -56,19 +65,20 @@ template <class Lines>
 void attend_few_rows(const RowTile& tile, GatheredLines queries, const Lines keys, const Lines values,
                      KeyRange range, AttentionWorkspace& workspace, PartialRows out) {
   std::memset(out.data, 0, tile.rows * out.pitch() * sizeof(float));
-  for (int row = 0; row < tile.rows; ++row) {
-    out.max(row) = -INFINITY;
-    for (int at = 0; at < queries.length; at += kLanes)
-      store(workspace.queries + row * kMaxHeadSize + at, queries.load(row, at));
+  for (int row = 0; row < tile.rows; ++row) out.max(row) = -INFINITY;
+  float* widened = workspace.outputs;
+  for (int row = 0; row < kMaxDecodeRows; ++row) {
+    for (int at = 0; at < round_up(queries.length, kBlockValues); at += kLanes) {
+      store(widened + row * kMaxHeadSize + at, row < tile.rows ? queries.load(row, at) : F32{});
+    }
   }
   float* scores = workspace.scores;
   for (int first = range.begin; first < range.end; first += kKeyBlock) {
     const int count = lesser(kKeyBlock, range.end - first);
-    for (int i = 0; i < count; i += kLanes)
-      multiply_keys(keys, first + i, count - i, tile.rows, scores + i, workspace);
+    multiply_keys<kMaxDecodeRows>(keys, first, count, widened, tile.rows, scores);
     for (int row = 0; row < tile.rows; ++row)
       weigh_keys(tile, row, first, count, scores + row * kKeyBlock, out);
-    add_weighted_lines(values, first, count, 0, values.length, scores, kKeyBlock, tile.rows, out.data,
-                       out.pitch());
+    add_weighted_lines(values,
+                       {first, count, 0, values.length, tile.rows, scores, kKeyBlock, out.data, out.pitch()});
   }
 }

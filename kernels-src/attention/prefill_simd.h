@@ -74,10 +74,11 @@ void attend_many_rows(const RowTile& tile, GatheredLines queries, const Lines ke
                       KeyRange range, AttentionWorkspace& workspace, PartialRows out) {
   constexpr int kKeyGrain = Dot::kValues * kLanes;
   const int head_size = queries.length, words = words_for<Dot>(head_size);
-  const int channels = round_up(head_size, kTileSums), value_pitch = round_up(channels, kLanes);
+  const int channels = round_up(head_size, kTileSums), value_pitch = word_pitch_for(head_size);
   const int lanes = round_up(tile.rows, kLanes);
   const Scorer scorer{tile.params->scale, tile.params->softcap};
 
+  PrefetchQueue queue;
   RowStates states;
   for (int row = 0; row < lanes; ++row) {
     const KeyRange seen = tile.keys_of(lesser(row, tile.rows - 1));
@@ -95,6 +96,11 @@ void attend_many_rows(const RowTile& tile, GatheredLines queries, const Lines ke
     const int count = lesser(kKeyBlock, range.end - first);
     pack_lines_as_rows<Dot>(keys, first, count, 0, words, workspace.keys);
     pack_lines_as_depth<Dot>(values, first, count, 0, head_size, workspace.values, value_pitch);
+    for (int key = first + count; key < lesser(first + 2 * kKeyBlock, range.end); ++key) {
+      keys.enqueue(key, 0, head_size, queue);
+      values.enqueue(key, 0, head_size, queue);
+    }
+    PrefetchQueue::Pending prefetches = queue.take();
 
     for (int row = 0; row < tile.rows; row += kStripWidth) {
       const int width = strip_width(row, tile.rows), last_row = row + width - 1;
@@ -105,13 +111,15 @@ void attend_many_rows(const RowTile& tile, GatheredLines queries, const Lines ke
           padded > needed || states.begin[last_row] > first || states.end[row] < first + needed;
 
       float* outputs = workspace.outputs + row * channels;
-      multiply_panel<Dot, kPanelPitch>({workspace.keys, 1, needed, words, workspace.queries + row * words,
-                                        width, workspace.scores, false});
+      multiply_panel<Dot, kPanelPitch>(
+          {workspace.keys, 1, needed, words, workspace.queries + row * words, width, workspace.scores, false},
+          prefetches);
       std::memset(workspace.scores + needed * width, 0, (padded - needed) * width * sizeof(float));
       weigh_strip<Dot>(scorer, {row, width, first, padded, first + needed, is_masked}, head_size, states,
                        outputs, workspace);
       multiply_panel<Dot, 1>({workspace.values, value_pitch, head_size, padded / Dot::kValues,
-                              workspace.weights, width, outputs, true});
+                              workspace.weights, width, outputs, true},
+                             prefetches);
     }
   }
 

@@ -3,6 +3,11 @@
 // A strip of this many words stays in L1 while the panel's register tiles pass over it.
 inline constexpr int kBlockWords = 128;
 
+struct PanelPlace {
+  int column, columns;  // Within the tile.
+  int at, depth;
+};
+
 template <class Dot, class Weights>
 void multiply_blocked(const Weights& weights, bool lines_are_columns, GatheredLines x, const Tile& tile,
                       ProductBuffers& buffers, TileSums& sums) {
@@ -10,6 +15,7 @@ void multiply_blocked(const Weights& weights, bool lines_are_columns, GatheredLi
   // Fewer rows are packed to a greater depth, so that weight lines are read in longer runs.
   const int packed_words = kPackedRowWords / round_up(x.count, kLanes) / kBlockWords * kBlockWords;
   const int panel_columns = lines_are_columns ? kTileRowsMultiple : kColumnGrain;
+  PrefetchQueue queue;
 
   for (int begin = 0; begin < x.length; begin += packed_words * Dot::kValues) {
     const int end = lesser(begin + packed_words * Dot::kValues, x.length);
@@ -18,34 +24,42 @@ void multiply_blocked(const Weights& weights, bool lines_are_columns, GatheredLi
                       buffers.rows + row * packed_words);
     }
 
-    for (int column = 0; column < tile.columns; column += panel_columns) {
-      const int columns = lesser(panel_columns, tile.columns - column), first = tile.first_column + column;
-      for (int at = begin; at < end; at += kBlockDepth) {
-        const int depth = lesser(kBlockDepth, end - at), words = words_for<Dot>(depth);
-        if (lines_are_columns) {
-          pack_lines_as_rows<Dot>(weights, first, columns, at, words, buffers.panel);
-          const bool is_last = at + kBlockDepth >= end;
-          for (int i = 0; i < columns; ++i) {
-            weights.prefetch_values(first + i + (is_last ? columns : 0), is_last ? begin : at + kBlockDepth,
-                                    kBlockDepth);
-          }
-        } else {
-          pack_lines_as_depth<Dot>(weights, at, depth, first, columns, buffers.panel, kColumnGrain);
-        }
+    // Panels go in the order in which the weights are stored.
+    const int across = ceil_div(tile.columns, panel_columns), down = ceil_div(end - begin, kBlockDepth);
+    const auto panel_at = [&](int i) {
+      const int column = (lines_are_columns ? i / down : i % across) * panel_columns;
+      const int at = begin + (lines_are_columns ? i % down : i / across) * kBlockDepth;
+      return PanelPlace{column, lesser(panel_columns, tile.columns - column), at,
+                        lesser(kBlockDepth, end - at)};
+    };
+    for (int i = 0; i < across * down; ++i) {
+      const auto [column, columns, at, depth] = panel_at(i);
+      const int first = tile.first_column + column, words = words_for<Dot>(depth);
+      const PanelPlace next = panel_at(lesser(i + 1, across * down - 1));
+      if (lines_are_columns) {
+        pack_lines_as_rows<Dot>(weights, first, columns, at, words, buffers.panel);
+        for (int j = 0; j < next.columns; ++j)
+          weights.enqueue(tile.first_column + next.column + j, next.at, next.depth, queue);
+      } else {
+        pack_lines_as_depth<Dot>(weights, at, depth, first, columns, buffers.panel, kColumnGrain);
+        for (int j = 0; j < next.depth; ++j)
+          weights.enqueue(next.at + j, tile.first_column + next.column, next.columns, queue);
+      }
 
-        for (int row = 0; row < x.count; row += kStripWidth) {
-          const int width = strip_width(row, x.count);
-          const uint32_t* strip = buffers.rows + row * packed_words + (at - begin) / Dot::kValues * width;
-          float* strip_sums = buffers.strip_sums + row * kMaxTileColumns + column * width;
-          if (lines_are_columns) {
-            multiply_panel<Dot, kPanelPitch>(
-                {buffers.panel, 1, columns, words, strip, width, strip_sums, at > 0});
-          } else {
-            multiply_panel<Dot, 1>(
-                {buffers.panel, kColumnGrain, columns, words, strip, width, strip_sums, at > 0});
-          }
+      PrefetchQueue::Pending prefetches = queue.take();
+      for (int row = 0; row < x.count; row += kStripWidth) {
+        const int width = strip_width(row, x.count);
+        const uint32_t* strip = buffers.rows + row * packed_words + (at - begin) / Dot::kValues * width;
+        float* strip_sums = buffers.strip_sums + row * kMaxTileColumns + column * width;
+        if (lines_are_columns) {
+          multiply_panel<Dot, kPanelPitch>(
+              {buffers.panel, 1, columns, words, strip, width, strip_sums, at > 0}, prefetches);
+        } else {
+          multiply_panel<Dot, 1>(
+              {buffers.panel, kColumnGrain, columns, words, strip, width, strip_sums, at > 0}, prefetches);
         }
       }
+      prefetches.issue_all();
     }
   }
 

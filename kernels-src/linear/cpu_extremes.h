@@ -5,6 +5,7 @@
 
 #include <limits>
 
+#include "arch/cpu/nibbles.h"
 #include "linear/cpu_product.h"
 #include "quant/mxfp4.h"
 
@@ -12,19 +13,27 @@ namespace lanewise::cpu {
 
 constexpr bool is_extreme(uint8_t scale) { return (scale < 32) | (scale == 253) | (scale == 254); }
 
-struct OrdinaryScales {
-  float values[256] = {};
+// For each scale byte that is not extreme: its value, and the bf16 bits of each code times that value.
+struct FoldedScales {
+  alignas(kCacheLineBytes) uint16_t weights[256][16] = {};
+  float scales[256] = {};
 
-  constexpr OrdinaryScales() {
+  constexpr FoldedScales() {
     double power = 0x1p-127;
     for (int scale = 0; scale < 255; ++scale, power *= 2) {
-      if (!is_extreme(static_cast<uint8_t>(scale))) values[scale] = static_cast<float>(power);
+      if (is_extreme(static_cast<uint8_t>(scale))) continue;
+      scales[scale] = static_cast<float>(power);
+      for (int code = 0; code < 16; ++code) {
+        weights[scale][code] =
+            static_cast<uint16_t>(code % 8 == 0 ? 0 : kMxfp4Values.values[code] + (scale - 127) * 0x80);
+      }
     }
-    values[mxfp4::kNanScale] = std::numeric_limits<float>::quiet_NaN();
+    scales[mxfp4::kNanScale] = std::numeric_limits<float>::quiet_NaN();
+    for (uint16_t& weight : weights[mxfp4::kNanScale]) weight = 0x7FC0;
   }
 };
 
-inline constexpr OrdinaryScales kOrdinaryScales;
+inline constexpr FoldedScales kFoldedScales;
 
 // Adds one block of one line. `matrix` starts at the tile's expert, and `rows` holds the tile's inputs.
 inline void add_block(const Matrices& matrix, int line, int block, const void* const* rows, DType dtype,

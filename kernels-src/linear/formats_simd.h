@@ -1,6 +1,6 @@
-// How each weight format is read. Beside load() (lines_simd.h), which gives finished weights in order, each
-// has a faster way for decoding: a step of kStep values, in whatever order is cheapest, with the scales
-// apart. The activations are arranged to match, so the weights stay in their checkpoint layout.
+// How each weight format is read. Beside block() (lines_simd.h), which gives finished weights in order, each
+// has a faster way for streaming: a Cursor reads a step of kStep values, in whatever order is cheapest, with
+// the scales apart. arrange() puts activations in that order, so the weights keep their checkpoint layout.
 
 inline constexpr int kStepVectors = 8;
 inline constexpr int kStep = kStepVectors * kLanes;
@@ -28,69 +28,101 @@ struct PairStep {
   }
 };
 
-// In each format, step(line, at, count) reads the `count` values from `at`, and takes the rest as zeros.
+// A place in a line that has kBytes for each step.
+template <int kBytes>
+struct ByteCursor {
+  const uint8_t* at;
+
+  // The next step's bytes. If it has only `count` values, they are a copy in `room`, with zeros after.
+  LANEWISE_INLINE const uint8_t* take(int count, uint8_t (&room)[kBytes]) {
+    if (count == kStep) return (at += kBytes) - kBytes;
+    copy_padded(at, count * kBytes / kStep, room, kBytes);
+    return room;
+  }
+
+  LANEWISE_INLINE void prefetch_step(int64_t offset) const { prefetch(address_of(at, offset), kBytes); }
+};
+
 template <DType kDType>
 struct DenseWeights : DenseLines<kDType> {
   static constexpr bool kFitsBf16 = kDType == DType::kBF16;
+  static constexpr int kStepBytes = kStep * size_of(kDType);
+  using Cursor = ByteCursor<kStepBytes>;
 
   LANEWISE_INLINE static void arrange(F32 (&x)[kStepVectors]) { deal<kFitsBf16 ? 2 : 1>(x); }
 
-  LANEWISE_INLINE auto step(int line, int at, int count) const {
-    const uint8_t* from = this->data + line * this->stride + at * size_of(kDType);
+  LANEWISE_INLINE Cursor cursor(int line, int at) const {
+    return {this->data + line * this->stride + at * size_of(kDType)};
+  }
+
+  LANEWISE_INLINE auto take_step(Cursor& cursor, int count, int lines_ahead) const {
+    cursor.prefetch_step(lines_ahead * this->stride);
+    uint8_t room[kStepBytes];
+    const uint8_t* from = cursor.take(count, room);
+    std::conditional_t<kFitsBf16, PairStep, FloatStep> step;
     if constexpr (kFitsBf16) {
-      PairStep step;
       LANEWISE_UNROLL
-      for (int i = 0; i < 4; ++i) step.pairs[i] = U32(load_floats(DType::kF32, from, i * kLanes, count / 2));
-      step.scale = splat(1.0f);
-      return step;
+      for (int i = 0; i < 4; ++i) step.pairs[i] = load<U32>(from + i * sizeof(U32));
     } else {
-      FloatStep step;
       LANEWISE_UNROLL
-      for (int i = 0; i < kStepVectors; ++i) step.values[i] = load_floats(kDType, from, i * kLanes, count);
-      step.scale = splat(1.0f);
-      return step;
+      for (int i = 0; i < kStepVectors; ++i) step.values[i] = load_floats(kDType, from, i * kLanes);
     }
+    step.scale = splat(1.0f);
+    return step;
   }
 };
 
 struct Mxfp4Weights {
   static constexpr bool kFitsBf16 = true;
 
+  struct Cursor {
+    ByteCursor<kStep / 2> codes;
+    ByteCursor<kStepBlocks> scales;
+  };
+
   const uint8_t* codes;
   int64_t stride;
-  int length;
   const uint8_t* scales;
   int64_t scale_stride;
 
-  // Blocks with extreme scales read as zeros here: see cpu_extremes.h.
-  LANEWISE_INLINE F32 load(int line, int at) const {
-    if (at >= length) return F32{};
-    const unsigned i = at;
-    return load_nibbles(kMxfp4Values, codes + line * stride + i / 2) *
-           kOrdinaryScales.values[scales[line * scale_stride + i / mxfp4::kBlockSize]];
+  LANEWISE_INLINE Cursor cursor(int line, int at) const {
+    const int64_t block = at / mxfp4::kBlockSize;
+    return {{codes + line * stride + block * mxfp4::kBlockBytes}, {scales + line * scale_stride + block}};
   }
 
-  LANEWISE_INLINE void prefetch_values(int line, int at, int count) const {
-    const unsigned i = at;
-    prefetch(codes, line * stride + i / 2, count / 2);
-    prefetch(scales, line * scale_stride + i / mxfp4::kBlockSize, count / mxfp4::kBlockSize + 1);
+  // Blocks with extreme scales read as zeros here: see cpu_extremes.h.
+  LANEWISE_INLINE Block block(int line, int at) const {
+    const Cursor from = cursor(line, at);
+    const float scale = kFoldedScales.scales[*from.scales.at];
+    Block block;
+    LANEWISE_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v)
+      block.vectors[v] = load_nibbles(kMxfp4Values, from.codes.at + v * kLanes / 2) * scale;
+    return block;
+  }
+
+  LANEWISE_INLINE void enqueue(int line, int at, int count, PrefetchQueue& queue) const {
+    const int64_t block = at / mxfp4::kBlockSize;
+    queue.add(address_of(codes, line * stride + block * mxfp4::kBlockBytes), count / 2);
+    queue.add(address_of(scales, line * scale_stride + block), count / mxfp4::kBlockSize);
   }
 
   LANEWISE_INLINE static void arrange(F32 (&x)[kStepVectors]) { deal<8>(x); }
 
-  LANEWISE_INLINE PairStep step(int line, int at, int count) const {
-    const unsigned i = at;
-    const uint8_t* from = codes + line * stride + i / 2;
+  LANEWISE_INLINE PairStep take_step(Cursor& cursor, int count, int lines_ahead) const {
+    cursor.codes.prefetch_step(lines_ahead * stride);
+    cursor.scales.prefetch_step(lines_ahead * scale_stride);
+    uint8_t room[kStep / 2];
     PairStep step;
-    look_up_nibbles(kMxfp4Values, U32(load_floats(DType::kF32, from, 0, count / 8)), step.pairs);
+    look_up_nibbles(kMxfp4Values, load<U32>(cursor.codes.take(count, room)), step.pairs);
 
-    const uint8_t* scale_bytes = scales + line * scale_stride + i / mxfp4::kBlockSize;
-    uint32_t bytes = 0x7F7F7F7F;
+    uint32_t bytes = 0;
     if (count == kStep) {
-      bytes = 0;
-      std::memcpy(&bytes, scale_bytes, kStepBlocks);
+      std::memcpy(&bytes, cursor.scales.at, kStepBlocks);
+      cursor.scales.at += kStepBlocks;
     } else {
-      for (int b = count / mxfp4::kBlockSize - 1; b >= 0; --b) bytes = bytes << 8 | scale_bytes[b];
+      bytes = 0x7F7F7F7F;  // Ones, since some cores are slow to multiply by a subnormal.
+      for (int b = count / mxfp4::kBlockSize - 1; b >= 0; --b) bytes = bytes << 8 | cursor.scales.at[b];
     }
     // As mxfp4::scale_value: byte 0 becomes 2^-127, and byte 255 infinity, which the last step makes NaN.
     const F32 scale = F32(larger(I32(spread_over_quads(bytes) >> 1), I32(splat(0x00400000u))));
@@ -99,35 +131,53 @@ struct Mxfp4Weights {
   }
 };
 
+// As the general pack_line, but a table that holds the scale makes each block three instructions.
+template <class Dot, std::enable_if_t<Dot::kValues == 2, int> = 0>
+LANEWISE_INLINE void pack_line(const Mxfp4Weights& weights, int line, int first, int words, uint32_t* to) {
+  const Mxfp4Weights::Cursor from = weights.cursor(line, first);
+  for (int64_t b = 0; b < words / kLanes; ++b) {
+    store(to + b * kLanes, Dot::load_nibbles(kFoldedScales.weights[from.scales.at[b]],
+                                             from.codes.at + b * mxfp4::kBlockBytes));
+  }
+}
+
 // A block is an f16 scale, then 16 bytes that each pair element j with j + 16.
 struct Q4Weights {
   static constexpr bool kFitsBf16 = false;
+  static constexpr int kStepBytes = kStepBlocks * kQ4BlockBytes;
+  using Cursor = ByteCursor<kStepBytes>;
 
   const uint8_t* blocks;
   int64_t stride;
-  int length;
 
-  LANEWISE_INLINE const uint8_t* block_at(int line, unsigned at) const {
-    return blocks + line * stride + at / kQ4BlockSize * kQ4BlockBytes;
+  LANEWISE_INLINE Cursor cursor(int line, int at) const {
+    return {blocks + line * stride + at / kQ4BlockSize * kQ4BlockBytes};
   }
 
-  LANEWISE_INLINE F32 load(int line, int at) const {
-    if (at >= length) return F32{};
-    const uint8_t* block = block_at(line, at);
-    const I32 nibbles = I32(load_bytes(block + 2 + (at & 15)) >> (at & 16) / 4 & 15);
-    return to_float(nibbles - 8) * from_f16(U16{} + static_cast<uint16_t>(block[0] | block[1] << 8));
+  LANEWISE_INLINE Block block(int line, int at) const {
+    const uint8_t* from = cursor(line, at).at;
+    const F32 scale = from_f16(U16{} + load<uint16_t>(from));
+    Block block;
+    LANEWISE_UNROLL
+    for (int v = 0; v < kBlockVectors / 2; ++v) {
+      const I32 bytes = I32(load_bytes(from + 2 + v * kLanes));
+      block.vectors[v] = to_float((bytes & 15) - 8) * scale;
+      block.vectors[v + kBlockVectors / 2] = to_float((bytes >> 4) - 8) * scale;
+    }
+    return block;
   }
 
-  LANEWISE_INLINE void prefetch_values(int line, int at, int count) const {
-    prefetch(blocks, line * stride + at / kQ4BlockSize * kQ4BlockBytes, count / kQ4BlockSize * kQ4BlockBytes);
+  LANEWISE_INLINE void enqueue(int line, int at, int count, PrefetchQueue& queue) const {
+    queue.add(address_of(blocks, line * stride + at / kQ4BlockSize * kQ4BlockBytes),
+              count / kQ4BlockSize * kQ4BlockBytes);
   }
 
   LANEWISE_INLINE static void arrange(F32 (&x)[kStepVectors]) {
-    constexpr int kHalf = kQ4BlockSize / 2 / kLanes;
+    constexpr int kHalf = kBlockVectors / 2;
     F32 stored[kStepVectors];
     LANEWISE_UNROLL
     for (int i = 0; i < kStepVectors / 2; ++i) {
-      const int low = i / kHalf * 2 * kHalf + i % kHalf;
+      const int low = i / kHalf * kBlockVectors + i % kHalf;
       stored[2 * i] = interleave<0>(x[low], x[low + kHalf], EachLane{});
       stored[2 * i + 1] = interleave<1>(x[low], x[low + kHalf], EachLane{});
     }
@@ -135,13 +185,10 @@ struct Q4Weights {
     std::memcpy(x, stored, sizeof stored);
   }
 
-  LANEWISE_INLINE PairStep step(int line, int at, int count) const {
-    const uint8_t* from = block_at(line, at);
-    uint8_t padded[kStepBlocks * kQ4BlockBytes];
-    if (count < kStep) {
-      std::memset(padded, 0, sizeof padded);
-      from = static_cast<uint8_t*>(std::memcpy(padded, from, count / kQ4BlockSize * kQ4BlockBytes));
-    }
+  LANEWISE_INLINE PairStep take_step(Cursor& cursor, int count, int lines_ahead) const {
+    cursor.prefetch_step(lines_ahead * stride);
+    uint8_t room[kStepBytes];
+    const uint8_t* from = cursor.take(count, room);
     PairStep step;
     look_up_nibbles(kQ4Values, load_quads(from + 2, kQ4BlockBytes), step.pairs);
     step.scale = from_f16(narrow(first_of_each_quad(load_quads(from, kQ4BlockBytes), EachLane{}) & 0xFFFF));

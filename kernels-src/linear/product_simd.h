@@ -2,7 +2,6 @@
 // clang-format off
 #include "arch/cpu/lines_simd.h"
 #include "arch/cpu/panels_simd.h"
-#include "quant/nibbles_simd.h"
 #include "linear/formats_simd.h"
 #include "linear/stream_simd.h"
 #include "linear/blocked_simd.h"
@@ -63,7 +62,7 @@ inline void multiply_matrix(const Matrices& matrix, const void* const* rows, DTy
     case Encoding::kBF16: return multiply(DenseWeights<DType::kBF16>{{data, stride, length}});
     case Encoding::kF16: return multiply(DenseWeights<DType::kF16>{{data, stride, length}});
     case Encoding::kMxfp4:
-      return multiply(Mxfp4Weights{data, stride, length, matrix.scales, matrix.scale_line_stride});
-    case Encoding::kQ4_0: return multiply(Q4Weights{data, stride, length});
+      return multiply(Mxfp4Weights{data, stride, matrix.scales, matrix.scale_line_stride});
+    case Encoding::kQ4_0: return multiply(Q4Weights{data, stride});
   }
 }

@@ -27,12 +27,13 @@ void arrange_rows(GatheredLines x, int first_row, int rows, int begin, int end, 
 
 // Scales multiply sums of products, never weights, so no scale is too large or too small.
 template <class Dot, int kRows, class Weights>
-LANEWISE_INLINE void add_step(const Weights& weights, const int (&lines)[kLinesTogether], int at, int count,
-                              const uint32_t* x, F32 (&sums)[kLinesTogether][kRows]) {
+LANEWISE_INLINE void add_step(const Weights& weights, typename Weights::Cursor (&cursors)[kLinesTogether],
+                              int count, int lines_ahead, const uint32_t* x,
+                              F32 (&sums)[kLinesTogether][kRows]) {
   constexpr int kWords = kStepVectors / Dot::kValues;
   LANEWISE_UNROLL
   for (int l = 0; l < kLinesTogether; ++l) {
-    const auto step = weights.step(lines[l], at, count);
+    const auto step = weights.take_step(cursors[l], count, lines_ahead);
     F32 products[kRows];
     LANEWISE_UNROLL
     for (int i = 0; i < kWords; ++i) {
@@ -47,27 +48,26 @@ LANEWISE_INLINE void add_step(const Weights& weights, const int (&lines)[kLinesT
   }
 }
 
-// Adds the products of kRows rows and two columns of the tile, over the depth from `begin` to `end`.
+// Adds the products of kRows rows and a column from each half of the tile, over the depth from `begin` to
+// `end`.
 template <class Dot, int kRows, class Weights>
-LANEWISE_INLINE void dot_lines(const Weights weights, const Tile& tile, int column, int begin, int end,
-                               const uint32_t* x, float (*out)[kMaxTileColumns], int lines_ahead) {
+__attribute__((noinline)) void dot_lines(const Weights& weights, const Tile& tile, int column, int begin,
+                                         int end, const uint32_t* x, float (*out)[kMaxTileColumns],
+                                         int lines_ahead) {
+  const int half = ceil_div(tile.columns, kLinesTogether);
   // An odd last line is taken twice. Its second sum lands past the tile's columns.
-  const int lines[] = {tile.first_column + column, tile.first_column + lesser(column + 1, tile.columns - 1)};
+  typename Weights::Cursor cursors[] = {
+      weights.cursor(tile.first_column + column, begin),
+      weights.cursor(tile.first_column + lesser(column + half, tile.columns - 1), begin)};
   F32 sums[kLinesTogether][kRows] = {};
-  int at = begin;
-  for (; at + kStep <= end; at += kStep, x += kRows * kStep / Dot::kValues) {
-    LANEWISE_UNROLL
-    for (int l = 0; l < kLinesTogether; ++l) weights.prefetch_values(lines[l] + lines_ahead, at, kStep);
-    add_step<Dot>(weights, lines, at, kStep, x, sums);
-  }
-  if (at < end) {
-    for (int line : lines) weights.prefetch_values(line + lines_ahead, at, kStep);
-    add_step<Dot>(weights, lines, at, end - at, x, sums);
-  }
+  int left = end - begin;
+  for (; left >= kStep; left -= kStep, x += kRows * kStep / Dot::kValues)
+    add_step<Dot>(weights, cursors, kStep, lines_ahead, x, sums);
+  if (left > 0) add_step<Dot>(weights, cursors, left, lines_ahead, x, sums);
   LANEWISE_UNROLL
   for (int r = 0; r < kRows; ++r) {
     LANEWISE_UNROLL
-    for (int l = 0; l < kLinesTogether; ++l) out[r][column + l] += sum_of_lanes(sums[l][r]);
+    for (int l = 0; l < kLinesTogether; ++l) out[r][column + l * half] += sum_of_lanes(sums[l][r]);
   }
 }
 
@@ -85,10 +85,10 @@ LANEWISE_INLINE void dot_lines(int rows, const Weights& weights, const Tile& til
 template <class Dot, class Weights>
 void stream_columns(const Weights weights, GatheredLines x, const Tile tile, ProductBuffers& buffers,
                     TileSums& sums) {
-  constexpr int kBytesAhead = 4096;
-  const int lines_ahead =
-      kLinesTogether *
-      static_cast<int>(ceil_div(kBytesAhead, kLinesTogether * greater<int64_t>(weights.stride, 16)));
+  // Two distant lines at a time make two sequential streams, which memory serves faster than one that hops.
+  constexpr int kBytesAhead = 8192;
+  const int half = ceil_div(tile.columns, kLinesTogether);
+  const int lines_ahead = static_cast<int>(ceil_div(kBytesAhead, greater<int64_t>(weights.stride, 16)));
   for (int r = 0; r < x.count; ++r) std::memset(sums[r], 0, sizeof sums[r]);
   for (int begin = 0; begin < x.length; begin += kStreamDepth) {
     const int end = lesser(begin + kStreamDepth, x.length);
@@ -97,7 +97,7 @@ void stream_columns(const Weights weights, GatheredLines x, const Tile tile, Pro
       arrange_rows<Dot, Weights>(x, r, lesser(kRowsTogether, x.count - r), begin, end,
                                  buffers.rows + r * row_words);
     }
-    for (int column = 0; column < tile.columns; column += kLinesTogether) {
+    for (int column = 0; column < half; ++column) {
       for (int r = 0; r < x.count; r += kRowsTogether) {
         dot_lines<Dot>(x.count - r, weights, tile, column, begin, end, buffers.rows + r * row_words, sums + r,
                        lines_ahead);
@@ -117,7 +117,7 @@ void stream_depth(const Weights& weights, GatheredLines x, const Tile& tile, Pro
     for (int r = 0; r < x.count; ++r) {
       for (int i = 0; i < depth; i += kLanes) store(inputs + r * pitch + i, x.load(r, begin + i));
     }
-    add_weighted_lines(weights, begin, depth, tile.first_column, tile.columns, inputs, pitch, x.count,
-                       sums[0], kMaxTileColumns);
+    add_weighted_lines(weights, {begin, depth, tile.first_column, tile.columns, x.count, inputs, pitch,
+                                 sums[0], kMaxTileColumns});
   }
 }

@@ -1,5 +1,4 @@
 // MXFP4 to and from floats. Compiled once for each instruction set.
-#include "quant/nibbles_simd.h"
 
 inline void quantize_blocks(const Mxfp4Params params, int64_t begin, int64_t end) {
   for (int64_t block = begin; block < end; ++block) {

@@ -9,24 +9,18 @@ inline constexpr bool kHasPairDot = true;
 // The unmasked forms of several intrinsics make GCC 12 warn of an uninitialized value in its own header.
 inline constexpr __mmask16 kAllLanes = 0xFFFF;
 
-template <class Vector>
-LANEWISE_INLINE Vector load_first(const void* from, int bytes) {
-  const uint64_t mask = (uint64_t{1} << bytes) - 1;
-  if constexpr (sizeof(Vector) == 64) {
-    return Vector(_mm512_maskz_loadu_epi8(mask, from));
-  } else {
-    return Vector(_mm256_maskz_loadu_epi8(static_cast<__mmask32>(mask), from));
-  }
+inline constexpr bool kHasMasks = true;
+
+LANEWISE_INLINE __mmask64 first_bytes(int bytes) {
+  return bytes == 64 ? ~uint64_t{0} : (uint64_t{1} << bytes) - 1;
 }
 
-template <class Vector>
-LANEWISE_INLINE void store_first(void* to, int bytes, Vector vector) {
-  const uint64_t mask = (uint64_t{1} << bytes) - 1;
-  if constexpr (sizeof(Vector) == 64) {
-    _mm512_mask_storeu_epi8(to, mask, __m512i(vector));
-  } else {
-    _mm256_mask_storeu_epi8(to, static_cast<__mmask32>(mask), __m256i(vector));
-  }
+LANEWISE_INLINE U32 load_first(const void* from, int bytes) {
+  return U32(_mm512_maskz_loadu_epi8(first_bytes(bytes), from));
+}
+
+LANEWISE_INLINE void store_first(void* to, int bytes, U32 vector) {
+  _mm512_mask_storeu_epi8(to, first_bytes(bytes), __m512i(vector));
 }
 
 LANEWISE_INLINE F32 fused_mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
@@ -55,6 +49,7 @@ LANEWISE_INLINE F32 load_nibbles(const NibbleTable& table, const uint8_t* codes)
 LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&pairs)[4]) {
   // The permute reads five bits of each index, so the table is there twice and no code needs a mask.
   const __m512i values = _mm512_maskz_broadcast_i32x8(kAllLanes, load<__m256i>(table.values));
+  asm("" : "+v"(codes));  // Or GCC loads them again for each shift.
   LANEWISE_UNROLL
   for (int i = 0; i < 4; ++i) pairs[i] = U32(_mm512_permutexvar_epi16(__m512i(codes >> 4 * i), values));
 }
@@ -94,6 +89,16 @@ struct PairDot {
 
   // Both are bf16 values already.
   LANEWISE_INLINE static U32 join(F32 low, F32 high) { return U32(low) >> 16 | U32(high); }
+
+  // Word j of the result joins the values of codes j and j + 16, out of 32 that are stored low nibble first.
+  LANEWISE_INLINE static U32 load_nibbles(const uint16_t (&values)[16], const uint8_t* codes) {
+    const U32 order = U32{0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7} * 0x00010001 + 0x00080000;
+    const U32 shifts = U32{0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4, 0, 4};
+    const __m512i quads = _mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(codes));
+    const U32 nibbles = U32(_mm512_shuffle_epi8(quads, __m512i(order))) >> shifts;
+    return U32(_mm512_permutexvar_epi16(__m512i(nibbles),
+                                        _mm512_maskz_broadcast_i32x8(kAllLanes, load<__m256i>(values))));
+  }
 
   // Rounds to nearest. Neither may be a NaN whose payload would carry into its sign.
   LANEWISE_INLINE static U32 round_and_join(F32 low, F32 high) {

@@ -7,9 +7,12 @@
 #include <cmath>
 #include <cstring>
 #include <initializer_list>
+#include <type_traits>
 #include <utility>
 
 #include "arch/cpu/isa.h"
+#include "arch/cpu/nibbles.h"
+#include "arch/cpu/prefetch.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

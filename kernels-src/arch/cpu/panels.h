@@ -5,6 +5,9 @@
 
 namespace lanewise::cpu {
 
+// Lines are read this many values at a time: one four-bit block.
+inline constexpr int kBlockValues = 32;
+
 // Every register tile's height divides this, so panels and sums have room for a multiple of it.
 inline constexpr int kTileRowsMultiple = 24;
 

@@ -36,8 +36,8 @@ LANEWISE_INLINE int depth_of(int word) {
   return word + (Dot::kValues - 1) * (word & -kLanes);
 }
 
-template <class Dot, class Lines>
-LANEWISE_INLINE U32 load_words(const Lines& lines, int line, int at) {
+template <class Dot>
+LANEWISE_INLINE U32 load_words(const GatheredLines& lines, int line, int at) {
   if constexpr (Dot::kValues == 1) {
     return U32(lines.load(line, at));
   } else {
@@ -63,33 +63,53 @@ void pack_strip(GatheredLines lines, int first_line, int width, int first, int w
   }
 }
 
-// Makes panel[row * kPanelPitch + word] from `rows` lines that run along the depth, from value `first` on.
+// Writes the words of a line from value `first` on, up to a whole block.
 template <class Dot, class Lines>
-void pack_lines_as_rows(Lines lines, int first_line, int rows, int first, int words, uint32_t* panel) {
-  for (int row = 0; row < rows; ++row) {
-    for (int word = 0; word < words; word += kLanes) {
-      store(panel + row * kPanelPitch + word,
-            load_words<Dot>(lines, first_line + row, first + word * Dot::kValues));
+LANEWISE_INLINE void pack_line(const Lines& lines, int line, int first, int words, uint32_t* to) {
+  for (int word = 0; word < words; word += kBlockValues / Dot::kValues) {
+    const Block block = lines.block(line, first + word * Dot::kValues);
+    LANEWISE_UNROLL
+    for (int v = 0; v < kBlockVectors / Dot::kValues; ++v) {
+      if constexpr (Dot::kValues == 1) {
+        store(to + word + v * kLanes, block.vectors[v]);
+      } else {
+        store(to + word + v * kLanes, Dot::join(block.vectors[2 * v], block.vectors[2 * v + 1]));
+      }
     }
   }
+}
+
+// Makes panel[row * kPanelPitch + word] from `rows` lines that run along the depth, from value `first` on.
+template <class Dot, class Lines>
+void pack_lines_as_rows(const Lines lines, int first_line, int rows, int first, int words, uint32_t* panel) {
+  for (int row = 0; row < rows; ++row)
+    pack_line<Dot>(lines, first_line + row, first, words, panel + row * kPanelPitch);
   for (int row = rows; row % kTileSums != 0; ++row) std::memset(panel + row * kPanelPitch, 0, 4 * words);
 }
 
+// The least pitch of a panel whose lines run across its rows.
+constexpr int word_pitch_for(int rows) { return round_up(round_up(rows, kTileSums), kBlockValues); }
+
 // Makes panel[word * pitch + row] from `depth` lines that run across the rows, from value `first` on.
 template <class Dot, class Lines>
-void pack_lines_as_depth(Lines lines, int first_line, int depth, int first, int rows, uint32_t* panel,
+void pack_lines_as_depth(const Lines lines, int first_line, int depth, int first, int rows, uint32_t* panel,
                          int pitch) {
-  for (int word = 0; word < words_for<Dot>(depth); ++word) {
+  for (int word = 0; word < words_for<Dot>(depth); ++word, panel += pitch) {
     const int low = depth_of<Dot>(word), high = low + kLanes;
-    for (int row = 0; row < round_up(rows, kTileSums); row += kLanes) {
-      const F32 values = low < depth ? lines.load(first_line + low, first + row) : F32{};
+    int row = 0;
+    for (; row < rows && low < depth; row += kBlockValues) {
+      const Block block = lines.block(first_line + low, first + row);
       if constexpr (Dot::kValues == 1) {
-        store(panel + word * pitch + row, values);
+        LANEWISE_UNROLL
+        for (int v = 0; v < kBlockVectors; ++v) store(panel + row + v * kLanes, block.vectors[v]);
       } else {
-        const F32 partners = high < depth ? lines.load(first_line + high, first + row) : F32{};
-        store(panel + word * pitch + row, Dot::join(values, partners));
+        const Block partner = high < depth ? lines.block(first_line + high, first + row) : Block{};
+        LANEWISE_UNROLL
+        for (int v = 0; v < kBlockVectors; ++v)
+          store(panel + row + v * kLanes, Dot::join(block.vectors[v], partner.vectors[v]));
       }
     }
+    for (; row < round_up(rows, kTileSums); row += kLanes) store(panel + row, U32{});
   }
 }
 
@@ -104,7 +124,9 @@ struct PanelProduct {
 };
 
 template <class Dot, int kRowPitch, int kVectors>
-__attribute__((noinline)) void multiply_tiles(const PanelProduct& product) {
+__attribute__((noinline)) void multiply_tiles(const PanelProduct& product,
+                                              PrefetchQueue::Pending& prefetches) {
+  PrefetchQueue::Pending pending = prefetches;
   constexpr int kRows = kTileSums / kVectors, kWidth = kVectors * kLanes;
   for (int row = 0; row < product.rows; row += kRows) {
     F32 tile[kRows][kVectors];
@@ -124,6 +146,7 @@ __attribute__((noinline)) void multiply_tiles(const PanelProduct& product) {
         LANEWISE_UNROLL
         for (int v = 0; v < kVectors; ++v) tile[r][v] = Dot::add(word, tokens[v], tile[r][v]);
       }
+      pending.issue();
       panel += product.word_pitch;
       strip += kWidth;
     } while (strip != end);
@@ -137,15 +160,17 @@ __attribute__((noinline)) void multiply_tiles(const PanelProduct& product) {
       store(sums + i * kLanes, accumulate ? load(sums + i * kLanes) + sum : sum);
     }
   }
+  prefetches = pending;
 }
 
 // A narrow strip gets a taller tile, so that there are always enough sums in flight.
 template <class Dot, int kRowPitch, int kVectors = kStripWidth / kLanes>
-LANEWISE_INLINE void multiply_panel(const PanelProduct& product) {
+LANEWISE_INLINE void multiply_panel(const PanelProduct& product, PrefetchQueue::Pending& prefetches) {
   if constexpr (kVectors > 1) {
-    if (product.width < kVectors * kLanes) return multiply_panel<Dot, kRowPitch, kVectors - 1>(product);
+    if (product.width < kVectors * kLanes)
+      return multiply_panel<Dot, kRowPitch, kVectors - 1>(product, prefetches);
   }
-  multiply_tiles<Dot, kRowPitch, kVectors>(product);
+  multiply_tiles<Dot, kRowPitch, kVectors>(product, prefetches);
 }
 
 // out[token][row] = sums[row][token] for the first `tokens` of a strip, and rows up to whole vectors.

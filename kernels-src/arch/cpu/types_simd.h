@@ -19,9 +19,3 @@ LANEWISE_INLINE void store(void* to, Vector vector) {
 
 LANEWISE_INLINE F32 splat(float value) { return value - F32{}; }
 LANEWISE_INLINE U32 splat(uint32_t value) { return value - U32{}; }
-
-// The values that 16 four-bit codes stand for, as bf16 bits.
-struct NibbleTable {
-  uint16_t values[16];
-  uint8_t low_bytes[16], high_bytes[16];
-};

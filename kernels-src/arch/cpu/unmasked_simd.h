@@ -1,14 +1,12 @@
 // Partial vectors, for instruction sets that cannot mask bytes.
 
+inline constexpr bool kHasMasks = false;
+
 // Touches only the first `bytes` bytes. The rest of the vector is zero.
-template <class Vector>
-LANEWISE_INLINE Vector load_first(const void* from, int bytes) {
-  Vector vector{};
+LANEWISE_INLINE U32 load_first(const void* from, int bytes) {
+  U32 vector{};
   std::memcpy(&vector, from, bytes);
   return vector;
 }
 
-template <class Vector>
-LANEWISE_INLINE void store_first(void* to, int bytes, Vector vector) {
-  std::memcpy(to, &vector, bytes);
-}
+LANEWISE_INLINE void store_first(void* to, int bytes, U32 vector) { std::memcpy(to, &vector, bytes); }

@@ -24,6 +24,19 @@ LANEWISE_INLINE U16 to_bf16(F32 x) {
   return narrow((x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x00400000) >> 16);
 }
 
+// Fills `size` bytes with the first `bytes` of `from`, and then zeros.
+LANEWISE_INLINE void copy_padded(const void* from, int bytes, void* to, int size) {
+  constexpr int kSize = sizeof(U32);
+  if (kHasMasks && size % kSize == 0) {
+    for (int i = 0; i < size; i += kSize) {
+      store(static_cast<char*>(to) + i,
+            load_first(static_cast<const char*>(from) + i, clamped(bytes - i, 0, kSize)));
+    }
+  } else {
+    std::memcpy(std::memset(to, 0, size), from, bytes);
+  }
+}
+
 // Elements [at, at + kLanes) of an array.
 LANEWISE_INLINE F32 load_floats(DType dtype, const void* data, int64_t at) {
   if (dtype == DType::kF32) return load(static_cast<const char*>(data) + 4 * at);
@@ -35,8 +48,8 @@ LANEWISE_INLINE F32 load_floats(DType dtype, const void* data, int64_t at) {
 LANEWISE_INLINE F32 load_floats(DType dtype, const void* data, int64_t at, int64_t end) {
   if (__builtin_expect(at + kLanes <= end, 1)) return load_floats(dtype, data, at);
   if (at >= end) return F32{};
-  const U32 raw = load_first<U32>(static_cast<const char*>(data) + at * size_of(dtype),
-                                  static_cast<int>(end - at) * size_of(dtype));
+  const U32 raw = load_first(static_cast<const char*>(data) + at * size_of(dtype),
+                             static_cast<int>(end - at) * size_of(dtype));
   return load_floats(dtype, &raw, 0);
 }
 
@@ -134,13 +147,4 @@ LANEWISE_INLINE auto largest_lane(Vector x) {
   } else {
     return largest_lane<kDistance / 2>(larger(x, swap_lanes<kDistance>(x, EachLane{})));
   }
-}
-
-// Asks for memory that will be read soon. Any address is safe.
-LANEWISE_INLINE void prefetch(const void* data, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset));
-}
-
-LANEWISE_INLINE void prefetch(const void* data, int64_t offset, int bytes) {
-  for (int i = 0; i < bytes; i += kCacheLineBytes) prefetch(data, offset + i);
 }

@@ -1,0 +1,65 @@
+// Asking for memory before it is read. Any address is safe, so callers need not stop at a tensor's end.
+#pragma once
+
+#include "arch/cpu/isa.h"
+
+namespace lanewise::cpu {
+
+LANEWISE_INLINE uintptr_t address_of(const void* data, int64_t offset) {
+  return reinterpret_cast<uintptr_t>(data) + offset;
+}
+
+LANEWISE_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
+// For one piece of a sequential read. The next piece covers a cache line that the two share.
+LANEWISE_INLINE void prefetch(uintptr_t address, int bytes) {
+  for (int i = 0; i < bytes; i += kCacheLineBytes) prefetch(address + i);
+}
+
+// A core can wait on only so many misses, so a burst of prefetches stalls it as loads would. These are held
+// back for an inner loop to issue one at a time, between its multiplications.
+class PrefetchQueue {
+ public:
+  // Its own copy of the queue's ends lets an inner loop keep them in registers.
+  struct Pending {
+    const uintptr_t* next;
+    const uintptr_t* end;
+
+    // With none left it asks for a line that is in cache: a branch would make GCC spill the loop's sums.
+    LANEWISE_INLINE void issue() {
+      prefetch(*next);
+      next += next != end;
+    }
+
+    LANEWISE_INLINE void issue_all() {
+      while (next != end) prefetch(*next++);
+    }
+  };
+
+  // What does not fit is dropped.
+  LANEWISE_INLINE void add(uintptr_t address, int bytes) {
+    const uintptr_t end = address + bytes;
+    for (address &= -uintptr_t{kCacheLineBytes}; address < end && count_ < kCapacity;
+         address += kCacheLineBytes) {
+      addresses_[count_++] = address;
+    }
+  }
+
+  // Valid until the next add().
+  LANEWISE_INLINE Pending take() {
+    const int count = count_;
+    count_ = 0;
+    addresses_[count] = address_of(addresses_, 0);
+    return {addresses_, addresses_ + count};
+  }
+
+ private:
+  static constexpr int kCapacity = 1024;
+
+  int count_ = 0;
+  uintptr_t addresses_[kCapacity + 1];
+};
+
+}  // namespace lanewise::cpu
