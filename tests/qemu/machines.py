@@ -19,7 +19,7 @@ def x86_python(cpu):
 
 def arm_python(cpu):
     prefix = toolchains.conda(f"python={PYTHON}", options=("--platform", "linux-aarch64"), suffix="-aarch64")
-    pins = [f"{name}=={version(name)}" for name in ("hypothesis", "kernels", "numpy", "pytest")]
+    pins = [f"{name}=={version(name)}" for name in ("kernels", "pytest")]
     packages = _arm_packages(f"torch=={ARM_TORCH}", *pins, "nvidia-cuda-runtime==13.0.96")
     sysroot = toolchains.manylinux_compiler("aarch64").parents[1] / "aarch64-conda-linux-gnu/sysroot"
     libraries = f"{prefix / 'lib'}:{packages / 'nvidia/cu13/lib'}"

@@ -1,0 +1,51 @@
+"""The release's libraries pass the quick op tests on Arm, and on x86-64 processors with narrower vectors."""
+
+import pytest
+
+from tests.packaging import shell
+from tests.qemu import machines
+from tools import build, target
+
+pytestmark = pytest.mark.qemu
+
+OP_TESTS = ["tests/ops"]
+
+
+def run_tests(python, folder, selection):
+    """Returns what the guest printed. Any failure there fails here."""
+    # No plugins: imports are most of the guest's time.
+    env = {"LANEWISE_BUILD": folder, "LANEWISE_CPU_ISA": None, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    options = ["-q", "-p", "no:cacheprovider", "-m", "kernels_ci"]
+    output = shell.run(
+        *python, "-m", "tests.qemu.guest", *options, *selection, env=env | {"CUDA_VISIBLE_DEVICES": -1}
+    )
+    summary = output.splitlines()[-1]
+    print(summary)
+    assert " passed" in summary and "skipped" not in summary
+    return output
+
+
+def portable(backend, machine, out):
+    return build.build(target.select(backend, machine=machine, portable=True), out)
+
+
+def test_arm_with_neon_and_without(tmp_path):
+    output = run_tests(machines.arm_python("neoverse-n1"), portable("cpu", "aarch64", tmp_path), OP_TESTS)
+    assert "cpu-aarch64-linux chose neon from neon scalar." in output
+
+
+def test_thors_variant_loads_and_runs_its_cpu_kernels(tmp_path):
+    selection = ["tests/ops/test_mxfp4_matmul.py", "-k", "not scalar"]
+    output = run_tests(machines.arm_python("neoverse-n1"), portable("cuda", "aarch64", tmp_path), selection)
+    assert "cu130-aarch64-linux chose neon from neon scalar." in output
+
+
+def test_x86_without_avx(tmp_path):
+    output = run_tests(machines.x86_python("Nehalem"), portable("cpu", "x86_64", tmp_path), OP_TESTS)
+    assert "chose scalar from scalar." in output
+
+
+def test_x86_with_avx2_alone(tmp_path):
+    selection = [*OP_TESTS, "-k", "not scalar"]
+    output = run_tests(machines.x86_python("Haswell"), portable("cpu", "x86_64", tmp_path), selection)
+    assert "chose avx2 from avx2 scalar." in output
