@@ -74,6 +74,13 @@ def gpu(request):
     yield from _activate(request, poison=False)
 
 
+@pytest.fixture
+def cpu():
+    """For slow tests of what no device changes, such as tracing."""
+    torch.manual_seed(0)
+    return targets.Target("cpu")
+
+
 @pytest.fixture(scope="session")
 def lanewise():
     return targets.native_build()

@@ -69,6 +69,7 @@ class Call final : public Scratch {
   }
 
   Argument argument(const char* name, const Tensor& tensor) const {
+    check(tensor.defined(), name, " is None, but must be a tensor");
     const Location location(tensor);
     check(location == location_, name, " is on ", location, ", but must be with ", first_name_, " on ",
           location_);

@@ -55,8 +55,8 @@ REFUSED = [
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(("name", "key", "remedy"), REFUSED)
-def test_a_missing_gradient_raises_in_the_backward_pass(native, name, key, remedy, compiled):
-    call = good_call(native, name)
+def test_a_missing_gradient_raises_in_the_backward_pass(cpu, name, key, remedy, compiled):
+    call = good_call(cpu, name)
     expected = call()
     if compiled:
         torch.compiler.reset()

@@ -70,6 +70,7 @@ REFUSALS = {
         ({"window_size": 128}, "window_size is 128|pair"),
         ({"attn_mask": torch.ones(3, 1100, dtype=torch.bool)}, "attn_mask was given|only None"),
         ({"doc_ids": torch.zeros(2, 3)}, "doc_ids was given|only None"),
+        ({"v": None}, "v is None|tensor"),
         ({"q": None}, "q is a NoneType|tensor"),
     ],
     "flash_attn_varlen_func": [
@@ -157,6 +158,7 @@ REFUSALS = {
     "moe_experts": [
         ({"x": lambda x: x[None]}, "x (bfloat16 [1, 3, 64]) must have shape [T, H]"),
         ({"x": narrowed(32)}, "x (bfloat16 [3, 32])|64|gate_up"),
+        ({"weights": None}, "weights is None|tensor"),
         ({"ids": drop_one}, "ids (int32 [2, 2])|[T, top_k] = [3, *]"),
         ({"ids": lambda ids: ids.short()}, "ids (int16|int32 or int64"),
         ({"weights": narrowed(1)}, "weights (float32 [3, 1])|[3, 2]"),

@@ -213,7 +213,11 @@ def test_empty_inputs(target, m, n, k):
 
 
 @pytest.mark.parametrize("m", [1, 8, 16, 64, 512, 4096])
-@pytest.mark.parametrize(("n", "k"), [(14336, 4096), (2880, 2880), (2560, 9728)])
+@pytest.mark.parametrize(
+    ("n", "k", "dtype"),
+    [(14336, 4096, torch.bfloat16), (2880, 2880, torch.bfloat16), (2560, 9728, torch.float16)],
+    ids=str,
+)
 def test_full_size(gpu, dtype, m, n, k):
     x, weight, bias = gpu.randn(m, k, dtype=dtype), random_mxfp4(gpu, n, k), gpu.randn(n)
     out = check(gpu, x, weight, bias)

@@ -57,7 +57,7 @@ def autocast_dtype(op: str, name: str, tensor: Tensor) -> torch.dtype | None:
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Casts as autocast does, which leaves float64 and integers alone."""
-    return tensor.to(dtype) if tensor.dtype in _AUTOCAST_SOURCES else tensor
+    return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in _AUTOCAST_SOURCES else tensor
 
 
 def wants_gradient(*tensors: Tensor | None) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .modules import MXFP4Experts, MXFP4Linear
-from .mxfp4 import BLOCK_SIZE
+from .mxfp4 import BLOCK_SIZE, FLOAT_DTYPES
 
 _HEAD_NAMES = ("lm_head", "embed_out")
 _TOP_LEVEL_HEAD_NAMES = ("head", "output", "score", "classifier")
@@ -86,7 +86,7 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return (
         type(module) is nn.Linear
         and module.in_features % BLOCK_SIZE == 0
-        and module.weight.dtype in (torch.bfloat16, torch.float16, torch.float32)
+        and module.weight.dtype in FLOAT_DTYPES
     )
 
 

@@ -14,6 +14,7 @@ BLOCK_SIZE = 32
 BLOCK_BYTES = 16
 _GGUF_BLOCK_BYTES = 17
 
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # What MXFP4 converts to and from.
 # The other dtypes that checkpoints store the same bytes in.
 BLOCK_DTYPES = (torch.int8, torch.float4_e2m1fn_x2)
 SCALE_DTYPES = (torch.int8, torch.float8_e8m0fnu)
@@ -48,7 +49,7 @@ def mxfp4_quantize(weight: Tensor) -> MXFP4:
 
 def mxfp4_dequantize(weight: tuple[Tensor, Tensor], dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """The values [..., N, K] of an MXFP4 weight, in bfloat16, float16 or float32."""
-    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if dtype not in FLOAT_DTYPES:
         raise RuntimeError(f"mxfp4_dequantize: dtype is {dtype}, but must be bfloat16, float16 or float32")
     return ops.mxfp4_dequantize(*packed_bytes("mxfp4_dequantize", "weight", weight), dtype)
 

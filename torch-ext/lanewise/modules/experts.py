@@ -1,137 +1,27 @@
-"""Modules that hold MXFP4 weights. Their state dicts are stored formats, set out in docs/api.md."""
+"""A layer's experts on MXFP4 weights, and the way from dense ones and back."""
 
 from __future__ import annotations
 
 import copy
-from typing import Any, Callable, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .experts import moe_experts
-from .gating import Gating, gating_of
-from .matmul import mxfp4_matmul
-from .mxfp4 import BLOCK_BYTES, BLOCK_DTYPES, BLOCK_SIZE, SCALE_DTYPES, mxfp4_dequantize, mxfp4_quantize
+from ..experts import moe_experts
+from ..gating import Gating, gating_of
+from ..mxfp4 import (
+    BLOCK_BYTES,
+    BLOCK_SIZE,
+    FLOAT_DTYPES,
+    mxfp4_quantize,
+)
+from .packed import Packed, check_whole_blocks, frozen, zero_bytes
 
-_FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 
 
-def _frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor.detach(), requires_grad=False)
-
-
-def _zero_bytes(*shape: int, device: Any) -> nn.Parameter:
-    return _frozen(torch.zeros(shape, dtype=torch.uint8, device=device))
-
-
-def _check_whole_blocks(module: str, **sizes: int) -> None:
-    for name, size in sizes.items():
-        if size % BLOCK_SIZE:
-            raise RuntimeError(f"{module}: {name} is {size}, but must be a multiple of {BLOCK_SIZE}")
-
-
-class _Packed(nn.Module):
-    """What a module needs because its weights are bytes, which `.to(dtype)` and `copy_` do not understand."""
-
-    is_mxfp4 = True  # Stands in for isinstance, which would miss the same class from another build.
-    _block_keys: ClassVar[tuple[str, ...]]
-    _scale_keys: ClassVar[tuple[str, ...]]
-    dense_dtype: torch.dtype  # The dtype that the weights would have now, had they stayed dense.
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device="cpu")).dtype
-        return super()._apply(fn, recurse)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        for names, dtypes in ((self._block_keys, BLOCK_DTYPES), (self._scale_keys, SCALE_DTYPES)):
-            for name in names:
-                stored, own = state_dict.get(prefix + name), getattr(self, name)
-                if not isinstance(stored, Tensor):
-                    continue
-                if stored.dtype != torch.uint8 and stored.dtype not in dtypes:
-                    raise RuntimeError(
-                        f"{type(self).__name__}: {prefix + name} is {stored.dtype}, but must hold "
-                        "MXFP4 bytes; load dense weights before quantize_"
-                    )
-                stored = stored.view(torch.uint8)
-                if names is self._block_keys and own.shape in _other_block_shapes(stored):
-                    stored = stored.reshape(own.shape)
-                state_dict[prefix + name] = stored
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def _dense(self, blocks: Tensor, scales: Tensor, dtype: torch.dtype | None) -> Tensor:
-        dtype = dtype or self.dense_dtype
-        return mxfp4_dequantize((blocks, scales), dtype if dtype in _FLOAT_DTYPES else torch.float32).to(
-            dtype
-        )
-
-
-def _other_block_shapes(blocks: Tensor) -> list[tuple[int, ...]]:
-    """[..., K/32, 16] as [..., K/2], and the other way."""
-    if blocks.dim() < 2:
-        return []
-    *outer, rows, width = blocks.shape
-    if width == BLOCK_BYTES:
-        return [(*outer, rows * width), (*outer, rows, 1, width)]
-    return [(*outer, rows, width // BLOCK_BYTES, BLOCK_BYTES)] if width % BLOCK_BYTES == 0 else []
-
-
-class MXFP4Linear(_Packed, nn.Linear):
-    """An `nn.Linear` whose frozen weight stays packed. A new one holds zeros, ready for a checkpoint."""
-
-    _block_keys = ("weight",)
-    _scale_keys = ("weight_scales",)
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        *,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        nn.Module.__init__(self)  # nn.Linear's own would allocate a dense weight.
-        _check_whole_blocks("MXFP4Linear", in_features=in_features)
-        self.in_features, self.out_features = in_features, out_features
-        self.dense_dtype = dtype or torch.get_default_dtype()
-        self.weight = _zero_bytes(out_features, in_features // 2, device=device)
-        self.weight_scales = _zero_bytes(out_features, in_features // BLOCK_SIZE, device=device)
-        self.register_parameter(
-            "bias", nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
-        )
-
-    @classmethod
-    def from_linear(cls, linear: nn.Linear) -> MXFP4Linear:
-        """Quantizes the weight of `linear`, and shares its bias. `linear` is not changed."""
-        layer = cls(linear.in_features, linear.out_features, False, device="meta", dtype=linear.weight.dtype)
-        blocks, scales = mxfp4_quantize(linear.weight)
-        layer.weight, layer.weight_scales, layer.bias = (
-            _frozen(blocks.flatten(1)),
-            _frozen(scales),
-            linear.bias,
-        )
-        return layer.train(linear.training)
-
-    def to_dense(self, dtype: torch.dtype | None = None) -> nn.Linear:
-        """A plain `nn.Linear` with the dequantized weight."""
-        linear = nn.Linear(self.in_features, self.out_features, False, device="meta")
-        linear.weight, linear.bias = (
-            nn.Parameter(self._dense(self.weight, self.weight_scales, dtype)),
-            self.bias,
-        )
-        return linear.train(self.training).to(linear.weight.dtype)
-
-    def reset_parameters(self) -> None:
-        for parameter in self.parameters():
-            nn.init.zeros_(parameter)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return mxfp4_matmul(input, (self.weight, self.weight_scales), self.bias)
-
-
-class MXFP4Experts(_Packed):
+class MXFP4Experts(Packed):
     """The frozen experts of one layer, under gpt-oss's checkpoint keys and with its activation by default."""
 
     _block_keys = ("gate_up_proj_blocks", "down_proj_blocks")
@@ -159,7 +49,7 @@ class MXFP4Experts(_Packed):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_whole_blocks("MXFP4Experts", hidden_size=hidden_size, intermediate_size=intermediate_size)
+        check_whole_blocks("MXFP4Experts", hidden_size=hidden_size, intermediate_size=intermediate_size)
         self.num_experts, self.hidden_size, self.intermediate_size = (
             num_experts,
             hidden_size,
@@ -172,9 +62,9 @@ class MXFP4Experts(_Packed):
         shapes = ((2 * intermediate_size, hidden_size), (hidden_size, intermediate_size))
         for name, (n, k) in zip(_PROJECTIONS, shapes):
             blocks = (num_experts, n, k // BLOCK_SIZE)
-            zeros = _frozen(torch.zeros(num_experts, n, device=device, dtype=dtype)) if bias else None
-            self.register_parameter(f"{name}_blocks", _zero_bytes(*blocks, BLOCK_BYTES, device=device))
-            self.register_parameter(f"{name}_scales", _zero_bytes(*blocks, device=device))
+            zeros = frozen(torch.zeros(num_experts, n, device=device, dtype=dtype)) if bias else None
+            self.register_parameter(f"{name}_blocks", zero_bytes(*blocks, BLOCK_BYTES, device=device))
+            self.register_parameter(f"{name}_scales", zero_bytes(*blocks, device=device))
             self.register_parameter(f"{name}_bias", zeros)
 
     @staticmethod
@@ -184,7 +74,7 @@ class MXFP4Experts(_Packed):
         known = {*_PROJECTIONS, *(f"{name}_bias" for name in _PROJECTIONS)}
         if not set(_PROJECTIONS) <= set(parameters) <= known or parameters["down_proj"].dim() != 3:
             return "its parameters are not gate_up_proj and down_proj, stacked by expert, and their biases"
-        if any(parameters[name].dtype not in _FLOAT_DTYPES for name in _PROJECTIONS):
+        if any(parameters[name].dtype not in FLOAT_DTYPES for name in _PROJECTIONS):
             return "its weights are not bfloat16, float16 or float32"
         if any(size % BLOCK_SIZE for size in parameters["down_proj"].shape[1:]):
             return f"its hidden and intermediate sizes are not both multiples of {BLOCK_SIZE}"
@@ -205,9 +95,9 @@ class MXFP4Experts(_Packed):
         for name, weight in dense.items():
             blocks, scales = _quantize_by_expert(weight)
             bias = getattr(experts, f"{name}_bias", None)
-            setattr(packed, f"{name}_blocks", _frozen(blocks))
-            setattr(packed, f"{name}_scales", _frozen(scales))
-            setattr(packed, f"{name}_bias", None if bias is None else _frozen(bias))
+            setattr(packed, f"{name}_blocks", frozen(blocks))
+            setattr(packed, f"{name}_scales", frozen(scales))
+            setattr(packed, f"{name}_bias", None if bias is None else frozen(bias))
         packed._replaced = (_without_parameters(experts),)
         return packed.train(experts.training)
 

@@ -1,0 +1,75 @@
+"""What the MXFP4 modules share: making, loading and expanding their bytes."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..mxfp4 import (
+    BLOCK_BYTES,
+    BLOCK_DTYPES,
+    BLOCK_SIZE,
+    FLOAT_DTYPES,
+    SCALE_DTYPES,
+    mxfp4_dequantize,
+)
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor.detach(), requires_grad=False)
+
+
+def zero_bytes(*shape: int, device: Any) -> nn.Parameter:
+    return frozen(torch.zeros(shape, dtype=torch.uint8, device=device))
+
+
+def check_whole_blocks(module: str, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if size % BLOCK_SIZE:
+            raise RuntimeError(f"{module}: {name} is {size}, but must be a multiple of {BLOCK_SIZE}")
+
+
+class Packed(nn.Module):
+    """What a module needs because its weights are bytes, which `.to(dtype)` and `copy_` do not understand."""
+
+    is_mxfp4 = True  # Stands in for isinstance, which would miss the same class from another build.
+    _block_keys: ClassVar[tuple[str, ...]]
+    _scale_keys: ClassVar[tuple[str, ...]]
+    dense_dtype: torch.dtype  # The dtype that the weights would have now, had they stayed dense.
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for names, dtypes in ((self._block_keys, BLOCK_DTYPES), (self._scale_keys, SCALE_DTYPES)):
+            for name in names:
+                stored, own = state_dict.get(prefix + name), getattr(self, name)
+                if not isinstance(stored, Tensor):
+                    continue
+                if stored.dtype != torch.uint8 and stored.dtype not in dtypes:
+                    raise RuntimeError(
+                        f"{type(self).__name__}: {prefix + name} is {stored.dtype}, but must hold "
+                        "MXFP4 bytes; load dense weights before quantize_"
+                    )
+                stored = stored.view(torch.uint8)
+                if names is self._block_keys and own.shape in _other_block_shapes(stored):
+                    stored = stored.reshape(own.shape)
+                state_dict[prefix + name] = stored
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _dense(self, blocks: Tensor, scales: Tensor, dtype: torch.dtype | None) -> Tensor:
+        dtype = dtype or self.dense_dtype
+        return mxfp4_dequantize((blocks, scales), dtype if dtype in FLOAT_DTYPES else torch.float32).to(dtype)
+
+
+def _other_block_shapes(blocks: Tensor) -> list[tuple[int, ...]]:
+    """[..., K/32, 16] as [..., K/2], and the other way."""
+    if blocks.dim() < 2:
+        return []
+    *outer, rows, width = blocks.shape
+    if width == BLOCK_BYTES:
+        return [(*outer, rows * width), (*outer, rows, 1, width)]
+    return [(*outer, rows, width // BLOCK_BYTES, BLOCK_BYTES)] if width % BLOCK_BYTES == 0 else []
