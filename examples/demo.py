@@ -112,7 +112,9 @@ def show_model(lanewise: ModuleType, device: torch.device, options: argparse.Nam
     model = copy.deepcopy(stock)
     lanewise.register_transformers()
     model.set_attn_implementation("lanewise")
-    swapped = lanewise.quantize_(model)
+    swapped = lanewise.quantize_(model, skip=options.skip)
+    if model.config._attn_implementation != "lanewise":  # transformers only warns.
+        sys.exit(f"{type(model).__name__} cannot change its attention.")
 
     for name, variant in (
         ("stock transformers, bf16", stock),
@@ -188,8 +190,12 @@ def main(arguments: list[str] | None = None) -> int:
     source.add_argument(
         "--random", action="store_true", help="random weights at that shape, with no download"
     )
-    parser.add_argument("--prompt", default="What is the capital of France, and what is it known for?")
+    parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=int, default=64, help="the most tokens to generate")
+    # A model this small starts to stutter when its down projections have four bits too.
+    parser.add_argument(
+        "--skip", nargs="*", default=["*.down_proj"], help="layers to keep in bf16 (default: %(default)s)"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
     options = parser.parse_args(arguments)
     if options.tokens < 1:

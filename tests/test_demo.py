@@ -20,7 +20,7 @@ def test_every_part_runs_and_passes_its_check(monkeypatch, capsys):
     assert demo.main(["--random", "--tokens", "4"]) == 0
     printed = capsys.readouterr().out
     assert (printed.count("tokens/s"), printed.count(") ok")) == (2, 3)
-    assert "14 MXFP4 layers" in printed
+    assert "12 MXFP4 layers" in printed
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def options(tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY)).save_pretrained(tmp_path)
-    return argparse.Namespace(random=False, model=str(tmp_path), prompt="w5 w6 w7", tokens=3)
+    return argparse.Namespace(random=False, model=str(tmp_path), prompt="w5 w6 w7", tokens=3, skip=[])
 
 
 def test_a_local_folder_gives_text(native, options, capsys):

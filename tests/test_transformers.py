@@ -1,6 +1,7 @@
 """attn_implementation="lanewise" either matches eager attention or refuses."""
 
 import copy
+import inspect
 import random
 
 import pytest
@@ -92,6 +93,12 @@ def test_packed_rows_keep_their_documents_apart(decoder):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("rows", [("1111",), ("00011111", "11111111")])
 def test_generation(decoder, cache, rows):
+    chunked_options = inspect.signature(transformers.masking_utils.create_chunked_causal_mask).parameters
+    if (decoder.ours.config.model_type, cache) == (
+        "llama4_text",
+        "static",
+    ) and "block_sequence_ids" not in chunked_options:
+        pytest.skip("this transformers cannot generate with chunked attention and a static cache")
     mask = decoder.padding(*rows)
     prompt, forced = decoder.tokens(*mask.shape), decoder.tokens(30).tolist()
     ours, eager = (
@@ -190,9 +197,19 @@ def test_what_cannot_be_honoured_is_refused_by_name(llama):
             llama.ours(tokens, **inputs)
 
 
-def test_a_model_with_its_own_attention_is_refused(native):
-    pair = Pair(native, "bloom", {"vocab_size": 97, "hidden_size": 64, "n_layer": 1, "n_head": 4})
-    with pytest.raises(RuntimeError, match=REFUSED + "this model"):
+def test_a_mask_that_no_layer_uses_is_not_refused(native):
+    sizes = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    pair = Pair(native, "qwen2_moe", DECODER | sizes | {"num_experts": 2, "num_experts_per_tok": 2})
+    mask = pair.padding("00111", "11111")
+    pair.check(pair.tokens(2, 5), mask.bool(), attention_mask=mask)
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mpt"])
+def test_a_model_with_its_own_attention_is_refused(native, kind):
+    pair = Pair(
+        native, kind, {"vocab_size": 97, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    )
+    with pytest.raises((RuntimeError, AttributeError), match=REFUSED + "this model"):
         pair.ours(pair.tokens(1, 6))
 
 

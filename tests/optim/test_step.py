@@ -211,3 +211,28 @@ def test_a_step_is_an_in_place_write_to_autograd(lanewise, place):
     step(lanewise.CPUAdamW([param]), [param], 0)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_the_transformers_trainer_saves_and_resumes(lanewise, tmp_path):
+    import transformers
+
+    def train(optimizer_type, resume_from=None):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+        rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (16, 8))]
+        options = transformers.TrainingArguments(
+            str(tmp_path),
+            max_steps=4,
+            save_steps=2,
+            per_device_train_batch_size=4,
+            use_cpu=True,
+            report_to=[],
+        )
+        optimizers = optimizer_type(model.parameters(), **OPTIONS), None
+        transformers.Trainer(model, options, train_dataset=rows, optimizers=optimizers).train(resume_from)
+        return model.state_dict()
+
+    expected, ours = train(torch.optim.AdamW), train(lanewise.CPUAdamW)
+    torch.testing.assert_close(ours, expected)
+    assert_same(train(lanewise.CPUAdamW, str(tmp_path / "checkpoint-2")), ours)

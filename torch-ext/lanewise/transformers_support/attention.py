@@ -30,6 +30,11 @@ def _mask_for(given: Tensor | Mask | None, causal: bool, batch: int, queries: in
     mask = given if isinstance(given, Mask) else from_tensor(given, batch, queries)
     if mask.shape != (batch, 1, queries, keys):
         refuse(f"a mask of shape {list(mask.shape)} over {batch} rows of {queries} queries and {keys} keys")
+    if mask.window is None:
+        refuse(
+            "this attention mask (a prefix or image block that looks ahead, say, or gaps inside a sliding "
+            "window), only causal, sliding, chunked and full ones over padded or packed rows"
+        )
     return mask
 
 

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 UNBOUNDED = -1
+_OWN_ATTENTION = "this model, which works on the attention mask itself"
 
 
-def refuse(what: str) -> NoReturn:
-    raise RuntimeError(f'attn_implementation="lanewise" does not support {what}. Use "sdpa" or "eager".')
+def refuse(what: str, error: type[Exception] = RuntimeError) -> NoReturn:
+    raise error(f'attn_implementation="lanewise" does not support {what}. Use "sdpa" or "eager".')
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Mask:
     """Travels through the model in place of a mask tensor."""
 
     shape: tuple[int, int, int, int]
-    window: tuple[int, int]
+    window: tuple[int, int] | None  # None if it has no translation. A model may make a mask and never use it.
     packing: Packing | None = None
     ndim = 4
 
@@ -46,9 +47,12 @@ class Mask:
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        refuse("this model, which works on the attention mask itself")
+        refuse(_OWN_ATTENTION)
 
     __getitem__ = __torch_function__
+
+    def __getattr__(self, name: str) -> NoReturn:
+        refuse(f"{_OWN_ATTENTION} (mask.{name})", AttributeError)
 
 
 def _translate(visible: Tensor) -> Mask | None:
@@ -103,12 +107,7 @@ def from_tensor(mask: Tensor, batch: int, queries: int, real_queries: Tensor | N
     translated = _translate(visible)
     if translated is None and real_queries is not None:
         translated = _translate(visible & real_queries[:, :, None])
-    if translated is None:
-        refuse(
-            "this attention mask (a prefix or image block that looks ahead, say, or gaps inside a sliding "
-            "window), only causal, sliding, chunked and full ones over padded or packed rows"
-        )
-    return translated
+    return translated or Mask((batch, 1, queries, visible.shape[2]), None)
 
 
 def make_mask(
@@ -137,7 +136,7 @@ def make_mask(
         local_size = options.get("local_size")
         is_chunked = local_size and getattr(options.get("config"), "attention_chunk_size", None)
         ends_at_last_key = isinstance(q_offset, int) and q_offset + q_length == kv_offset + kv_length
-        if options.get("allow_is_causal_skip") and ends_at_last_key and not is_chunked:
+        if options.get("allow_is_causal_skip") and ends_at_last_key and not is_chunked and local_size != 0:
             return Mask(shape, (local_size - 1 if local_size else UNBOUNDED, 0))
 
     options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
