@@ -14,6 +14,26 @@ struct HeadRows {
   int64_t batch_stride, token_stride, head_stride;
 };
 
+// [batch, query_heads, queries, keys], with keys contiguous and no alignment. Strides count elements, and may
+// be 0. A bool keeps where it is true. A float is added after the softcap, and only -inf hides a key.
+struct AttentionMask {
+  const void* data = nullptr;
+  bool is_bool = false;
+  DType dtype = DType::kF32;
+  int64_t batch_stride = 0, head_stride = 0, query_stride = 0;
+};
+
+// k and v as a cache, where `keys` is the most that a sequence can hold.
+struct KvCache {
+  // [batch]. Sequence b has min(lengths[b] + appended, keys) keys, or none if its length is negative.
+  Indices lengths;
+  int appended = 0;
+  // [batch, keys / page_size]. With it, the batch of k and v counts pages. A page outside [0, pages) reads as
+  // zeros, and drops what is appended to it.
+  Indices page_table;
+  int page_size = 0, pages = 0;
+};
+
 struct AttentionParams {
   DType dtype;
   HeadRows q, k, v, out;
@@ -36,9 +56,34 @@ struct AttentionParams {
   // at most kMaxAttentionTokens, or -1 for no bound. Causal attention is window_right = 0.
   int window_left, window_right;
   Floats sinks;  // [query_heads]
+
+  // Neither goes with packed sequences or a cache. doc_ids is [batch, queries], and needs keys == queries.
+  AttentionMask mask;
+  Indices doc_ids;
+  KvCache cache;
+  int splits = 0;  // A wish for how many ways to split the keys, or 0 to choose.
+};
+
+// Writes new_k and new_v, [batch, cache.appended, kv_heads, head_size], at each sequence's length. What does
+// not fit is dropped. Of `attention`, only k, v, the cache, the dtype and the sizes are read.
+struct AppendParams {
+  AttentionParams attention;
+  HeadRows new_k, new_v;
+};
+
+// `attention` is the forward call's, with its out and lse as inputs, and no cache. Every element of every
+// gradient is written, with the same bits on every run. There may be no queries, or no keys.
+struct AttentionBackwardParams {
+  AttentionParams attention;
+  HeadRows grad_out, grad_q, grad_k, grad_v;
+  float* grad_sinks;  // [query_heads], or null.
 };
 
 Status attention_forward(const AttentionParams& params, const cpu::Context& context);
 Status attention_forward(const AttentionParams& params, const gpu::Context& context);
+Status attention_append(const AppendParams& params, const cpu::Context& context);
+Status attention_append(const AppendParams& params, const gpu::Context& context);
+Status attention_backward(const AttentionBackwardParams& params, const cpu::Context& context);
+Status attention_backward(const AttentionBackwardParams& params, const gpu::Context& context);
 
 }  // namespace lanewise
