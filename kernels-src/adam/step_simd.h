@@ -52,9 +52,22 @@ LANEWISE_INLINE void update_vector(const AdamRun& run, const AdamScalars& s, int
   store_floats(run.param_dtype, run.param, at, end, p);
 }
 
+// The hardware's own prefetchers stop at each page's end.
+LANEWISE_INLINE void prefetch_elements(const AdamRun& run, int64_t at) {
+  prefetch(address_of(run.grad, at * size_of(run.grad_dtype)));
+  prefetch(address_of(run.param, at * size_of(run.param_dtype)));
+  prefetch(address_of(run.exp_avg, at * 4));
+  prefetch(address_of(run.exp_avg_sq, at * 4));
+  if (run.master) prefetch(address_of(run.master, at * 4));
+}
+
 // By value, so that the stores cannot alias the arguments.
 inline void update_elements(const AdamRun run, const AdamScalars scalars, int64_t begin, int64_t end) {
+  constexpr int kElementsAhead = 512;
   int64_t at = begin;
-  for (; at + kLanes <= end; at += kLanes) update_vector(run, scalars, at, at + kLanes);
+  for (; at + kLanes <= end; at += kLanes) {
+    prefetch_elements(run, at + kElementsAhead);
+    update_vector(run, scalars, at, at + kLanes);
+  }
   if (at < end) update_vector(run, scalars, at, end);
 }

@@ -3,6 +3,7 @@
 // zeros, and this slow pass adds them. Trained models have none, but for blocks of zeros.
 #pragma once
 
+#include <cstring>
 #include <limits>
 
 #include "arch/cpu/nibbles.h"
@@ -39,6 +40,9 @@ inline constexpr FoldedScales kFoldedScales;
 inline void add_block(const Matrices& matrix, int line, int block, const void* const* rows, DType dtype,
                       const Tile& tile, TileSums& sums) {
   const uint8_t* codes = matrix.data + line * matrix.line_stride + block * mxfp4::kBlockBytes;
+  uint64_t halves[2];
+  std::memcpy(halves, codes, sizeof halves);
+  if (((halves[0] | halves[1]) & 0x7777777777777777) == 0) return;
   const float scale = mxfp4::scale_value(matrix.scales[line * matrix.scale_line_stride + block]);
   for (int i = 0; i < mxfp4::kBlockSize; ++i) {
     const float weight = mxfp4::code_value(codes[i / 2] >> 4 * (i % 2) & 15);

@@ -45,11 +45,11 @@ struct ByteCursor {
 
 template <DType kDType>
 struct DenseWeights : DenseLines<kDType> {
-  static constexpr bool kFitsBf16 = kDType == DType::kBF16;
+  static constexpr bool kStepsAreBf16 = kDType == DType::kBF16, kBlocksAreBf16 = kStepsAreBf16;
   static constexpr int kStepBytes = kStep * size_of(kDType);
   using Cursor = ByteCursor<kStepBytes>;
 
-  LANEWISE_INLINE static void arrange(F32 (&x)[kStepVectors]) { deal<kFitsBf16 ? 2 : 1>(x); }
+  LANEWISE_INLINE static void arrange(F32 (&x)[kStepVectors]) { deal<kStepsAreBf16 ? 2 : 1>(x); }
 
   LANEWISE_INLINE Cursor cursor(int line, int at) const {
     return {this->data + line * this->stride + at * size_of(kDType)};
@@ -59,8 +59,8 @@ struct DenseWeights : DenseLines<kDType> {
     cursor.prefetch_step(lines_ahead * this->stride);
     uint8_t room[kStepBytes];
     const uint8_t* from = cursor.take(count, room);
-    std::conditional_t<kFitsBf16, PairStep, FloatStep> step;
-    if constexpr (kFitsBf16) {
+    std::conditional_t<kStepsAreBf16, PairStep, FloatStep> step;
+    if constexpr (kStepsAreBf16) {
       LANEWISE_UNROLL
       for (int i = 0; i < 4; ++i) step.pairs[i] = load<U32>(from + i * sizeof(U32));
     } else {
@@ -73,7 +73,7 @@ struct DenseWeights : DenseLines<kDType> {
 };
 
 struct Mxfp4Weights {
-  static constexpr bool kFitsBf16 = true;
+  static constexpr bool kStepsAreBf16 = true, kBlocksAreBf16 = true;
 
   struct Cursor {
     ByteCursor<kStep / 2> codes;
@@ -143,7 +143,7 @@ LANEWISE_INLINE void pack_line(const Mxfp4Weights& weights, int line, int first,
 
 // A block is an f16 scale, then 16 bytes that each pair element j with j + 16.
 struct Q4Weights {
-  static constexpr bool kFitsBf16 = false;
+  static constexpr bool kStepsAreBf16 = true, kBlocksAreBf16 = false;
   static constexpr int kStepBytes = kStepBlocks * kQ4BlockBytes;
   using Cursor = ByteCursor<kStepBytes>;
 
@@ -188,10 +188,10 @@ struct Q4Weights {
   LANEWISE_INLINE PairStep take_step(Cursor& cursor, int count, int lines_ahead) const {
     cursor.prefetch_step(lines_ahead * stride);
     uint8_t room[kStepBytes];
-    const uint8_t* from = cursor.take(count, room);
+    const ScaledQuads quads = load_scaled_quads(cursor.take(count, room));
     PairStep step;
-    look_up_nibbles(kQ4Values, load_quads(from + 2, kQ4BlockBytes), step.pairs);
-    step.scale = from_f16(narrow(first_of_each_quad(load_quads(from, kQ4BlockBytes), EachLane{}) & 0xFFFF));
+    look_up_nibbles(kQ4Values, quads.codes, step.pairs);
+    step.scale = from_f16(quads.scales);
     return step;
   }
 };

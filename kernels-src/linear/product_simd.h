@@ -7,9 +7,6 @@
 #include "linear/blocked_simd.h"
 // clang-format on
 
-// The blocked kernel pads its rows to a whole vector, and must write the weights out before it uses them.
-inline bool prefers_streaming(int rows) { return rows <= kMaxStreamRows; }
-
 // Whether the bf16 dot product might flush a value that a large weight would have made count.
 inline bool has_tiny_values(GatheredLines x) {
   U32 smallest = ~U32{};
@@ -23,28 +20,28 @@ inline bool has_tiny_values(GatheredLines x) {
   return ~largest_lane(~smallest) < bit_cast<uint32_t>(0x1p-100f);
 }
 
-template <class Dot, class Weights>
-void multiply_with(const Weights& weights, const Matrices& matrix, GatheredLines x, const Tile& tile,
-                   ProductBuffers& buffers, TileSums& sums) {
-  if (!prefers_streaming(x.count)) {
-    multiply_blocked<Dot>(weights, matrix.lines_are_columns, x, tile, buffers, sums);
-  } else if (matrix.lines_are_columns) {
-    return stream_columns<Dot>(weights, x, tile, buffers, sums);
-  } else {
-    stream_depth(weights, x, tile, buffers, sums);
-  }
-  if (matrix.encoding == Encoding::kMxfp4) add_extreme_blocks(matrix, x.lines, x.dtype, tile, sums);
+inline bool prefers_pairs(GatheredLines x) {
+  return kHasPairDot && x.dtype == DType::kBF16 && has_fast_pair_dot() && !has_tiny_values(x);
 }
 
 template <class Weights>
 void multiply_weights(const Weights& weights, const Matrices& matrix, GatheredLines x, const Tile& tile,
                       ProductBuffers& buffers, TileSums& sums) {
-  if constexpr (kHasPairDot && Weights::kFitsBf16) {
-    if (x.dtype == DType::kBF16 && has_fast_pair_dot() && !has_tiny_values(x)) {
-      return multiply_with<PairDot>(weights, matrix, x, tile, buffers, sums);
-    }
+  using StepDot = std::conditional_t<kHasPairDot && Weights::kStepsAreBf16, PairDot, FloatDot>;
+  using BlockDot = std::conditional_t<kHasPairDot && Weights::kBlocksAreBf16, PairDot, FloatDot>;
+  // The blocked kernel pads its rows to a whole vector, and writes the weights out before it uses them.
+  if (x.count > kMaxStreamRows) {
+    const auto multiply =
+        prefers_pairs(x) ? multiply_blocked<BlockDot, Weights> : multiply_blocked<FloatDot, Weights>;
+    multiply(weights, matrix.lines_are_columns, x, tile, buffers, sums);
+  } else if (matrix.lines_are_columns) {
+    const auto stream =
+        prefers_pairs(x) ? stream_columns<StepDot, Weights> : stream_columns<FloatDot, Weights>;
+    return stream(weights, x, tile, buffers, sums);
+  } else {
+    stream_depth(weights, x, tile, buffers, sums);
   }
-  multiply_with<FloatDot>(weights, matrix, x, tile, buffers, sums);
+  if (matrix.encoding == Encoding::kMxfp4) add_extreme_blocks(matrix, x.lines, x.dtype, tile, sums);
 }
 
 // `matrix` starts at the tile's expert, and `rows` holds the tile's inputs.

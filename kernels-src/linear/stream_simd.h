@@ -97,10 +97,14 @@ void stream_columns(const Weights weights, GatheredLines x, const Tile tile, Pro
       arrange_rows<Dot, Weights>(x, r, lesser(kRowsTogether, x.count - r), begin, end,
                                  buffers.rows + r * row_words);
     }
-    for (int column = 0; column < half; ++column) {
+    // Rows take turns over a batch of lines: together they would not stay in L1, and the batch stays in L2.
+    constexpr int kBatch = 16;
+    for (int first = 0; first < half; first += kBatch) {
       for (int r = 0; r < x.count; r += kRowsTogether) {
-        dot_lines<Dot>(x.count - r, weights, tile, column, begin, end, buffers.rows + r * row_words, sums + r,
-                       lines_ahead);
+        for (int column = first; column < lesser(first + kBatch, half); ++column) {
+          dot_lines<Dot>(x.count - r, weights, tile, column, begin, end, buffers.rows + r * row_words,
+                         sums + r, lines_ahead);
+        }
       }
     }
   }

@@ -52,8 +52,11 @@ LANEWISE_INLINE U32 spread_over_quads(uint32_t bytes) {
   return U32(_mm256_shuffle_epi8(__m256i(splat(bytes)), __m256i(order)));
 }
 
-LANEWISE_INLINE U32 load_quads(const uint8_t* from, int stride) {
-  return U32(_mm256_set_m128i(load<__m128i>(from + stride), load<__m128i>(from)));
+LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {
+  const __m128i first = _mm_set1_epi16(load<int16_t>(from)),
+                second = _mm_set1_epi16(load<int16_t>(from + 18));
+  return {U32(_mm256_set_m128i(load<__m128i>(from + 20), load<__m128i>(from + 2))),
+          U16(_mm_blend_epi32(first, second, 0b1100))};
 }
 
 LANEWISE_INLINE I32 dot_bytes(const uint32_t* shared, const U32 (&own)[8]) {

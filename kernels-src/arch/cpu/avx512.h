@@ -59,13 +59,14 @@ LANEWISE_INLINE U32 spread_over_quads(uint32_t bytes) {
   return U32(_mm512_shuffle_epi8(__m512i(splat(bytes)), __m512i(order)));
 }
 
-LANEWISE_INLINE U32 load_quads(const uint8_t* from, int stride) {
-  __m512i quads = _mm512_setzero_si512();
-  LANEWISE_UNROLL
-  for (int q = 0; q < 4; ++q) {
-    quads = _mm512_mask_broadcast_i32x4(quads, 0xF << 4 * q, load<__m128i>(from + q * stride));
-  }
-  return U32(quads);
+LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {
+  // The 36 half-words are in two vectors that overlap. Indices from 32 read the second, so 60 to 63 are the
+  // last four.
+  const __m512i head = load<__m512i>(from), tail = load<__m512i>(from + 8);
+  const U32 codes = U32{1, 3, 5, 7, 10, 12, 14, 16, 19, 21, 23, 25, 28, 30, 60, 62} * 0x00010001 + 0x00010000;
+  const U32 scales = U32{0, 0, 9, 9, 18, 18, 27, 27} * 0x00010001;
+  const __m512i spread = _mm512_permutexvar_epi16(__m512i(scales), head);
+  return {U32(_mm512_permutex2var_epi16(head, __m512i(codes), tail)), load<U16>(&spread)};
 }
 
 LANEWISE_INLINE I32 dot_bytes(const uint32_t* shared, const U32 (&own)[8]) {

@@ -45,7 +45,10 @@ LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&
 }
 
 LANEWISE_INLINE U32 spread_over_quads(uint32_t bytes) { return splat(bytes << 24); }
-LANEWISE_INLINE U32 load_quads(const uint8_t* from, int /*stride*/) { return load<U32>(from); }
+
+LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {
+  return {load<U32>(from + 2), U16(vdup_n_u16(load<uint16_t>(from)))};
+}
 
 LANEWISE_INLINE I32 dot_bytes(const uint32_t* shared, const U32 (&own)[8]) {
   int16x8_t sums = vdupq_n_s16(0);

@@ -127,7 +127,9 @@ template <class Dot, int kRowPitch, int kVectors>
 __attribute__((noinline)) void multiply_tiles(const PanelProduct& product,
                                               PrefetchQueue::Pending& prefetches) {
   PrefetchQueue::Pending pending = prefetches;
+  const int word_pitch = product.word_pitch;
   constexpr int kRows = kTileSums / kVectors, kWidth = kVectors * kLanes;
+  constexpr int kWordsPerPrefetch = kRegisters == 16 ? 2 : 1;  // A small tile has less time to hide one in.
   for (int row = 0; row < product.rows; row += kRows) {
     F32 tile[kRows][kVectors];
     LANEWISE_UNROLL
@@ -137,18 +139,20 @@ __attribute__((noinline)) void multiply_tiles(const PanelProduct& product,
     const uint32_t* strip = product.strip;
     const uint32_t* const end = strip + product.words * kWidth;
     do {
-      U32 tokens[kVectors];
-      LANEWISE_UNROLL
-      for (int v = 0; v < kVectors; ++v) tokens[v] = load<U32>(strip + v * kLanes);
-      LANEWISE_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const U32 word = splat(panel[r * kRowPitch]);
-        LANEWISE_UNROLL
-        for (int v = 0; v < kVectors; ++v) tile[r][v] = Dot::add(word, tokens[v], tile[r][v]);
-      }
       pending.issue();
-      panel += product.word_pitch;
-      strip += kWidth;
+      LANEWISE_UNROLL
+      for (int i = 0; i < kWordsPerPrefetch; ++i, panel += word_pitch, strip += kWidth) {
+        U32 tokens[kVectors];
+        LANEWISE_UNROLL
+        for (int v = 0; v < kVectors; ++v) tokens[v] = load<U32>(strip + v * kLanes);
+        LANEWISE_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const U32 word = splat(panel[r * kRowPitch]);
+          LANEWISE_UNROLL
+          for (int v = 0; v < kVectors; ++v) tile[r][v] = Dot::add(word, tokens[v], tile[r][v]);
+          keep_order();
+        }
+      }
     } while (strip != end);
 
     // Each call sums from zero, so rounding errors grow with the number of panels, not with the depth.

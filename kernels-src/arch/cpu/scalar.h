@@ -69,11 +69,13 @@ LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&
   }
 }
 
-// A quad is four lanes. Quad q gets byte q of `bytes` as the top byte of each lane, above zeros.
+// Quad q gets byte q of `bytes` as the top byte of each lane, above zeros.
 LANEWISE_INLINE U32 spread_over_quads(uint32_t bytes) { return splat(bytes << 24); }
 
-// Quad q gets the 16 bytes at from + q * stride.
-LANEWISE_INLINE U32 load_quads(const uint8_t* from, int /*stride*/) { return load<U32>(from); }
+// Reads consecutive 18-byte blocks: a scale, then codes.
+LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {
+  return {load<U32>(from + 2), U16{} + load<uint16_t>(from)};
+}
 
 // In each lane, the dot product of 32 bytes in [0, 15], which all lanes share, and 32 bytes in [-8, 7].
 LANEWISE_INLINE I32 dot_bytes(const uint32_t* shared, const U32 (&own)[8]) {

@@ -5,6 +5,12 @@ using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(2 * kLanes)));
 
+// Four-bit blocks, one to each quad (four lanes), and the f16 scale of each lane's block.
+struct ScaledQuads {
+  U32 codes;
+  U16 scales;
+};
+
 template <class Vector = F32>
 LANEWISE_INLINE Vector load(const void* from) {
   Vector vector;
@@ -16,6 +22,9 @@ template <class Vector>
 LANEWISE_INLINE void store(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
+
+// Stops the compiler from hoisting later loads, which would take registers from the sums.
+LANEWISE_INLINE void keep_order() { asm volatile("" ::: "memory"); }
 
 LANEWISE_INLINE F32 splat(float value) { return value - F32{}; }
 LANEWISE_INLINE U32 splat(uint32_t value) { return value - U32{}; }

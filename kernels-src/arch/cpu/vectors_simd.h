@@ -89,11 +89,6 @@ LANEWISE_INLINE F32 interleave(F32 a, F32 b, std::integer_sequence<int, kLane...
   return shuffle<(kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...>(a, b);
 }
 
-template <int... kLane>
-LANEWISE_INLINE U32 first_of_each_quad(U32 x, std::integer_sequence<int, kLane...>) {
-  return shuffle<(kLane / 4 * 4)...>(x, x);
-}
-
 // Takes the vectors as one array, and deals it into kHands hands that it lays end to end.
 template <int kHands, class Vector, int kCount>
 LANEWISE_INLINE void deal(Vector (&vectors)[kCount]) {
