@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -60,23 +61,23 @@ def assemble(arch, bodies, *, vgprs=64, lds=0, scratch=0, max_threads=1024):
         "-x",
         "assembler",
     ]
-    return _output_of(assembler, "".join(code) + metadata)
+    return _output_of("".join(code) + metadata, *assembler)
 
 
 def compile_hip(arch, source):
     compiler = compilers.gpu_compiler(target.select("rocm", [arch]))
     flags = ["-O3", "--cuda-device-only", "--no-gpu-bundle-output"]
-    return _output_of([*compiler.program, *compiler.flags, *flags], source)
+    return _output_of(source, *compiler.program, *compiler.flags, *flags)
 
 
-def launch(code, name, *tensors, grid=(1, 1, 1), block=(32, 1, 1), lds=0, writable=True):
-    """Passes each tensor's address as an argument. Faults are raised when the enclosing card() ends."""
-    runtime = emulator.runtime()
-    for tensor in tensors:
-        sizes, strides = (_array(ctypes.c_int64, values) for values in (tensor.shape, tensor.stride()))
-        runtime.rdna3_allow(tensor.data_ptr(), tensor.dim(), sizes, strides, tensor.element_size(), writable)
-    addresses = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
-    arguments = _array(ctypes.c_void_p, [ctypes.addressof(address) for address in addresses])
+def launch(code, name, data, *, grid=(1, 1, 1), block=(32, 1, 1), lds=0, writable=True):
+    """The one argument is a tensor, or a bare address. Faults are raised when the enclosing card() ends."""
+    runtime, address = emulator.runtime(), data
+    if isinstance(data, torch.Tensor):
+        address = data.data_ptr()
+        sizes, strides = (_array(ctypes.c_int64, values) for values in (data.shape, data.stride()))
+        runtime.rdna3_allow(address, data.dim(), sizes, strides, data.element_size(), writable)
+    arguments = ctypes.pointer(ctypes.pointer(ctypes.c_void_p(address)))
     extents = (_array(ctypes.c_uint32, extent) for extent in (grid, block))
     runtime.rdna3_launch(code, len(code), name.encode(), *extents, lds, arguments)
 
@@ -94,7 +95,8 @@ def _array(kind, values):
     return (kind * len(values))(*values)
 
 
-def _output_of(command, source):
+@cache
+def _output_of(source, *command):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "code")
         result = subprocess.run([*command, "-", "-o", output], input=source, text=True, capture_output=True)

@@ -3,10 +3,14 @@
 import argparse
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 
 from tests.rdna3 import counts, emulator
 from tests.rdna3.counts import Instruction, Launch
 from tests.rdna3.workloads import HALF_DTYPES, WORKLOADS, Counted, count
+
+TABLE_HEAD = """| workload | VGPRs | LDS, KiB | waves per SIMD | bank conflicts | WMMA | lane-ops a weight |
+|---|--:|--:|--:|--:|--:|--:|"""
 
 
 def _listed(tallies: Counter[str]) -> str:
@@ -50,8 +54,8 @@ def _listing(launch: Launch) -> Iterator[str]:
 
 
 def describe(counted: Counted, *, opcodes: bool = False, listing: bool = False) -> Iterator[str]:
-    if weights := counted.four_bit_weights:
-        yield f"  {counts.lane_operations(counted.launches) / weights:.2f} lane-operations a weight"
+    if operations := counted.lane_operations_a_weight:
+        yield f"  {operations:.2f} lane-operations a weight"
     for launch in counted.launches:
         kernel = launch.kernel
         lines = [
@@ -70,6 +74,23 @@ def describe(counted: Counted, *, opcodes: bool = False, listing: bool = False) 
         yield from (f"    {line}" for line in lines)
 
 
+def table_row(name: str, runs: list[Counted]) -> str:
+    """The worst of the runs, for the launch that does most of each one's work."""
+    launches = [max(run.launches, key=lambda each: counts.issue_cycles(each.instructions)) for run in runs]
+    wmma = min(counts.wmma_share(launch.main_loop) for launch in launches)
+    operations = max(run.lane_operations_a_weight for run in runs)
+    cells = [
+        name,
+        f"{max(launch.kernel.vgprs for launch in launches)}",
+        f"{max(launch.kernel.static_lds + launch.dynamic_lds for launch in launches) / 1024:.0f}",
+        f"{min(launch.waves_per_simd for launch in launches):g}",
+        f"{max(counts.lds_conflict_share(launch.instructions) for launch in launches):.0%}",
+        f"{wmma:.1%}" if wmma else "",
+        f"{operations:.2f}" if operations and not wmma else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m tests.rdna3.report", description=__doc__.partition(":")[0]
@@ -79,17 +100,25 @@ def main() -> None:
     parser.add_argument("--dtype", choices=HALF_DTYPES, help="only these activations")
     parser.add_argument("--opcodes", action="store_true", help="count the main loop by opcode")
     parser.add_argument("--listing", action="store_true", help="list what ran, with the main loop starred")
+    parser.add_argument(
+        "--table", action="store_true", help="one Markdown row a workload, with its worst counts"
+    )
     options = parser.parse_args()
     names = [name for name in WORKLOADS if any(word in name for word in options.words or [""])]
     if not names:
         parser.error("no such workload; there are:\n  " + "\n  ".join(WORKLOADS))
 
+    archs = [options.arch] if options.arch else emulator.ARCHS
+    variants = list(product(archs, [options.dtype] if options.dtype else HALF_DTYPES))
+
     print("Counts from the RDNA3 interpreter. They are not speeds.")
-    for arch in [options.arch] if options.arch else emulator.ARCHS:
-        for dtype in [options.dtype] if options.dtype else HALF_DTYPES:
-            for name in names:
-                lines = describe(count(name, arch, dtype), opcodes=options.opcodes, listing=options.listing)
-                print(f"\n{name} ({arch}, {dtype})", *lines, sep="\n", flush=True)
+    if options.table:
+        rows = (table_row(name, [count(name, *variant) for variant in variants]) for name in names)
+        print("", TABLE_HEAD, *rows, sep="\n")
+        return
+    for (arch, dtype), name in product(variants, names):
+        lines = describe(count(name, arch, dtype), opcodes=options.opcodes, listing=options.listing)
+        print(f"\n{name} ({arch}, {dtype})", *lines, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

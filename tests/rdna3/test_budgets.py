@@ -25,25 +25,23 @@ def test_four_waves_fit_each_simd(arch, name, dtype):
 @each_dtype
 @pytest.mark.parametrize("name", workloads.PREFILL | workloads.TILED)
 def test_wmma_fills_the_main_loop(arch, name, dtype):
-    launch = max(
-        count(name, arch, dtype).launches, key=lambda launch: counts.issue_cycles(launch.instructions)
-    )
-    assert counts.wmma_share(launch.main_loop) >= 0.6, launch.kernel.name
+    (launch,) = (each for each in count(name, arch, dtype).launches if counts.wmma_share(each.instructions))
+    share = counts.wmma_share(launch.main_loop)
+    assert share >= 0.6, launch.kernel.name
 
 
 @each_dtype
 @pytest.mark.parametrize("name", workloads.ONE_TOKEN)
 def test_one_token_takes_four_lane_operations_a_weight(arch, name, dtype):
-    counted = count(name, arch, dtype)
-    assert counts.lane_operations(counted.launches) / counted.four_bit_weights <= 4
+    operations = count(name, arch, dtype).lane_operations_a_weight
+    assert 0 < operations <= 4
 
 
 @each_dtype
 @pytest.mark.parametrize("name", workloads.ONE_TOKEN)
 def test_one_token_loads_codes_128_bits_at_a_time(arch, name, dtype):
     counted = count(name, arch, dtype)
-    codes = [weight for label, weight in counted.weights.items() if label.endswith("blocks")]
-    reads = [reads for weight in codes for reads in counts.reads_at(counted.launches, weight.address)]
+    reads = [reads for weight in counted.codes for reads in counts.reads_at(counted.launches, weight.address)]
     assert {8 * width for each in reads for width, _ in each.bytes_by_width} == {128}
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.rdna3 import emulator, probes
-from tests.rdna3.opcode_cases import CASES, ONES
+from tests.rdna3.cases import CASES
+from tests.rdna3.cases.values import ONES
 
 pytestmark = pytest.mark.emulated
 

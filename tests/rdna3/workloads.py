@@ -12,9 +12,9 @@ from types import ModuleType
 import torch
 
 from tests.rdna3 import emulator
-from tests.rdna3.counts import Launch
+from tests.rdna3.counts import Launch, lane_operations
 from tests.support.targets import HALF_DTYPES, Target
-from tests.support.weights import FORMATS, random_mxfp4, random_q4_0, random_weight
+from tests.support.weights import random_mxfp4, random_q4_0, random_weight
 
 HOST = Target("host")
 GPT_OSS = {
@@ -26,15 +26,15 @@ GPT_OSS = {
     "interleaved": True,
 }
 DEEPSEEK_V4 = {"hidden": 4096, "inner": 2048, "top_k": 6}
+MATRICES = [(4096, 2880), (5760, 2880), (4096, 4096), (14336, 4096)]  # From gpt-oss and Llama 3 8B.
 EXPERTS = 8  # Fewer than either model has, so that tokens share some.
 
 
 @dataclass
 class Call:
     run: Callable[[], object]
-    # The weights by name, and the part of each that the call needs.
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
-    active_share: float = 1.0
+    active_share: float = 1.0  # The part of each weight that the call needs.
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,14 @@ class Counted:
     weights: dict[str, Weight]
 
     @property
-    def four_bit_weights(self) -> int:
-        return 2 * sum(
-            weight.needed_bytes for name, weight in self.weights.items() if name.endswith("blocks")
-        )
+    def codes(self) -> list[Weight]:
+        return [weight for name, weight in self.weights.items() if name.endswith("blocks")]
+
+    @property
+    def lane_operations_a_weight(self) -> float:
+        """0 for a call that names no four-bit weights."""
+        weights = 2 * sum(weight.needed_bytes for weight in self.codes)
+        return weights and lane_operations(self.launches) / weights
 
 
 def _named(name: str, weight: tuple[torch.Tensor, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -132,13 +136,15 @@ TILED = {
     for name, prepare, sizes in [
         ("mxfp4 matmul", _matmul, {"n": 512, "k": 2880}),
         ("mxfp4 matmul backward", _matmul, {"n": 2880, "k": 512, "backward": True}),
-        *((f"{form} matmul", _dense_matmul, {"weight_format": form}) for form in FORMATS if form != "mxfp4"),
+        ("dense matmul", _dense_matmul, {"weight_format": "dense"}),
+        ("transposed matmul", _dense_matmul, {"weight_format": "transposed"}),
+        ("q4_0 matmul", _q4_0, {"int4": False}),
+        ("q4_0 matmul of int4", _q4_0, {"int4": True}),
     ]
     for m in (64, 256)
 }
 ONE_TOKEN = {
-    "mxfp4 matmul, 1 token, 5760 x 2880": _workload(_matmul, None, m=1, n=5760, k=2880),
-    "mxfp4 matmul, 1 token, 14336 x 4096": _workload(_matmul, None, m=1, n=14336, k=4096),
+    **{f"mxfp4 matmul, 1 token, {n} x {k}": _workload(_matmul, None, m=1, n=n, k=k) for n, k in MATRICES},
     "gpt-oss experts, 1 token": _workload(_experts, None, tokens=1, **GPT_OSS),
     "deepseek-v4 experts, 1 token": _workload(_experts, None, tokens=1, **DEEPSEEK_V4),
 }
@@ -152,17 +158,12 @@ OTHERS = {
         f"attention decode, D {d}": _workload(_attention, None, head_size=d, queries=1, keys=4096)
         for d in (64, 128)
     },
-    "mxfp4 matmul, 1 token, 4096 x 4096": _workload(_matmul, None, m=1, n=4096, k=4096),
     "mxfp4 matmul, 16 rows, odd width": _workload(_matmul, None, m=16, n=33, k=2880),
     "dense matmul, 1 token": _workload(_dense_matmul, m=1, weight_format="dense"),
     "experts backward": _workload(_experts, tokens=4, hidden=256, inner=256, top_k=2, backward=True),
     "routing and its backward": _workload(_route),
     "mxfp4 conversions": _workload(_convert),
-    **{
-        f"q4_0 matmul, {m} rows{', int4' * int4}": _workload(_q4_0, m=m, int4=int4)
-        for m in (1, 8, 128)
-        for int4 in (False, True)
-    },
+    "q4_0 matmul, 1 token": _workload(_q4_0, m=1, int4=False),
 }
 WORKLOADS = PREFILL | LARGE_HEADS | TILED | ONE_TOKEN | FEW_TOKENS | OTHERS
 

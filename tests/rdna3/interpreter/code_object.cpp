@@ -39,9 +39,11 @@ std::string readable_name(const std::string& symbol) {
       abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), std::free);
   if (!demangled) return symbol;
   std::string name = demangled.get();
-  for (const std::string_view noise : {"void ", "(anonymous namespace)::", "lanewise::", "gpu::"}) {
-    for (size_t at; (at = name.find(noise)) != std::string::npos;) name.erase(at, noise.size());
+  for (size_t end; (end = name.find("::")) != std::string::npos;) {
+    const size_t start = name[end - 1] == ')' ? name.rfind('(', end) : name.find_last_of(" <(", end) + 1;
+    name.erase(start, end + 2 - start);
   }
+  if (name.starts_with("void ")) name.erase(0, name.find(' ') + 1);
   int depth = 0;
   do {
     depth += (name.back() == ')') - (name.back() == '(');

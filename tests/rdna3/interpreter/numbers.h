@@ -43,6 +43,8 @@ struct Flagged {
   bool flag;
 };
 
+inline Flagged<u32> with_carry(u64 wide) { return {u32(wide), wide >> 32 != 0}; }
+
 // The low bits of a register, as a T.
 template <class T>
 T from_bits(u64 bits) {

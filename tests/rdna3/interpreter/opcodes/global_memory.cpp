@@ -6,34 +6,6 @@
 namespace rdna3 {
 namespace {
 
-const std::map<std::string, Format> kLoads = {
-    {"u8", {1}},
-    {"i8", {1, Format::kWhole, true}},
-    {"u16", {2}},
-    {"i16", {2, Format::kWhole, true}},
-    {"b32", {4}},
-    {"b64", {8}},
-    {"b96", {12}},
-    {"b128", {16}},
-    {"d16_u8", {1, Format::kLowHalf}},
-    {"d16_i8", {1, Format::kLowHalf, true}},
-    {"d16_b16", {2, Format::kLowHalf}},
-    {"d16_hi_u8", {1, Format::kHighHalf}},
-    {"d16_hi_i8", {1, Format::kHighHalf, true}},
-    {"d16_hi_b16", {2, Format::kHighHalf}},
-};
-
-const std::map<std::string, Format> kStores = {
-    {"b8", {1}},
-    {"b16", {2}},
-    {"b32", {4}},
-    {"b64", {8}},
-    {"b96", {12}},
-    {"b128", {16}},
-    {"d16_hi_b8", {1, Format::kHighHalf}},
-    {"d16_hi_b16", {2, Format::kHighHalf}},
-};
-
 // A flat address is taken to be global: one that points into LDS or scratch faults.
 enum class Space { kGlobal, kFlat, kScratch };
 
@@ -158,8 +130,9 @@ void add_global_memory(Opcodes& opcodes) {
   const std::map<std::string, Space> spaces = {
       {"global", Space::kGlobal}, {"flat", Space::kFlat}, {"scratch", Space::kScratch}};
   for (const auto& [prefix, space] : spaces) {
-    for (const auto& [name, format] : kLoads) opcodes[prefix + "_load_" + name] = vector_load(space, format);
-    for (const auto& [name, format] : kStores)
+    for (const auto& [name, lds_name, format] : kLoads)
+      opcodes[prefix + "_load_" + name] = vector_load(space, format);
+    for (const auto& [name, lds_name, format] : kStores)
       opcodes[prefix + "_store_" + name] = vector_store(space, format);
   }
   for (const auto& [name, update] : atomic_updates())

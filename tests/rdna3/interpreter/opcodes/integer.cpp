@@ -4,7 +4,6 @@
 namespace rdna3 {
 namespace {
 
-Flagged<u32> with_carry(u64 wide) { return {u32(wide), wide >> 32 != 0}; }
 u32 u24(u32 value) { return value & 0xffffff; }
 i64 i24(u32 value) { return i32(value << 8) >> 8; }
 

@@ -5,23 +5,6 @@
 namespace rdna3 {
 namespace {
 
-const std::map<std::string, Format> kLoads = {
-    {"u8", {1}},
-    {"i8", {1, Format::kWhole, true}},
-    {"u16", {2}},
-    {"i16", {2, Format::kWhole, true}},
-    {"b32", {4}},
-    {"b64", {8}},
-    {"b96", {12}},
-    {"b128", {16}},
-    {"u8_d16", {1, Format::kLowHalf}},
-    {"i8_d16", {1, Format::kLowHalf, true}},
-    {"u16_d16", {2, Format::kLowHalf}},
-    {"u8_d16_hi", {1, Format::kHighHalf}},
-    {"i8_d16_hi", {1, Format::kHighHalf, true}},
-    {"u16_d16_hi", {2, Format::kHighHalf}},
-};
-
 Pointers locate(const Wave& wave, int address_register, u32 offset, int bytes) {
   const std::span<u8> lds = wave.shared->lds;
   Lanes addresses;
@@ -98,11 +81,8 @@ Decoder lds_atomic(Update update, bool returns, int values = 1) {
 }  // namespace
 
 void add_lds(Opcodes& opcodes) {
-  for (const auto& [name, format] : kLoads) opcodes["ds_load_" + name] = lds_load(format);
-  for (const int bytes : {1, 2, 4, 8, 12, 16})
-    opcodes["ds_store_b" + std::to_string(8 * bytes)] = lds_store({bytes});
-  opcodes["ds_store_b8_d16_hi"] = lds_store({1, Format::kHighHalf});
-  opcodes["ds_store_b16_d16_hi"] = lds_store({2, Format::kHighHalf});
+  for (const auto& row : kLoads) opcodes[std::string("ds_load_") + row.lds_name] = lds_load(row.format);
+  for (const auto& row : kStores) opcodes[std::string("ds_store_") + row.lds_name] = lds_store(row.format);
   for (const int bytes : {4, 8}) {
     const std::string type = "_b" + std::to_string(8 * bytes);
     opcodes["ds_load_2addr" + type] = lds_load({bytes}, bytes);

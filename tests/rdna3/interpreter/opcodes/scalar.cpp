@@ -62,7 +62,6 @@ Flagged<T> nonzero(T value) {
   return {value, value != 0};
 }
 
-Flagged<u32> with_carry(u64 wide) { return {u32(wide), wide >> 32 != 0}; }
 Flagged<i32> with_overflow(i64 wide) { return {i32(wide), wide != i32(wide)}; }
 u32 magnitude(u32 value) { return i32(value) < 0 ? -value : value; }
 

@@ -112,9 +112,11 @@ class VectorInstruction {
       selectors.neg_lo = statement.take_bits("neg_lo", 0);
       selectors.neg_hi = statement.take_bits("neg_hi", 0);
     }
-    // The item of op_sel after the listed sources repeats the destination's suffix.
-    selectors.op_sel &= (1u << (operands.size() - first_source)) - 1;
-    writes_high_ = operands[0].half == Operand::kHigh;
+    // The item of op_sel after the listed sources is the destination's.
+    const u32 source_bits = (1u << (operands.size() - first_source)) - 1;
+    writes_high_ = operands[0].half == Operand::kHigh || selectors.op_sel > source_bits;
+    if (writes_high_ && !writes_half()) throw Fault("unknown modifier op_sel");
+    selectors.op_sel &= source_bits;
 
     for (size_t i = 0; i < arity_; ++i) {
       const Type type = signature.sources[i];
@@ -122,7 +124,7 @@ class VectorInstruction {
       sources_[i] = Source(operands[first_source + i], type, selectors, i);
     }
     statement.expect_operands(first_source + arity_);
-    clamps_ = result_.kind == Type::kFloat && statement.take("clamp");
+    clamps_ = result_.kind == Type::kFloat && result_.bits <= 32 && statement.take("clamp");
     dpp_ = take_dpp(statement);
   }
 
@@ -146,6 +148,8 @@ class VectorInstruction {
     return type.kind == Type::kFlag ? Operand::scalar(kVcc) : destination;
   }
 
+  bool writes_half() const { return result_.bits == 16 && !result_.packed; }
+
   void clamp(Lanes& values) const {
     for (u32& bits : values) {
       const auto [low, high] = from_bits<Pair<f16>>(bits);
@@ -157,7 +161,7 @@ class VectorInstruction {
   void write(Wave& wave, Lanes* result, u32 mask) const {
     Lanes* target = &wave.v[destination_];
     if (clamps_) clamp(*result);
-    if (result_.bits == 16 && !result_.packed) {  // The other half keeps its value.
+    if (writes_half()) {  // The other half keeps its value.
       const u32 shift = 16 * writes_high_, half = 0xffffu << shift;
       for (int lane = 0; lane < kLanes; ++lane) {
         (*result)[lane] = ((*result)[lane] << shift & half) | ((*target)[lane] & ~half);
