@@ -30,7 +30,7 @@ def spills(ptxas_log: str) -> list[str]:
     """One line for each function that `ptxas -v` says did not fit in registers."""
     report = r"Function properties for (\S+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads"
     return [
-        f"{name} spills: {stores} bytes stored, {loads} loaded"
+        f"{output_of('c++filt', '--no-params', name).strip()} spills: {stores} bytes stored, {loads} loaded"
         for name, stores, loads in re.findall(report, ptxas_log)
         if int(stores) or int(loads)
     ]

@@ -17,8 +17,8 @@ def parse_version(text: str) -> Version:
 
 
 def find(relative: str) -> Path | None:
-    """A file that some Python package has installed."""
-    candidates = (Path(entry, relative).absolute() for entry in sys.path)
+    """A file that some Python package has installed. One path for it, so that its objects are reused."""
+    candidates = (Path(entry).resolve() / relative for entry in sys.path)
     return next((path for path in candidates if path.exists()), None)
 
 

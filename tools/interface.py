@@ -12,8 +12,13 @@ _HARMLESS = (griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE,)
 
 def breaking_changes(old: Path, new: Path) -> list[str]:
     """What code written for `old`'s `__all__` could no longer do with `new`."""
-    changes = griffe.find_breaking_changes(_load(old), _load(new))
-    return sorted({_explain(change) for change in changes if change.kind not in _HARMLESS})
+    before, after = _load(old), _load(new)
+    # Griffe accepts a name that has left __all__ but can still be imported. `import *` would lose it.
+    dropped = {
+        f"{name}: no longer in __all__" for name in before.exports or () if name not in (after.exports or ())
+    }
+    changes = griffe.find_breaking_changes(before, after)
+    return sorted(dropped | {_explain(change) for change in changes if change.kind not in _HARMLESS})
 
 
 def _load(variant: Path) -> griffe.Module:

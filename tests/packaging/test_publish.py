@@ -136,7 +136,7 @@ def test_dropping_a_name_an_argument_or_an_architecture_is_refused(hub, user, dr
     smaller.seal(backend={"type": "rocm", "archs": ["gfx1100", "gfx1150"]})
 
     output = user.publish(smaller.folder, fails=True)
-    assert "quantize_: public object was removed" in output
+    assert "quantize_: no longer in __all__" in output
     assert "flash_attn_func(softcap): parameter was removed" in output
     assert "drops gfx1151" in output
     assert writes(hub) == []

@@ -8,14 +8,16 @@ from tools import build, target
 
 pytestmark = pytest.mark.qemu
 
-OP_TESTS = ["tests/ops"]
+ADAM = "tests/optim/test_step.py"
+QUICK = "kernels_ci or test_follows_float64 or test_bits_do_not_depend_on_the_isa_or_threads"
+EVERY_OP = ["tests/ops", ADAM, "-k", QUICK]
 
 
 def run_tests(python, folder, selection):
     """Returns what the guest printed. Any failure there fails here."""
     # No plugins: imports are most of the guest's time.
     env = {"LANEWISE_BUILD": folder, "LANEWISE_CPU_ISA": None, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
-    options = ["-q", "-p", "no:cacheprovider", "-m", "kernels_ci"]
+    options = ["-q", "-p", "no:cacheprovider"]
     output = shell.run(
         *python, "-m", "tests.qemu.guest", *options, *selection, env=env | {"CUDA_VISIBLE_DEVICES": -1}
     )
@@ -30,22 +32,22 @@ def portable(backend, machine, out):
 
 
 def test_arm_with_neon_and_without(tmp_path):
-    output = run_tests(machines.arm_python("neoverse-n1"), portable("cpu", "aarch64", tmp_path), OP_TESTS)
+    output = run_tests(machines.arm_python("neoverse-n1"), portable("cpu", "aarch64", tmp_path), EVERY_OP)
     assert "cpu-aarch64-linux chose neon from neon scalar." in output
 
 
 def test_thors_variant_loads_and_runs_its_cpu_kernels(tmp_path):
-    selection = ["tests/ops/test_mxfp4_matmul.py", "-k", "not scalar"]
+    selection = ["tests/ops/test_mxfp4_matmul.py", "-k", "kernels_ci and not cpu_scalar"]
     output = run_tests(machines.arm_python("neoverse-n1"), portable("cuda", "aarch64", tmp_path), selection)
     assert "cu130-aarch64-linux chose neon from neon scalar." in output
 
 
 def test_x86_without_avx(tmp_path):
-    output = run_tests(machines.x86_python("Nehalem"), portable("cpu", "x86_64", tmp_path), OP_TESTS)
+    output = run_tests(machines.x86_python("Nehalem"), portable("cpu", "x86_64", tmp_path), EVERY_OP)
     assert "chose scalar from scalar." in output
 
 
 def test_x86_with_avx2_alone(tmp_path):
-    selection = [*OP_TESTS, "-k", "not scalar"]
+    selection = ["tests/ops", ADAM, "-k", f"({QUICK}) and not cpu_scalar"]
     output = run_tests(machines.x86_python("Haswell"), portable("cpu", "x86_64", tmp_path), selection)
     assert "chose avx2 from avx2 scalar." in output
