@@ -36,7 +36,10 @@ void for_each_lane(u32 mask, Body body) {
 }
 
 inline void write_lanes(Lanes& target, const Lanes& __restrict values, u32 mask) {
-  for (int lane = 0; lane < kLanes; ++lane) target[lane] = has_lane(mask, lane) ? values[lane] : target[lane];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    target[lane] ^=
+        (target[lane] ^ values[lane]) & -u32{has_lane(mask, lane)};  // As a select, it stays scalar.
+  }
 }
 
 class RegisterSet {

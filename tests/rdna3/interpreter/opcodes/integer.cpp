@@ -8,13 +8,13 @@ u32 u24(u32 value) { return value & 0xffffff; }
 i64 i24(u32 value) { return i32(value << 8) >> 8; }
 
 // One byte of v_perm_b32: a byte of high:low, the sign of one of its 16-bit parts, or a constant.
-u32 permute_byte(u32 high, u32 low, u32 selector) {
+[[gnu::always_inline]] u32 permute_byte(u32 high, u32 low, u32 selector) {
   const u32 byte = (selector & 4 ? high : low) >> 8 * (selector & 3) & 0xff;
   const u32 sign = (selector & 2 ? high : low) >> (selector & 1 ? 31 : 15) & 1;
   return selector < 8 ? byte : selector < 12 ? sign * 0xff : selector == 12 ? 0 : 0xff;
 }
 
-u32 permute(u32 high, u32 low, u32 selectors) {
+[[gnu::always_inline]] u32 permute(u32 high, u32 low, u32 selectors) {
   const auto byte = [&](int shift) { return permute_byte(high, low, selectors >> shift & 0xff) << shift; };
   return byte(0) | byte(8) | byte(16) | byte(24);
 }
