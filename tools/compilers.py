@@ -102,14 +102,10 @@ def _cuda_compiler(target: Target) -> Compiler:
 
 
 def _hip_compiler(target: Target) -> Compiler:
+    """A portable build adds no flag here, so the objects that we release are those that we emulate."""
     program, sdk_flags = (not target.portable and _installed_rocm()) or _assembled_rocm()
     flags = ["-x", "hip", *sdk_flags, "-fPIC", "-fvisibility=hidden", "-Wall"]
     flags += [f"--offload-arch={arch}" for arch in target.archs]
-    if target.portable:  # The host half must see the same C and C++ headers as the rest of the library.
-        prefix = toolchains.manylinux_compiler(target.machine).parent.parent
-        triple = f"{target.machine}-conda-linux-gnu"
-        gcc = next((prefix / "lib/gcc" / triple).iterdir())
-        flags += [f"--sysroot={prefix / triple / 'sysroot'}", f"--gcc-install-dir={gcc}"]
     return Compiler((str(program),), tuple(flags), _from_environment("HIPFLAGS"))
 
 

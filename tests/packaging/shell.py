@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tools import toolchains
+
 ROOT = Path(__file__).parents[2]
 
 # Needs `lanewise` and `torch`. Small integers and MXFP4's own values make the product exact.
@@ -53,7 +55,10 @@ def copy_sources(destination):
 
 def copy_with_objects(destination):
     """A checkout that has already been built, so a test pays only for what it changes."""
-    shutil.copytree(ROOT / ".build", destination / ".build", ignore=shutil.ignore_patterns("env-*"))
+    with toolchains.locked(ROOT / ".build/lock"):
+        for name in ("objects", "stubs", "linked"):
+            shutil.copytree(ROOT / ".build" / name, destination / ".build" / name)
+        shutil.copy2(ROOT / ".build/.ninja_log", destination / ".build")
     return copy_sources(destination)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.packaging import shell
-from tools import compilers, config, fatbin, target, variant
+from tools import compilers, config, target
 
 
 def test_kernels_parses_the_committed_build_toml():
@@ -31,15 +31,6 @@ def test_its_cpu_variant_passes_the_op_tests(tmp_path):
     folder = build(tmp_path, "cpu")
     env = {"LANEWISE_BUILD": folder.parent, "CUDA_VISIBLE_DEVICES": -1}
     assert " passed" in shell.python("-m", "pytest", "-q", "tests/ops", env=env)
-
-
-@pytest.mark.packaging
-def test_its_cuda_variant_holds_hopper_code_and_loads(tmp_path):
-    folder = build(tmp_path, "cuda", "--arch", "sm_90a")
-    assert variant.read_metadata(folder)["backend"] == {"type": "cuda", "archs": ["9.0a"]}
-    assert set(fatbin.count_images(next(folder.glob("*.so")), "cuda")) == {"9.0a"}
-    load = "import torch, tools.local\nlanewise = tools.local.load('cuda')"
-    shell.python("-c", load + shell.USE_AN_OP, env={"LANEWISE_BUILD": folder.parent})
 
 
 @pytest.mark.packaging

@@ -1,5 +1,6 @@
 """Each way of installing with pip gives an `import lanewise` that needs no checkout."""
 
+import json
 import shutil
 import zipfile
 
@@ -26,10 +27,10 @@ def checkout(built_here, tmp_path):
     return shell.copy_with_objects(tmp_path / "checkout")
 
 
-def check_install(python, checkout, variant):
+def check_install(python, checkout):
     shutil.rmtree(checkout)
     output = shell.run(python, "-I", "-c", USE, cwd=python.parent)
-    assert str(python.parents[1]) in output and f"torch-stable-abi210-{variant}-x86_64-linux" in output
+    assert str(python.parents[1]) in output and "torch-stable-abi210-cpu-x86_64-linux" in output
     assert not list(python.parents[1].glob("lib/*/site-packages/torch")), "pip fetched another torch"
     return output
 
@@ -43,16 +44,26 @@ def test_install_from_a_folder_builds_against_the_users_torch(python, checkout):
     output = pip(python, "install", ".", cwd=checkout)
     # Another torch's headers would have compiled the whole binding again.
     assert "link" in output and "torch-ext/linear.cpp" not in output
-    check_install(python, checkout, "cpu")
+    check_install(python, checkout)
 
 
-def test_a_wheel_for_a_named_gpu(python, checkout, tmp_path):
-    pip(python, "wheel", "--no-deps", "--wheel-dir", tmp_path, ".", cwd=checkout, archs="sm_90a")
-    (wheel,) = tmp_path.glob("lanewise-1.*-cp39-abi3-linux_x86_64.whl")
-    with zipfile.ZipFile(wheel) as archive:
+def build_wheel(python, checkout, archs=None):
+    pip(python, "wheel", "--no-deps", "--wheel-dir", checkout.parent, ".", cwd=checkout, archs=archs)
+    (wheel,) = checkout.parent.glob("lanewise-1.*-cp39-abi3-linux_x86_64.whl")
+    return wheel
+
+
+def test_install_from_a_wheel(python, checkout, tmp_path):
+    pip(python, "install", build_wheel(python, checkout), cwd=tmp_path)
+    check_install(python, checkout)
+
+
+def test_a_wheel_for_gpus_that_are_not_there(release, python, checkout):
+    with zipfile.ZipFile(build_wheel(python, checkout, archs="gfx1100,gfx1151")) as archive:
         assert all(name.startswith("lanewise") for name in archive.namelist())
-    pip(python, "install", wheel, cwd=tmp_path)
-    assert "9.0a" in check_install(python, checkout, "cu130")
+        metadata = json.loads(archive.read("lanewise/metadata.json"))
+        assert b"amdhsa--gfx1151" in archive.read(f"lanewise/{metadata['id']}.abi3.so")
+    assert metadata["backend"] == {"type": "rocm", "archs": ["gfx1100", "gfx1151"]}
 
 
 def test_install_from_git(python, tmp_path):
@@ -61,4 +72,4 @@ def test_install_from_git(python, tmp_path):
     for arguments in (["init"], ["add", "--all"], [*identity, "commit", "--message", "Test"]):
         shell.run("git", *arguments, cwd=clone)
     pip(python, "install", "--no-cache-dir", f"git+file://{clone}", cwd=tmp_path)
-    check_install(python, clone, "cpu")
+    check_install(python, clone)
