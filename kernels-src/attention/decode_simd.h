@@ -2,12 +2,12 @@
 
 inline constexpr int kMaxDecodeRows = kLanes / 2;
 
-// scores[row * kKeyBlock + i] = queries[row] . keys[first + i]. It makes a vector of them at a time, so rows
-// are rounded up to kRows, and the last key repeats up to a whole vector.
+// scores[row * kKeyBlock + i] = queries[row] . keys[i]. It makes a vector of them at a time, so rows are
+// rounded up to kRows, and keys to a whole vector.
 template <int kRows, class Lines>
-void multiply_keys(const Lines keys, int first, int count, const float* queries, int rows, float* scores) {
+void multiply_keys(const Lines keys, int count, const float* queries, int rows, float* scores) {
   if constexpr (kRows > 1) {
-    if (rows <= kRows / 2) return multiply_keys<kRows / 2>(keys, first, count, queries, rows, scores);
+    if (rows <= kRows / 2) return multiply_keys<kRows / 2>(keys, count, queries, rows, scores);
   }
   constexpr int kKeys = kLanes / kRows, kKeysAhead = 32;
   for (int i = 0; i < round_up(count, kLanes); i += kKeys) {
@@ -15,9 +15,8 @@ void multiply_keys(const Lines keys, int first, int count, const float* queries,
     for (int at = 0; at < keys.length; at += kBlockValues) {
       LANEWISE_UNROLL
       for (int k = 0; k < kKeys; ++k) {
-        const int key = first + lesser(i + k, count - 1);
-        keys.prefetch_block(key + kKeysAhead, at);
-        const Block block = keys.block(key, at);
+        keys.prefetch_block(i + k + kKeysAhead, at);
+        const Block block = keys.block(i + k, at);
         LANEWISE_UNROLL
         for (int j = 0; j < kRows * kBlockVectors; ++j) {
           const int row = j / kBlockVectors, v = j % kBlockVectors;
@@ -34,15 +33,16 @@ void multiply_keys(const Lines keys, int first, int count, const float* queries,
   }
 }
 
-// Turns one row's products with the keys [first, first + count) into weights, and rescales its past.
-inline void weigh_keys(const RowTile& tile, int row, int first, int count, float* scores, PartialRows out) {
-  const Scorer scorer{tile.params->scale, tile.params->softcap};
-  const KeyRange seen = tile.keys_of(row);
-  const int end = lesser(seen.end, first + count), begin = lesser(seen.begin, end);
+// Turns one row's products with a block of keys into weights, and rescales its past.
+inline void weigh_keys(const AttentionParams& params, const KeyWalk& walk, int row, float* scores,
+                       PartialRows out) {
+  const Scorer scorer{params.scale, params.softcap};
+  const int count = walk.count;
   F32 max = splat(out.max(row));
   for (int i = 0; i < count; i += kLanes) {
+    const I32 is_seen = (walk.seen[i / kWordBits][row] >> i % kWordBits & splat(1u) << lane_numbers()) != 0;
     const F32 score =
-        masked(scorer(load(scores + i)), I32(lane_numbers()) + (first + i), I32{} + begin, I32{} + end);
+        masked(scorer(load(scores + i)), walk.has_bias ? walk.biases().load(row, i) : F32{}, is_seen);
     store(scores + i, score);
     max = larger(score, max);
   }
@@ -61,24 +61,27 @@ inline void weigh_keys(const RowTile& tile, int row, int first, int count, float
     store(out.values(row) + at, load(out.values(row) + at) * decay);
 }
 
-template <class Lines>
-void attend_few_rows(const RowTile& tile, GatheredLines queries, const Lines keys, const Lines values,
-                     KeyRange range, AttentionWorkspace& workspace, PartialRows out) {
+inline void attend_few_rows(const RowTile& tile, KeyRange range, AttentionWorkspace& workspace,
+                            PartialRows out) {
+  const AttentionParams& params = *tile.params;
+  const TileLines queries(tile, params.q);
   std::memset(out.data, 0, tile.rows * out.pitch() * sizeof(float));
   for (int row = 0; row < tile.rows; ++row) out.max(row) = -INFINITY;
   float* widened = workspace.outputs;
   for (int row = 0; row < kMaxDecodeRows; ++row) {
-    for (int at = 0; at < round_up(queries.length, kBlockValues); at += kLanes) {
-      store(widened + row * kMaxHeadSize + at, row < tile.rows ? queries.load(row, at) : F32{});
+    for (int at = 0; at < round_up(params.head_size, kBlockValues); at += kLanes) {
+      store(widened + row * kMaxHeadSize + at, row < tile.rows ? queries.lines.load(row, at) : F32{});
     }
   }
   float* scores = workspace.scores;
-  for (int first = range.begin; first < range.end; first += kKeyBlock) {
-    const int count = lesser(kKeyBlock, range.end - first);
-    multiply_keys<kMaxDecodeRows>(keys, first, count, widened, tile.rows, scores);
-    for (int row = 0; row < tile.rows; ++row)
-      weigh_keys(tile, row, first, count, scores + row * kKeyBlock, out);
-    add_weighted_lines(values,
-                       {first, count, 0, values.length, tile.rows, scores, kKeyBlock, out.data, out.pitch()});
+  for (KeyWalk walk(tile, range, kLanes); walk.advance();) {
+    with_lines(params, walk.keys, [&](auto keys) {
+      multiply_keys<kMaxDecodeRows>(keys, walk.count, widened, tile.rows, scores);
+    });
+    for (int row = 0; row < tile.rows; ++row) weigh_keys(params, walk, row, scores + row * kKeyBlock, out);
+    with_lines(params, walk.values, [&](auto values) {
+      add_weighted_lines(
+          values, {0, walk.count, 0, values.length, tile.rows, scores, kKeyBlock, out.data, out.pitch()});
+    });
   }
 }

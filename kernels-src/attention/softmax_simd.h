@@ -33,10 +33,17 @@ struct Scorer {
     const F32 score = product * scale;
     return softcap == 0 ? score : softcap * hyperbolic_tangent(score / softcap);
   }
+
+  // The slope of the softcap where it gave `score`.
+  LANEWISE_INLINE F32 cap_slope(F32 score) const {
+    if (softcap == 0) return splat(1.0f);
+    const F32 ratio = score / softcap;
+    return 1.0f - ratio * ratio;
+  }
 };
 
-LANEWISE_INLINE F32 masked(F32 scores, I32 keys, I32 begin, I32 end) {
-  return U32(keys - begin) < U32(end - begin) ? scores : splat(-INFINITY);
+LANEWISE_INLINE F32 masked(F32 score, F32 bias, I32 is_seen) {
+  return is_seen ? rounded(score) + bias : splat(-INFINITY);
 }
 
 // What to subtract from scores. A row that has seen no key must not compute -inf - -inf.

@@ -27,8 +27,8 @@ inline bool prefers_pairs(GatheredLines x) {
 template <class Weights>
 void multiply_weights(const Weights& weights, const Matrices& matrix, GatheredLines x, const Tile& tile,
                       ProductBuffers& buffers, TileSums& sums) {
-  using StepDot = std::conditional_t<kHasPairDot && Weights::kStepsAreBf16, PairDot, FloatDot>;
-  using BlockDot = std::conditional_t<kHasPairDot && Weights::kBlocksAreBf16, PairDot, FloatDot>;
+  using StepDot = std::conditional_t<Weights::kStepsAreBf16, Bf16Dot, FloatDot>;
+  using BlockDot = std::conditional_t<Weights::kBlocksAreBf16, Bf16Dot, FloatDot>;
   // The blocked kernel pads its rows to a whole vector, and writes the weights out before it uses them.
   if (x.count > kMaxStreamRows) {
     const auto multiply =

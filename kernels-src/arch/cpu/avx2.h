@@ -11,6 +11,13 @@ LANEWISE_INLINE F32 fused_mul_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(
 LANEWISE_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return fused_mul_add(a, b, c); }
 LANEWISE_INLINE F32 square_root(F32 x) { return _mm256_sqrt_ps(x); }
 
+LANEWISE_INLINE F32 rounded(F32 x) {
+  asm("" : "+x"(x));
+  return x;
+}
+
+LANEWISE_INLINE uint32_t lane_bits(I32 holds) { return _mm256_movemask_ps(F32(holds)); }
+
 LANEWISE_INLINE U32 widen(U16 x) { return U32(_mm256_cvtepu16_epi32(__m128i(x))); }
 
 LANEWISE_INLINE U16 narrow(U32 x) {

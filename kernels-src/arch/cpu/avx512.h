@@ -27,6 +27,13 @@ LANEWISE_INLINE F32 fused_mul_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(
 LANEWISE_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return fused_mul_add(a, b, c); }
 LANEWISE_INLINE F32 square_root(F32 x) { return _mm512_maskz_sqrt_ps(kAllLanes, x); }
 
+LANEWISE_INLINE F32 rounded(F32 x) {
+  asm("" : "+v"(x));
+  return x;
+}
+
+LANEWISE_INLINE uint32_t lane_bits(I32 holds) { return _mm512_movepi32_mask(__m512i(holds)); }
+
 LANEWISE_INLINE U32 widen(U16 x) { return U32(_mm512_maskz_cvtepu16_epi32(kAllLanes, __m256i(x))); }
 LANEWISE_INLINE U16 narrow(U32 x) { return U16(_mm512_maskz_cvtepi32_epi16(kAllLanes, __m512i(x))); }
 

@@ -4,6 +4,7 @@
 // Only functions that are defined between the pragmas get wide instructions, and the namespace is part of
 // their names, so the linker can never put one in place of a shared inline function. For the same reason a
 // SIMD source includes nothing but other SIMD sources, and has no include guard.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <initializer_list>

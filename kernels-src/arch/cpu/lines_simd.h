@@ -33,16 +33,29 @@ struct DenseLines {
     return load_block(kDType, data + line * stride, at, length);
   }
 
-  LANEWISE_INLINE void prefetch_block(int line, int at) const {
-    prefetch(address_of(data, line * stride + at * size_of(kDType)), kBlockValues * size_of(kDType));
-  }
-
   LANEWISE_INLINE void enqueue(int line, int at, int count, PrefetchQueue& queue) const {
     queue.add(address_of(data, line * stride + at * size_of(kDType)), count * size_of(kDType));
   }
 };
 
-// Lines that lie anywhere: the tokens of one expert, or the queries of one KV head.
+// Lines that lie anywhere, such as keys in the pages of a cache. The list must go on as far as is prefetched.
+template <DType kDType>
+struct ListedLines {
+  const void* const* lines;
+  int length;
+
+  LANEWISE_INLINE Block block(int line, int at) const { return load_block(kDType, lines[line], at, length); }
+
+  LANEWISE_INLINE void prefetch_block(int line, int at) const {
+    prefetch(address_of(lines[line], at * size_of(kDType)), kBlockValues * size_of(kDType));
+  }
+
+  LANEWISE_INLINE void enqueue(int line, int at, int count, PrefetchQueue& queue) const {
+    queue.add(address_of(lines[line], at * size_of(kDType)), count * size_of(kDType));
+  }
+};
+
+// The small operand, whose dtype is not worth a kernel of its own: an expert's tokens, or a tile's queries.
 struct GatheredLines {
   const void* const* lines;
   int count;

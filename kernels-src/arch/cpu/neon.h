@@ -14,6 +14,13 @@ LANEWISE_INLINE F32 fused_mul_add(F32 a, F32 b, F32 c) {
 LANEWISE_INLINE F32 mul_add(F32 a, F32 b, F32 c) { return fused_mul_add(a, b, c); }
 LANEWISE_INLINE F32 square_root(F32 x) { return F32(vsqrtq_f32(float32x4_t(x))); }
 
+LANEWISE_INLINE F32 rounded(F32 x) {
+  asm("" : "+w"(x));
+  return x;
+}
+
+LANEWISE_INLINE uint32_t lane_bits(I32 holds) { return vaddvq_u32(uint32x4_t(holds & I32{1, 2, 4, 8})); }
+
 LANEWISE_INLINE U32 widen(U16 x) { return U32(vmovl_u16(uint16x4_t(x))); }
 LANEWISE_INLINE U16 narrow(U32 x) { return U16(vmovn_u32(uint32x4_t(x))); }
 

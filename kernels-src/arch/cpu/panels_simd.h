@@ -14,6 +14,7 @@ struct FloatDot {
 
 // Only an instruction set with kHasPairDot defines it.
 struct PairDot;
+using Bf16Dot = std::conditional_t<kHasPairDot, PairDot, FloatDot>;
 
 inline constexpr int kTileSums = kRegisters * 3 / 4;
 inline constexpr int kStripWidth = kRegisters / 8 * kLanes;

@@ -56,7 +56,7 @@ class PrefetchQueue {
   }
 
  private:
-  static constexpr int kCapacity = 1024;
+  static constexpr int kCapacity = 2560;
 
   int count_ = 0;
   uintptr_t addresses_[kCapacity + 1];

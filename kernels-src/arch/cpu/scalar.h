@@ -21,6 +21,17 @@ LANEWISE_INLINE F32 square_root(F32 x) {
   return x;
 }
 
+// Keeps a product from being fused into a later addition.
+LANEWISE_INLINE F32 rounded(F32 x) {
+  asm("" : "+m"(x));
+  return x;
+}
+
+// Bit i is set if a comparison held in lane i.
+LANEWISE_INLINE uint32_t lane_bits(I32 holds) {
+  return (holds[0] & 1) | (holds[1] & 2) | (holds[2] & 4) | (holds[3] & 8);
+}
+
 LANEWISE_INLINE U32 widen(U16 x) { return __builtin_convertvector(x, U32); }
 
 // Each lane is below 2^16.

@@ -135,6 +135,15 @@ LANEWISE_INLINE float sum_of_lanes(F32 x) {
   }
 }
 
+template <int kDistance = kLanes / 2>
+LANEWISE_INLINE uint32_t union_of_lanes(U32 x) {
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else {
+    return union_of_lanes<kDistance / 2>(x | swap_lanes<kDistance>(x, EachLane{}));
+  }
+}
+
 template <int kDistance = kLanes / 2, class Vector>
 LANEWISE_INLINE auto largest_lane(Vector x) {
   if constexpr (kDistance == 0) {
