@@ -73,3 +73,16 @@ def test_install_from_git(python, tmp_path):
         shell.run("git", *arguments, cwd=clone)
     pip(python, "install", "--no-cache-dir", f"git+file://{clone}", cwd=tmp_path)
     check_install(python, clone)
+
+
+def test_run_borrows_a_torch_that_drives_a_gpu(tmp_path):
+    checkout = shell.copy_sources(tmp_path / "checkout")
+    prepare = "import tools.environment as e; e._has_gpu_torch = lambda: True; print(e.prepare())"
+    before = shell.python("-m", "pip", "freeze", "--all")
+    program = shell.python("-c", prepare, cwd=checkout).splitlines()[-1]
+
+    where = ["-c", "import torch; print(torch.__file__)"]
+    assert program.startswith(str(checkout / ".build"))
+    assert shell.run(program, *where) == shell.python(*where)
+    assert shell.python("-m", "pip", "freeze", "--all") == before
+    assert shell.python("-c", prepare, cwd=checkout).splitlines() == [program], "it installed again"
