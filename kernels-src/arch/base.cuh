@@ -76,18 +76,22 @@ struct SwizzledTile {
   }
 };
 
-// Deals a tile's pieces to a block's threads: neighbours along a line, and each thread down one column.
+// Deals a tile's pieces to a block's threads. Neighbours take neighbouring pieces of a line, and a thread has
+// the same piece of each panel, in each of its kOwnLines lines. Its piece i is in its line i / kPanels.
 template <class Tile, int kThreads>
 struct LineMajorPieces {
-  static constexpr int kLineStep = kThreads / Tile::kLinePieces;
-  static constexpr int kPieces = Tile::kLines / kLineStep;
+  // A tile with too few lines to go round is dealt whole lines at a time.
+  static constexpr int kAcross = greater<int>(Tile::kPanelPieces, kThreads / Tile::kLines);
+  static constexpr int kPanels = Tile::kLinePieces / kAcross;
+  static constexpr int kLineStep = kThreads / kAcross, kOwnLines = Tile::kLines / kLineStep;
+  static constexpr int kPieces = kOwnLines * kPanels;
   static_assert(kPieces * kThreads == Tile::kLines * Tile::kLinePieces);
 
-  LANEWISE_DEVICE static int line(int i) { return threadIdx.x / Tile::kLinePieces + i * kLineStep; }
-  LANEWISE_DEVICE static int piece() { return threadIdx.x % Tile::kLinePieces; }
+  LANEWISE_DEVICE static int line(int i) { return threadIdx.x % kThreads / kAcross + i / kPanels * kLineStep; }
+  LANEWISE_DEVICE static int piece(int i) { return threadIdx.x % kAcross + i % kPanels * kAcross; }
 
   LANEWISE_DEVICE static uint32_t offset(Tile tile, int i) {
-    return tile.offset(Tile::place(line(0), piece()), Tile::place(i * kLineStep, 0));
+    return tile.offset(Tile::place(line(0), piece(0)), Tile::place(i / kPanels * kLineStep, i % kPanels * kAcross));
   }
 };
 

@@ -47,6 +47,17 @@ struct Max {
   LANEWISE_DEVICE uint32_t operator()(uint32_t a, uint32_t b) const { return greater(a, b); }
 };
 
+// Thread 0 gets the sum. Uses the first float of shared memory for each warp.
+template <int kThreads>
+LANEWISE_DEVICE float sum_over_block(float value) {
+  float* warp_sums = shared_at<float>(0);
+  value = reduce_lanes(value, Sum{});
+  if (lane_id() == 0) warp_sums[warp_id()] = value;
+  sync_block();
+  for (int warp = 1; warp < kThreads / kLanes; ++warp) value += warp_sums[warp];
+  return value;
+}
+
 // For types chosen at run time, outside inner loops.
 LANEWISE_DEVICE float load_float(Floats from, int64_t i) {
   if (from.dtype == DType::kF32) return static_cast<const float*>(from.data)[i];
@@ -66,12 +77,24 @@ LANEWISE_DEVICE void store_float(void* to, DType dtype, int64_t i, float value) 
   }
 }
 
-// `i` must be even.
-LANEWISE_DEVICE void store_floats(void* to, DType dtype, int64_t i, float first, float second) {
-  if (dtype == DType::kF32) {
-    *reinterpret_cast<float2*>(static_cast<float*>(to) + i) = make_float2(first, second);
+// Values that are loaded and stored together.
+template <class Value, int kCount>
+struct alignas(lesser<int>(sizeof(Value) * kCount, kPieceBytes)) Run {
+  Value values[kCount];
+};
+
+// `i` must be a multiple of kCount.
+template <int kCount>
+LANEWISE_DEVICE void store_floats(void* to, DType dtype, int64_t i, const float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    store_float(to, dtype, i, values[0]);
+  } else if (dtype == DType::kF32) {
+    *reinterpret_cast<Run<float, kCount>*>(static_cast<float*>(to) + i) = bit_cast<Run<float, kCount>>(values);
   } else {
-    *reinterpret_cast<uint32_t*>(static_cast<uint16_t*>(to) + i) = pack(dtype, first, second);
+    Run<uint32_t, kCount / 2> pairs;
+    LANEWISE_UNROLL
+    for (int j = 0; j < kCount / 2; ++j) pairs.values[j] = pack(dtype, values[2 * j], values[2 * j + 1]);
+    *reinterpret_cast<decltype(pairs)*>(static_cast<uint16_t*>(to) + i) = pairs;
   }
 }
 

@@ -19,7 +19,7 @@ struct WeightSlice {
   Piece pieces[kRows][kPieces];
   uint32_t scales[kRows * kPieces];  // MXFP4 only: a piece is one block.
 
-  LANEWISE_DEVICE static int row(int r) { return lane_id() / kLanesAlongK + r * (kLanes / kLanesAlongK); }
+  LANEWISE_DEVICE static int row(int r) { return lane_id() / kLanesAlongK * kRows + r; }
   LANEWISE_DEVICE static int piece(int p) { return lane_id() % kLanesAlongK + p * kLanesAlongK; }
 };
 

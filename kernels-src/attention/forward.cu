@@ -1,91 +1,16 @@
-// Attention forward on the GPU.
+// Attention forward on the GPU's portable path.
 //
 // Keys and values each have one buffer, and take turns: values arrive while the scores are computed, and the
 // next keys while the values are used.
-#include "attention/output.cuh"
+#include "attention/merge.cuh"
 
 namespace lanewise::attention {
 
 using namespace gpu;
 
-// Streams one KV head's keys, or its values, into a tile. What lies past the block's last key or the head
-// size arrives as zeros, because a weight of zero would not cancel a NaN.
-template <class Tile, int kThreads>
-class TokenStream {
- public:
-  LANEWISE_DEVICE TokenStream(Tile tile, const HeadRows& tensor, const BlockWork& work, int head_size)
-      : tile_(tile), stride_(tensor.token_stride) {
-    const int channel = Copy::piece() * kPieceElements;
-    next_ = address_of(tensor, work.batch, work.keys.begin + Copy::line(0), work.kv_head) + channel;
-    remaining_ = channel < head_size ? work.keys.size() - Copy::line(0) : 0;
-  }
-
-  LANEWISE_DEVICE void start(int tokens) {
-    const uint16_t* from = next_;
-    LANEWISE_UNROLL
-    for (int i = 0; i < Copy::kPieces; ++i) {
-      from = unhoisted(from);
-      copy_.start(tile_, i, from, i * Copy::kLineStep < remaining_);
-      from += Copy::kLineStep * stride_;
-    }
-    commit_copies();
-    next_ += tokens * stride_;
-    remaining_ -= tokens;
-  }
-
-  // Afterwards every warp is also done with the other tile.
-  LANEWISE_DEVICE void finish() {
-    copy_.finish(tile_);
-    wait_for_copies<0>();
-    sync_block();
-  }
-
- private:
-  using Copy = TileCopy<Tile, kThreads>;
-
-  Tile tile_;
-  Copy copy_;
-  const uint16_t* next_;
-  int64_t stride_;
-  int remaining_;
-};
-
-template <int kThreads, class Tile>
-LANEWISE_DEVICE void copy_queries(Tile tile, const AttentionParams& params, const BlockWork& work) {
-  TileCopy<Tile, kThreads> copy;
-  const int channel = copy.piece() * kPieceElements;
-  LANEWISE_UNROLL
-  for (int i = 0; i < copy.kPieces; ++i) {
-    const Row row = work.locate(copy.line(i));
-    copy.start(tile, i, address_of(params.q, work.batch, row.token, row.head) + channel,
-               copy.line(i) < work.rows && channel < params.head_size);
-  }
-  commit_copies();
-  copy.finish(tile);
-}
-
-template <int kKeyTiles>
-LANEWISE_DEVICE void mask_scores(Accumulator (&scores)[kKeyTiles], const BlockWork& work, int first_row,
-                                 int first_key) {
-  LANEWISE_UNROLL
-  for (int slot = 0; slot < Accumulator::kRowSlots; ++slot) {
-    const Range visible =
-        work.visible_keys(lesser(unhoisted(first_row + Accumulator::row(slot)), work.rows - 1));
-    LANEWISE_UNROLL
-    for (int tile = 0; tile < kKeyTiles; ++tile) {
-      LANEWISE_UNROLL
-      for (int i = 0; i < Accumulator::kValues; ++i) {
-        if (Accumulator::slot_of(i) != slot) continue;
-        const uint32_t past_first = first_key - visible.begin + 16 * tile + Accumulator::column(i);
-        if (past_first >= static_cast<uint32_t>(visible.size())) scores[tile].values[i] = -kInfinity;
-      }
-    }
-  }
-}
-
-template <int kChannels, bool kFewRows>
+template <int kChannels, Kernel kKernel>
 struct Tiling {
-  static constexpr TileShape kShape = tile_shape(kVendor, kChannels, kFewRows);
+  static constexpr TileShape kShape = tile_shape(kVendor, kKernel, kChannels);
   static constexpr int kRows = kShape.rows(), kKeys = kShape.keys, kThreads = kShape.threads();
   static constexpr int kKeyWarps = kShape.key_warps, kBlocks = kShape.blocks_per_processor;
   static constexpr int kRowTiles = kShape.warp_tiles, kKeyTiles = kKeys / 16 / kKeyWarps;  // Of one warp.
@@ -93,34 +18,45 @@ struct Tiling {
   static_assert(kKeyWarps == 1 || kShape.row_warps == 1);
 };
 
-template <class T, int kChannels, bool kFewRows>
-__global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kFewRows>::kThreads),
-                                   (Tiling<kChannels, kFewRows>::kBlocks))
-    attention_tile(AttentionParams params, Grid grid, ScoreScale scale, Partials partials) {
-  using Shape = Tiling<kChannels, kFewRows>;
+// Afterwards every warp is also done with the other tile.
+template <class Copy, class Tile>
+LANEWISE_DEVICE void await(Copy& copy, Tile tile) {
+  copy.finish(tile);
+  wait_for_copies<0>();
+  sync_block();
+}
+
+template <class T, int kChannels, Kernel kKernel>
+__global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads), (Tiling<kChannels, kKernel>::kBlocks))
+    attention_tile(Problem problem, Partials partials) {
+  using Shape = Tiling<kChannels, kKernel>;
   constexpr int kRowTiles = Shape::kRowTiles, kKeyTiles = Shape::kKeyTiles, kChannelTiles = kChannels / 16;
+  constexpr bool kIsPlain = kKernel == Kernel::kPlainRows;
+  const AttentionParams& params = problem.params;
   follow_previous_kernel();
-  const BlockWork work(params, grid, Shape::kRows, Shape::kKeys);
-  if (work.rows == 0) return;
+  const RowWork work(params, problem.grid, Shape::kRows, Shape::kKeys);
+  if (work.lines == 0) return;
   const int warp_row = Shape::kKeyWarps > 1 ? 0 : warp_id() * 16 * kRowTiles;
   const int warp_key = Shape::kKeyWarps > 1 ? warp_id() * 16 * kKeyTiles : 0;
 
-  constexpr uint32_t kTokenBytes = 2 * Shape::kKeys * kChannels;
-  const RowTile<Shape::kKeys, kChannels> key_tile{{0}};
-  const ColumnTile<Shape::kKeys, kChannels> value_tile{{kTokenBytes}};
-  const RowTile<Shape::kRows, kChannels> query_tile{{Shape::kQueriesInRegisters ? 0 : 2 * kTokenBytes}};
-  TokenStream<RowTile<Shape::kKeys, kChannels>, Shape::kThreads> keys(key_tile, params.k, work,
-                                                                      params.head_size);
-  TokenStream<ColumnTile<Shape::kKeys, kChannels>, Shape::kThreads> values(value_tile, params.v, work,
-                                                                           params.head_size);
+  using KeyTile = RowTile<Shape::kKeys, kChannels>;
+  using ValueTile = ColumnTile<Shape::kKeys, kChannels>;
+  const KeyTile key_tile{{0}};
+  const ValueTile value_tile{{KeyTile::kBytes}};
+  const RowTile<Shape::kRows, kChannels> query_tile{{Shape::kQueriesInRegisters ? 0 : 2 * KeyTile::kBytes}};
+  TileCopy<KeyTile, Shape::kThreads> keys;
+  TileCopy<ValueTile, Shape::kThreads> values;
+  const auto start = [&](auto& copy, auto tile, const HeadRows& tensor, Step step) {
+    StepKeys<Shape::kKeys, kIsPlain>(problem, work, step).start(copy, tile, tensor);
+    commit_copies();
+  };
 
   Lhs queries[kRowTiles][kChannelTiles];
   const auto load_queries = [&](int c) {
     LANEWISE_UNROLL
-    for (int r = 0; r < kRowTiles; ++r)
-      queries[r][c] = query_tile.template load<Lhs>(warp_row + 16 * r, 16 * c);
+    for (int r = 0; r < kRowTiles; ++r) queries[r][c] = query_tile.template load<Lhs>(warp_row + 16 * r, 16 * c);
   };
-  copy_queries<Shape::kThreads>(query_tile, params, work);
+  copy_own_lines<Shape::kThreads>(query_tile, params.q, params.head_size, work);
   if constexpr (Shape::kQueriesInRegisters) {
     wait_for_copies<0>();
     sync_block();
@@ -128,13 +64,15 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kFewRows>::kThreads),
     for (int c = 0; c < kChannelTiles; ++c) load_queries(c);
     sync_block();
   }
-  keys.start(Shape::kKeys);
-  keys.finish();
+  Steps<RowWork, Shape::kKeys, !kIsPlain> steps(work, problem.map);
+  Step step = steps.take();
+  start(keys, key_tile, params.k, step);
+  await(keys, key_tile);
 
   RunningSoftmax softmax[kRowTiles];
   Accumulator output[kRowTiles][kChannelTiles] = {};
-  for (int first_key = work.keys.begin; first_key < work.keys.end; first_key += Shape::kKeys) {
-    values.start(Shape::kKeys);
+  while (steps.has(step)) {
+    start(values, value_tile, params.v, step);
     Accumulator scores[kRowTiles][kKeyTiles] = {};
     LANEWISE_UNROLL
     for (int c = 0; c < kChannelTiles; ++c) {
@@ -147,31 +85,25 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kFewRows>::kThreads),
       }
       limit_lookahead();
     }
-    values.finish();
+    await(values, value_tile);
 
-    keys.start(Shape::kKeys);
-    if (scale.needs_pass) {
-      LANEWISE_UNROLL
-      for (int i = 0; i < kRowTiles * kKeyTiles * Accumulator::kValues; ++i) {
-        Accumulator& tile =
-            scores[i / Accumulator::kValues / kKeyTiles][i / Accumulator::kValues % kKeyTiles];
-        tile.values[i % Accumulator::kValues] = scale.pass(tile.values[i % Accumulator::kValues]);
-      }
-    }
-    if (work.needs_mask(first_key, Shape::kKeys)) {
-      LANEWISE_UNROLL
-      for (int r = 0; r < kRowTiles; ++r)
-        mask_scores(scores[r], work, warp_row + 16 * r, first_key + warp_key);
-    }
+    const Step current = step;
+    step = steps.take();
+    if (!kCopiesHoldRegisters) start(keys, key_tile, params.k, step);
     LANEWISE_UNROLL
-    for (int r = 0; r < kRowTiles; ++r) softmax[r].follow_max(scores[r], output[r], scale.factor);
+    for (int r = 0; r < kRowTiles; ++r) {
+      if (problem.scale.needs_pass) scale_scores(scores[r], problem.scale);
+      if (current.is_mixed) hide_by_content(scores[r], problem, work, warp_row + 16 * r, current.first + warp_key);
+      if (work.is_edge(current.first, Shape::kKeys)) hide_by_position(scores[r], work, warp_row + 16 * r, current.first + warp_key);
+      softmax[r].follow_max(scores[r], problem.scale.factor).apply(output[r]);
+    }
+    if (kCopiesHoldRegisters) start(keys, key_tile, params.k, step);
 
     LANEWISE_UNROLL
     for (int j = 0; j < kKeyTiles; ++j) {
       Lhs weights[kRowTiles];
       LANEWISE_UNROLL
-      for (int r = 0; r < kRowTiles; ++r)
-        weights[r] = to_lhs<T>(softmax[r].weigh(scores[r][j], scale.factor));
+      for (int r = 0; r < kRowTiles; ++r) weights[r] = to_lhs<T>(softmax[r].weigh(scores[r][j], problem.scale.factor));
       LANEWISE_UNROLL
       for (int c = 0; c < kChannelTiles; ++c) {
         const Rhs value = value_tile.template load<Rhs>(16 * c, warp_key + 16 * j);
@@ -180,49 +112,51 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kFewRows>::kThreads),
         if (c % 4 == 3) limit_lookahead();
       }
     }
-    keys.finish();
+    await(keys, key_tile);
   }
 
   LANEWISE_UNROLL
   for (int r = 0; r < kRowTiles; ++r) {
-    write_rows<T, Shape::kKeyWarps>(params, work, partials, grid.splits, unhoisted(warp_row) + 16 * r,
-                                    softmax[r], output[r]);
+    write_rows<T, Shape::kKeyWarps>(problem, work, partials, warp_id() * kSlabBytes, warp_row + 16 * r, softmax[r], output[r]);
   }
 }
 
 template <class T, int kChannels>
-Status launch_tiles(const AttentionParams& params, const Plan& plan, Partials partials,
-                    const Context& context) {
-  const Grid grid{plan.row_tiles, plan.splits, params.query_heads / params.kv_heads};
-  const auto run =
-      plan.few_rows
-          ? launch<attention_tile<T, kChannels, has_few_rows_kernel(kVendor, kChannels)>, AttentionParams,
-                   Grid, ScoreScale, Partials>
-          : launch<attention_tile<T, kChannels, false>, AttentionParams, Grid, ScoreScale, Partials>;
-  return run(context, plan.blocks, plan.shape.threads(), plan.shape.shared_bytes(), params, grid,
-             ScoreScale(params), partials);
+Status launch_tiles(const Problem& problem, const Plan& plan, Partials partials, const Context& context) {
+  const auto run = [&](auto kernel) -> Status {
+    constexpr Kernel kKernel = decltype(kernel)::value;
+    if constexpr (!exists(kKernel, kVendor, kChannels)) {
+      return {"the chosen attention kernel is not in this build"};
+    } else if constexpr (kKernel == Kernel::kHopper) {
+      return launch_hopper_forward(problem, plan, partials, context);
+    } else {
+      return launch<attention_tile<T, kChannels, kKernel>>(context, plan.blocks, plan.shape.threads(), plan.shape.shared_bytes(), problem, partials);
+    }
+  };
+  switch (plan.kernel) {
+    case Kernel::kFewRows: return run(std::integral_constant<Kernel, Kernel::kFewRows>{});
+    case Kernel::kManyRows: return run(std::integral_constant<Kernel, Kernel::kManyRows>{});
+    case Kernel::kPlainRows: return run(std::integral_constant<Kernel, Kernel::kPlainRows>{});
+    default: return run(std::integral_constant<Kernel, Kernel::kHopper>{});
+  }
 }
 
 template <class T>
 Status forward(const AttentionParams& params, const Context& context) {
   const Plan plan = choose(params, kVendor, context.device);
-  const int64_t rows =
-      int64_t{params.query_offsets.data ? 1 : params.batch} * params.query_heads * params.queries;
+  Problem problem{params, {plan.tiles, plan.splits, params.query_heads / params.kv_heads}, ScoreScale(params), {}};
+  LANEWISE_TRY(map_tiles(params, context, problem.map));
+  const int64_t rows = int64_t{is_packed(params) ? 1 : params.batch} * params.query_heads * params.queries;
   Partials partials{};
   if (plan.splits > 1) {
     const int64_t parts = rows * plan.splits;
     partials.outputs = context.scratch.allocate<float>(parts * (params.head_size + 2));
     partials.sums = reinterpret_cast<ExpSum*>(partials.outputs + parts * params.head_size);
   }
-  const int channels = plan.shape.channels;
-  const auto run = channels == 64    ? launch_tiles<T, 64>
-                   : channels == 128 ? launch_tiles<T, 128>
-                                     : launch_tiles<T, 256>;
-  LANEWISE_TRY(run(params, plan, partials, context));
+  LANEWISE_TRY(with_channels(params.head_size, [&](auto channels) { return launch_tiles<T, decltype(channels)::value>(problem, plan, partials, context); }));
   if (plan.splits == 1) return {};
-  const int warps = lesser(ceil_div(plan.splits, 4), kMaxMergeWarps);
-  return launch<attention_merge<T>>(context, rows, warps * kLanes, warps * kMergeWarpBytes, params, partials,
-                                    plan.splits);
+  const int warps = ceil_div(plan.splits, kMergeBatch);
+  return launch<attention_merge<T>>(context, rows, warps * kLanes, warps * kMergeWarpBytes, params, partials, plan.splits);
 }
 
 }  // namespace lanewise::attention
@@ -230,8 +164,7 @@ Status forward(const AttentionParams& params, const Context& context) {
 namespace lanewise {
 
 Status attention_forward(const AttentionParams& params, const gpu::Context& context) {
-  return gpu::with_element_type(
-      params.dtype, [&](auto type) { return attention::forward<decltype(type)>(params, context); });
+  return gpu::with_element_type(params.dtype, [&](auto type) { return attention::forward<decltype(type)>(params, context); });
 }
 
 }  // namespace lanewise

@@ -1,22 +1,12 @@
-// Split-K: what each split of the keys leaves behind, and the kernel that merges them in a fixed order.
+// Split-K: merges what each split of the keys left behind, in a fixed order.
 #pragma once
 
-#include "attention/schedule.cuh"
-#include "attention/softmax.cuh"
+#include "attention/output.cuh"
 
 namespace lanewise::attention {
 
-// Rows are numbered as in the lse: by batch, head, then token.
-LANEWISE_DEVICE int64_t row_number(const AttentionParams& params, int batch, Row row) {
-  return (int64_t{batch} * params.query_heads + row.head) * params.queries + row.token;
-}
-
-struct Partials {
-  float* outputs;  // [row, split, head_size], each normalized by its own sum.
-  ExpSum* sums;    // [row, split], without the sink.
-};
-
-inline constexpr int kMaxMergeWarps = 8;
+inline constexpr int kMergeBatch = 8;  // Splits to a warp. It loads them all before it knows their weights.
+inline constexpr int kMaxMergeWarps = kMaxSplits / kMergeBatch;
 inline constexpr int kMergeWarpBytes = kMaxHeadSize * sizeof(float);
 
 // A block merges one row. Its warps divide the splits.
@@ -31,23 +21,31 @@ __global__ void __launch_bounds__(kMaxMergeWarps* gpu::kLanes)
   const ExpSum* sums = partials.sums + int64_t{blockIdx.x} * splits;
   const float* outputs = partials.outputs + int64_t{blockIdx.x} * splits * params.head_size;
 
-  ExpSum mine;
-  for (int split = lane_id(); split < splits; split += kLanes) mine.add(sums[split]);
-  ExpSum total{reduce_lanes(mine.max, Max{})};
-  total.sum = reduce_lanes(mine.sum * fast_exp2(mine.max - total.max), Sum{});
-  total.add_sink(params.sinks, head);
-  if (params.lse && thread_id() == 0) params.lse[blockIdx.x] = total.log2() / kLog2E;
-
-  for (int channel = 4 * lane_id(); channel < params.head_size; channel += 4 * kLanes) {
-    float4 merged = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-#pragma unroll 4
-    for (int split = warp_id(); split < splits; split += warps) {
-      const float weight = sums[split].sum * total.share_of(sums[split].max);
-      const float4 part = *reinterpret_cast<const float4*>(outputs + split * params.head_size + channel);
-      merged = make_float4(fmaf(weight, part.x, merged.x), fmaf(weight, part.y, merged.y),
-                           fmaf(weight, part.z, merged.z), fmaf(weight, part.w, merged.w));
+  for (int first = 0; first < params.head_size; first += 4 * kLanes) {
+    const int channel = lesser(first + 4 * lane_id(), params.head_size - 4);
+    ExpSum own[kMergeBatch];
+    Run<float, 4> parts[kMergeBatch];
+    LANEWISE_UNROLL
+    for (int i = 0; i < kMergeBatch; ++i) {
+      const int split = warp_id() * kMergeBatch + i;
+      own[i] = split < splits ? sums[split] : ExpSum{};
+      parts[i] = split < splits ? *reinterpret_cast<const Run<float, 4>*>(outputs + split * params.head_size + channel) : Run<float, 4>{};
     }
-    *shared_at<float4>(warp_id() * kMergeWarpBytes + 4 * channel) = merged;
+
+    ExpSum mine;
+    LANEWISE_UNROLL
+    for (int split = 0; split < kMaxSplits; split += kLanes) mine.add(split + lane_id() < splits ? sums[split + lane_id()] : ExpSum{});
+    ExpSum total{reduce_lanes(mine.max, Max{})};
+    total.sum = reduce_lanes(mine.sum * fast_exp2(mine.max - total.max), Sum{});
+    total.add_sink(params.sinks, head);
+    if (params.lse && thread_id() == 0) params.lse[blockIdx.x] = total.log2() / kLog2E;
+
+    Run<float, 4> merged{};
+    LANEWISE_UNROLL
+    for (int i = 0; i < 4 * kMergeBatch; ++i) {
+      merged.values[i % 4] += own[i / 4].sum * total.share_of(own[i / 4].max) * parts[i / 4].values[i % 4];
+    }
+    *shared_at<Run<float, 4>>(warp_id() * kMergeWarpBytes + 4 * channel) = merged;
   }
   sync_block();
 

@@ -1,4 +1,7 @@
-// Which rows and keys a block has, and which keys each row may see.
+// Which lines a block owns, and which lines of the other side each may see by position.
+//
+// There are two sides: rows and keys. A row's line is token * group + its head's place in the group, and a
+// key's is its token. The forward pass owns rows; the backward pass owns each side in turn.
 #pragma once
 
 #include "arch/gpu.cuh"
@@ -13,7 +16,7 @@ struct Range {
 };
 
 struct Grid {
-  int row_tiles, splits;
+  int tiles, splits;
   int group;  // Query heads to a KV head.
 };
 
@@ -21,82 +24,99 @@ struct Row {
   int token, head;
 };
 
+enum class Side { kRows, kKeys };
+
+// Splits the lowest digit, in base `radix`, off `index`.
+LANEWISE_DEVICE int take_digit(uint32_t& index, uint32_t radix) {
+  const uint32_t digit = index % radix;
+  index /= radix;
+  return digit;
+}
+
+// A cached sequence's keys, with the appended ones.
+LANEWISE_DEVICE int cached_keys(const AttentionParams& params, int batch) {
+  const int64_t length = params.cache.lengths[batch];
+  return length < 0 ? 0 : static_cast<int>(lesser<int64_t>(lesser<int64_t>(length, params.keys) + params.cache.appended, params.keys));
+}
+
+template <Side kOwn>
 class BlockWork {
  public:
-  int batch, kv_head, split;
-  int rows;    // In this block; none means that it has nothing to do.
-  Range keys;  // Tokens that some row sees, cut down to this split.
+  static constexpr bool kOwnsRows = kOwn == Side::kRows;
 
-  LANEWISE_DEVICE BlockWork(const AttentionParams& params, Grid grid, int tile_rows, int tile_keys)
+  int batch, kv_head, split;
+  int first, lines;  // The block's own. With none, it has nothing to do.
+  Range others;      // What some own line sees, cut down to this split.
+
+  LANEWISE_DEVICE BlockWork(const AttentionParams& params, const Grid& grid, int tile_lines, int step_lines)
       : params_(params), group_(grid.group) {
     uint32_t block = blockIdx.x;
-    kv_head = take(block, params.kv_heads);
-    split = take(block, grid.splits);
-    // Late causal tiles are the longest, so they start first.
-    int tile = grid.row_tiles - 1 - take(block, grid.row_tiles);
+    kv_head = take_digit(block, params.kv_heads);
+    split = take_digit(block, grid.splits);
+    int tile = take_digit(block, grid.tiles);
+    // Under a causal mask late rows and early keys have the most work, so they start first.
+    if (kOwnsRows) tile = grid.tiles - 1 - tile;
     batch = block;
-    Range queries{0, params.queries};
-    keys = {0, params.keys};
-    if (params.query_offsets.data) tile = find_sequence(tile, tile_rows, queries);
 
-    const int64_t first_row = int64_t{tile} * tile_rows;
-    rows =
-        tile < 0 ? 0 : static_cast<int>(clamped<int64_t>(queries.size() * group_ - first_row, 0, tile_rows));
-    if (rows == 0) return;
-    first_row_ = queries.begin * group_ + static_cast<int>(first_row);
+    Range queries{0, params.queries}, keys{0, params.cache.lengths.data ? cached_keys(params, batch) : params.keys};
+    if (params.query_offsets.data) tile = find_sequence(tile, tile_lines, queries, keys);
+    const Range rows{queries.begin * group_, queries.end * group_}, own = kOwnsRows ? rows : keys;
+    const int64_t skipped = int64_t{tile} * tile_lines;
+    lines = tile < 0 ? 0 : static_cast<int>(clamped<int64_t>(own.size() - skipped, 0, tile_lines));
+    if (lines == 0) return;
+    first = own.begin + static_cast<int>(skipped);
+    others = kOwnsRows ? keys : rows;
     // Windows align at the bottom right: the last query sits on the last key.
     diagonal_ = keys.end - queries.end;
 
-    const Range first = visible_keys(0), last = visible_keys(rows - 1);
-    seen_by_all_ = {last.begin, first.end};
-    const int share = round_up(ceil_div(last.end - first.begin, grid.splits), tile_keys);
-    keys.begin = lesser(first.begin + split * share, last.end);
-    keys.end = keys.begin + lesser(share, last.end - keys.begin);
+    const Range earliest = visible(0), latest = visible(lines - 1);
+    seen_by_all_ = {latest.begin, earliest.end};
+    const int share = round_up(ceil_div(latest.end - earliest.begin, grid.splits), step_lines);
+    others.begin = lesser(earliest.begin + split * share, latest.end);
+    others.end = others.begin + lesser(share, latest.end - others.begin);
   }
 
-  // `row` counts from the block's first.
-  LANEWISE_DEVICE Row locate(int row) const {
-    uint32_t index = first_row_ + row;
-    const int head = take(index, group_);
-    return {static_cast<int>(index), kv_head * group_ + head};
+  LANEWISE_DEVICE Row row_at(uint32_t line) const {
+    const int member = take_digit(line, group_);
+    return {static_cast<int>(line), kv_head * group_ + member};
   }
 
-  // Those of `keys` that the row sees.
-  LANEWISE_DEVICE Range visible_keys(int row) const {
-    const int64_t position = locate(row).token + diagonal_;
-    const auto within = [&](int64_t key) {
-      return static_cast<int>(clamped<int64_t>(key, keys.begin, keys.end));
+  // The tokens of a run of rows.
+  LANEWISE_DEVICE Range tokens_of(Range rows) const { return {row_at(rows.begin).token, row_at(rows.end - 1).token + 1}; }
+
+  // An own line, counted from the block's first. Those past the last stand in for it.
+  LANEWISE_DEVICE int own(int line) const { return first + lesser(line, lines - 1); }
+
+  // Those of `others` that an own line sees.
+  LANEWISE_DEVICE Range visible(int line) const {
+    const int64_t position = kOwnsRows ? row_at(own(line)).token + diagonal_ : own(line) - diagonal_;
+    const int before = kOwnsRows ? params_.window_left : params_.window_right;
+    const int after = kOwnsRows ? params_.window_right : params_.window_left;
+    const auto within = [&](int64_t token) {
+      return static_cast<int>(clamped<int64_t>(token * (kOwnsRows ? 1 : group_), others.begin, others.end));
     };
-    return {params_.window_left < 0 ? keys.begin : within(position - params_.window_left),
-            params_.window_right < 0 ? keys.end : within(position + params_.window_right + 1)};
+    return {before < 0 ? others.begin : within(position - before), after < 0 ? others.end : within(position + after + 1)};
   }
 
-  LANEWISE_DEVICE bool needs_mask(int first_key, int count) const {
-    return first_key < seen_by_all_.begin || first_key + count > seen_by_all_.end;
+  // Whether position hides any of these other lines from some own line.
+  LANEWISE_DEVICE bool is_edge(int first_other, int count) const {
+    return first_other < seen_by_all_.begin || first_other + count > seen_by_all_.end;
   }
 
  private:
-  // Splits the lowest digit, in base `radix`, off `index`.
-  LANEWISE_DEVICE static int take(uint32_t& index, uint32_t radix) {
-    const uint32_t digit = index % radix;
-    index /= radix;
-    return digit;
-  }
-
-  // Sequence 0 is the rows before the first offset, and sequence batch + 1 those after the last.
-  LANEWISE_DEVICE int start_of(int sequence, Indices offsets, int tokens) const {
+  // Sequence 0 is the tokens before the first offset, and sequence batch + 1 those after the last.
+  LANEWISE_DEVICE int start_of(int sequence, bool of_queries) const {
+    const int tokens = of_queries ? params_.queries : params_.keys;
     if (sequence == 0) return 0;
     if (sequence > params_.batch + 1) return tokens;
+    const Indices offsets = of_queries ? params_.query_offsets : params_.key_offsets;
     return static_cast<int>(clamped<int64_t>(offsets[sequence - 1], 0, tokens));
   }
 
-  // Sequence s owns the tiles from start_of(s) * group / tile_rows + s, which leaves room for its part tile
-  // and needs no prefix sum. Narrows the queries and keys to it, and returns the tile's number within its
-  // sequence.
-  LANEWISE_DEVICE int find_sequence(int tile, int tile_rows, Range& queries) {
-    const auto first_tile = [&](int s) {
-      return start_of(s, params_.query_offsets, params_.queries) * group_ / tile_rows + s;
-    };
+  // Sequence s owns the tiles from its first line / tile_lines + s, which leaves room for its part tile and
+  // needs no prefix sum. Narrows the queries and keys to it, and returns the tile's number within it.
+  LANEWISE_DEVICE int find_sequence(int tile, int tile_lines, Range& queries, Range& keys) const {
+    const auto first_tile = [&](int s) { return start_of(s, kOwnsRows) * (kOwnsRows ? group_ : 1) / tile_lines + s; };
     int low = 0;
     for (int high = params_.batch + 1; low < high;) {
       const int middle = low + (high - low + 1) / 2;
@@ -106,23 +126,22 @@ class BlockWork {
         high = middle - 1;
       }
     }
-    const auto range_of = [&](Indices offsets, int tokens) {
-      const int begin = start_of(low, offsets, tokens);
-      return Range{begin, greater(begin, start_of(low + 1, offsets, tokens))};
+    const auto range_of = [&](bool of_queries) {
+      const bool sees_nothing = of_queries != kOwnsRows && (low == 0 || low > params_.batch);
+      const int begin = start_of(low, of_queries);
+      return Range{begin, sees_nothing ? begin : greater(begin, start_of(low + 1, of_queries))};
     };
-    queries = range_of(params_.query_offsets, params_.queries);
-    keys = low == 0 || low > params_.batch ? Range{0, 0} : range_of(params_.key_offsets, params_.keys);
+    queries = range_of(true);
+    keys = range_of(false);
     return tile - first_tile(low);
   }
 
   const AttentionParams& params_;
-  int group_, first_row_, diagonal_;
+  const int& group_;
+  int diagonal_;
   Range seen_by_all_;
 };
 
-LANEWISE_DEVICE uint16_t* address_of(const HeadRows& tensor, int batch, int token, int head) {
-  return static_cast<uint16_t*>(tensor.data) + batch * tensor.batch_stride + token * tensor.token_stride +
-         head * tensor.head_stride;
-}
+using RowWork = BlockWork<Side::kRows>;
 
 }  // namespace lanewise::attention

@@ -1,14 +1,9 @@
 // The running softmax of a tile of 16 rows, in base 2.
 #pragma once
 
-#include <cfloat>
-
-#include "arch/gpu.cuh"
-#include "attention/params.h"
+#include "attention/scores.cuh"
 
 namespace lanewise::attention {
-
-inline constexpr float kLog2E = 1.4426950408889634f;
 
 // A sum of exponentials, kept as sum * 2^max. With no terms, max is finite, so -inf - max is never NaN.
 struct ExpSum {
@@ -32,54 +27,50 @@ struct ExpSum {
   LANEWISE_DEVICE float log2() const { return max + gpu::fast_log2(sum); }
 };
 
-// Turns dot products into exponents. Usually that is one positive factor, which rides along with the
-// subtraction of the maximum. Anything else takes a pass of its own first.
-struct ScoreScale {
-  float before, softcap, factor;
-  bool needs_pass;
+// What the output so far must be multiplied by, now that some maxima have risen.
+struct Rescale {
+  bool is_needed;
+  float factors[gpu::Accumulator::kRowSlots];
 
-  explicit ScoreScale(const AttentionParams& params)
-      : before(params.softcap > 0.0f ? 2.0f * kLog2E * params.scale / params.softcap : params.scale),
-        softcap(params.softcap),
-        needs_pass(params.softcap > 0.0f || !(params.scale >= FLT_MIN)) {
-    factor = needs_pass ? kLog2E : params.scale * kLog2E;
-  }
-
-  LANEWISE_DEVICE float pass(float dot) const {
-    const float capped = softcap - 2.0f * softcap * gpu::fast_reciprocal(gpu::fast_exp2(dot * before) + 1.0f);
-    return softcap > 0.0f ? capped : dot * before;
+  template <int kTiles>
+  LANEWISE_DEVICE void apply(gpu::Accumulator (&output)[kTiles]) const {
+    if (!is_needed) return;
+    for_each_value(output, [&](float value, int, int i) { return value * factors[gpu::Accumulator::slot_of(i)]; });
   }
 };
 
 class RunningSoftmax {
  public:
-  // Raises the maximum to cover `scores`, and keeps `output` in the same unit.
-  template <int kKeyTiles, int kChannelTiles>
-  LANEWISE_DEVICE void follow_max(gpu::Accumulator (&scores)[kKeyTiles],
-                                  gpu::Accumulator (&output)[kChannelTiles], float factor) {
-    float tops[kSlots];
+  // Raises the maxima to cover `scores`.
+  template <int kTiles>
+  LANEWISE_DEVICE Rescale follow_max(gpu::Accumulator (&scores)[kTiles], float factor) {
+    // Two chains for each row, so that a comparison need not wait for the last.
+    float tops[kSlots][2];
     LANEWISE_UNROLL
-    for (float& top : tops) top = -gpu::kInfinity;
-    for_each(scores, [&](float score, int slot) {
-      tops[slot] = fmaxf(tops[slot], score);
+    for (int i = 0; i < 2 * kSlots; ++i) tops[i / 2][i % 2] = -gpu::kInfinity;
+    for_each_value(scores, [&](float score, int, int i) {
+      float& top = tops[gpu::Accumulator::slot_of(i)][i % 2];
+      top = fmaxf(top, score);
       return score;
     });
     bool outgrown = false;
     LANEWISE_UNROLL
-    for (int slot = 0; slot < kSlots; ++slot) outgrown |= tops[slot] * factor > rows_[slot].max + kHeadroom;
-
-    if (gpu::any_lane(outgrown)) {
-      float shrink[kSlots];
-      LANEWISE_UNROLL
-      for (int slot = 0; slot < kSlots; ++slot) {
-        const float top = gpu::Accumulator::across_row(tops[slot], gpu::Max{}) * factor;
-        // A row moves only for its own scores, so its bits do not depend on its neighbours.
-        const float max = top > rows_[slot].max + kHeadroom ? top : rows_[slot].max;
-        shrink[slot] = gpu::fast_exp2(rows_[slot].max - max);
-        rows_[slot] = {max, rows_[slot].sum * shrink[slot]};
-      }
-      for_each(output, [&](float value, int slot) { return value * shrink[slot]; });
+    for (int slot = 0; slot < kSlots; ++slot) {
+      tops[slot][0] = fmaxf(tops[slot][0], tops[slot][1]) * factor;
+      outgrown |= tops[slot][0] > rows_[slot].max + kHeadroom;
     }
+
+    Rescale rescale{gpu::any_lane(outgrown), {}};
+    if (!rescale.is_needed) return rescale;
+    LANEWISE_UNROLL
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const float top = gpu::Accumulator::across_row(tops[slot][0], gpu::Max{});
+      // A row moves only for its own scores, so its bits do not depend on its neighbours.
+      const float max = top > rows_[slot].max + kHeadroom ? top : rows_[slot].max;
+      rescale.factors[slot] = gpu::fast_exp2(rows_[slot].max - max);
+      rows_[slot] = {max, rows_[slot].sum * rescale.factors[slot]};
+    }
+    return rescale;
   }
 
   // Exponentiates a tile of scores, and counts it into the sums.
@@ -101,15 +92,6 @@ class RunningSoftmax {
   static constexpr int kSlots = gpu::Accumulator::kRowSlots;
   // The maximum may lag by this much, so the output is seldom rescaled after the first keys.
   static constexpr float kHeadroom = 4.0f;
-
-  template <int kTiles, class Change>
-  LANEWISE_DEVICE static void for_each(gpu::Accumulator (&tiles)[kTiles], Change change) {
-    LANEWISE_UNROLL
-    for (gpu::Accumulator& tile : tiles) {
-      LANEWISE_UNROLL
-      for (int i = 0; i < tile.kValues; ++i) tile.values[i] = change(tile.values[i], tile.slot_of(i));
-    }
-  }
 
   ExpSum rows_[kSlots];  // Each sum covers this lane's columns alone.
 };

@@ -33,7 +33,13 @@ struct Activation {
   // Comparisons, because fmin and fmax would swallow a NaN.
   LANEWISE_INLINE float clamp_gate(float g) const { return g > limit ? limit : g; }
   LANEWISE_INLINE float clamp_up(float u) const { return u < -limit ? -limit : clamp_gate(u); }
-  LANEWISE_INLINE static float sigmoid(float z) { return 1.0f / (1.0f + expf(-z)); }
+  LANEWISE_INLINE static float sigmoid(float z) {
+#if defined(__CUDA_ARCH__)
+    return __fdividef(1.0f, 1.0f + __expf(-z));  // IEEE division branches, which serializes an epilogue.
+#else
+    return 1.0f / (1.0f + expf(-z));
+#endif
+  }
 };
 
 }  // namespace lanewise

@@ -67,8 +67,8 @@ inline constexpr int kKiB = 1024;
 
 constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, Layout layout) {
   const bool mxfp4_rows = layout == Layout::kMxfp4Rows, wide = kernel == Kernel::kWideTile;
-  if (kernel == Kernel::kHopperWideTile) return {8, 128, mxfp4_rows ? 128 : 64, 4, 1, 192 * kKiB};
-  if (kernel == Kernel::kHopperNarrowTile) return {8, 64, 128, 6, 1, 192 * kKiB};
+  if (kernel == Kernel::kHopperWideTile) return {8, 128, mxfp4_rows ? 128 : 64, 4, 1, 227 * kKiB};
+  if (kernel == Kernel::kHopperNarrowTile) return {8, 64, 128, 4, 1, 227 * kKiB};
   // Below 64 inputs, decoding would take more of RDNA3's time than WMMA does.
   if (vendor == gpu::Vendor::kRdna3) return {8, wide ? 128 : 64, mxfp4_rows ? 64 : 32, 2, 2, 48 * kKiB};
   if (wide) return {4, 128, 64, is_mxfp4(layout) ? 4 : 3, 2, 96 * kKiB};

@@ -1,5 +1,6 @@
 // The linear op on the GPU: sort, project, combine.
 #include "linear/pipeline.cuh"
+#include "linear/reorder.cuh"
 #include "linear/sort.cuh"
 
 namespace lanewise::linear_gpu {
@@ -17,9 +18,7 @@ struct Parts {
 template <int kRun>
 __global__ void __launch_bounds__(kCombineThreads)
     combine_rows(Parts parts, Groups groups, Combination combination, DType dtype) {
-  struct alignas(4 * kRun) Run {
-    float values[kRun];
-  };
+  using Run = gpu::Run<float, kRun>;
   follow_previous_kernel();
   const uint32_t blocks_across = ceil_div(parts.width, kRun * kCombineThreads);
   const int output = blockIdx.x / blocks_across;
@@ -51,14 +50,7 @@ __global__ void __launch_bounds__(kCombineThreads)
         sum.values[i % kRun] = fmaf(weights[i / kRun], runs[i / kRun].values[i % kRun], sum.values[i % kRun]);
     }
   }
-  const int64_t start = int64_t{output} * parts.width + column;
-  if constexpr (kRun == 1) {
-    store_float(combination.out, dtype, start, sum.values[0]);
-  } else {
-    LANEWISE_UNROLL
-    for (int i = 0; i < kRun; i += 2)
-      store_floats(combination.out, dtype, start + i, sum.values[i], sum.values[i + 1]);
-  }
+  store_floats(combination.out, dtype, int64_t{output} * parts.width + column, sum.values);
 }
 
 Projection Pipeline::describe(const Weights& weights, bool backward, Floats bias, Inputs inputs) const {
@@ -118,8 +110,13 @@ Launcher Pipeline::launcher_for(Layout layout) const {
 Status Pipeline::launch(Projection projection, const Launcher& launcher, void* out, DType out_dtype) {
   const bool keeps_groups = launcher.group_rows == groups_.capacity;
   if (!keeps_groups) LANEWISE_TRY(regroup(launcher));
+  const uint16_t* given_x = projection.x;
+  if (launcher.tiles && projection.layout == Layout::kMxfp4Rows) {
+    const int inputs = groups_.rows / projection.rows_per_input;
+    LANEWISE_TRY(reorder_for_mxfp4(projection.x, projection.x_stride, inputs, projection.depth, context_));
+  }
   projection.groups = groups_;
-  projection.follows_own_kernel = keeps_groups;
+  projection.follows_own_kernel = keeps_groups || projection.x != given_x;
   projection.out = out;
   projection.out_dtype = out_dtype;
   return launcher.launch(projection, context_);

@@ -27,72 +27,61 @@ struct Projection {
   void* out;   // [splits, rows, width or width / 2]
   DType out_dtype;
 
-  LANEWISE_DEVICE const uint16_t* input(int row) const {
-    return x + static_cast<uint32_t>(row) / static_cast<uint32_t>(rows_per_input) * x_stride;
+  LANEWISE_DEVICE int input_index(int row) const {
+    return rows_per_input == 1 ? row : static_cast<uint32_t>(row) / rows_per_input;
   }
 
-  // Kernels work on 16 sums at a time, which must hold whole pairs. Where the gates are stored apart from the
-  // ups, those 16 are eight gates and then their ups.
+  // Sums are finished in pairs: a gate and its up, or else two neighbours.
   LANEWISE_DEVICE bool pairs_apart() const { return gated && !activation.interleaved; }
 
-  // Where the weights of the kernel's sum `index` are stored.
-  LANEWISE_DEVICE int stored_index(int index) const {
-    return pairs_apart() ? index / 16 * 8 + index % 8 + (index & 8 ? width / 2 : 0) : index;
+  LANEWISE_DEVICE int stored_index(int pair, int side) const {
+    return pairs_apart() ? pair + side * (width / 2) : 2 * pair + side;
   }
 };
 
-// Finishes one pair of sums for each row of a group: bias, activation, rounding and the store.
+// Finishes kPairs neighbouring pairs for the rows of a group: bias, activation, rounding and the store.
+template <int kPairs>
 class PairWriter {
  public:
-  int first, second;  // The kernel's indices of the two sums.
+  static constexpr int kSums = 2 * kPairs;
 
-  LANEWISE_DEVICE PairWriter(const Projection& projection, int expert, int pair, int split)
-      : first(projection.pairs_apart() ? pair / 8 * 16 + pair % 8 : 2 * pair),
-        second(first + (projection.pairs_apart() ? 8 : 1)),
-        projection_(projection),
-        pair_(pair),
-        first_row_(int64_t{split} * projection.groups.rows),
-        first_bias_(split == 0 ? bias(expert, first) : 0.0f),
-        second_bias_(split == 0 ? bias(expert, second) : 0.0f) {}
+  LANEWISE_DEVICE PairWriter(const Projection& projection, int expert, int first_pair, int split)
+      : projection_(projection), first_pair_(first_pair), first_row_(int64_t{split} * projection.groups.rows) {
+    if (!projection.bias.data || split != 0) return;
+    LANEWISE_UNROLL
+    for (int i = 0; i < kSums; ++i) {
+      if (2 * first_pair + i >= projection.width) continue;
+      bias_[i] = gpu::load_float(projection.bias, int64_t{expert} * projection.width + projection.stored_index(first_pair + i / 2, i % 2));
+    }
+  }
 
-  // Calls body(store), where store(wanted, row, first_sum, second_sum) writes one pair. The kind of store is
-  // chosen here, outside the body's loop.
-  template <class Body>
-  LANEWISE_DEVICE void with_store(Body body) const {
+  LANEWISE_DEVICE void write(int row, float (&sums)[kSums]) const {
     const Projection& p = projection_;
-    const auto with = [&](auto write) {
-      body([&](bool wanted, int row, float first_sum, float second_sum) {
-        if (wanted && first < p.width)
-          write((first_row_ + row) * p.width, first_sum + first_bias_, second_sum + second_bias_);
-      });
-    };
+    const int first = 2 * first_pair_;
+    if (first >= p.width) return;
+    LANEWISE_UNROLL
+    for (int i = 0; i < kSums; ++i) sums[i] += bias_[i];
+    const int64_t start = (first_row_ + row) * p.width + first;
     if (p.gated) {
-      with([&](int64_t start, float gate, float up) {
-        gpu::store_float(p.out, p.out_dtype, start / 2 + pair_, p.activation(gate, up));
-      });
-    } else if (p.width % 2 == 0) {
-      with([&](int64_t start, float a, float b) {
-        gpu::store_floats(p.out, p.out_dtype, start + first, a, b);
-      });
+      float hidden[kPairs];
+      LANEWISE_UNROLL
+      for (int i = 0; i < kPairs; ++i) hidden[i] = p.activation(sums[2 * i], sums[2 * i + 1]);
+      gpu::store_floats(p.out, p.out_dtype, start / 2, hidden);
+    } else if (p.width % kSums == 0) {
+      gpu::store_floats(p.out, p.out_dtype, start, sums);
     } else {
-      with([&](int64_t start, float a, float b) {
-        gpu::store_float(p.out, p.out_dtype, start + first, a);
-        if (second < p.width) gpu::store_float(p.out, p.out_dtype, start + second, b);
-      });
+      LANEWISE_UNROLL
+      for (int i = 0; i < kSums; ++i) {
+        if (first + i < p.width) gpu::store_float(p.out, p.out_dtype, start + i, sums[i]);
+      }
     }
   }
 
  private:
-  LANEWISE_DEVICE float bias(int expert, int index) const {
-    const Projection& p = projection_;
-    if (!p.bias.data || index >= p.width) return 0.0f;
-    return gpu::load_float(p.bias, int64_t{expert} * p.width + p.stored_index(index));
-  }
-
   const Projection& projection_;
-  int pair_;
+  int first_pair_;
   int64_t first_row_;
-  float first_bias_, second_bias_;
+  float bias_[kSums] = {};
 };
 
 using Launch = Status (*)(const Projection& projection, const gpu::Context& context);

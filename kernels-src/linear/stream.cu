@@ -12,6 +12,7 @@ using namespace gpu;
 
 static_assert(kStreamInputs == kSliceInputs && kStreamDepth == kSliceDepth);
 
+constexpr int kSlicePairs = kSliceRows / 2;
 constexpr int kWarpBytes = stream_warp_bytes(kVendor);
 
 struct Segment {
@@ -19,63 +20,95 @@ struct Segment {
   int first_tile, tiles;
 };
 
+// Walks a lane down one row of each tile of a segment, in the order of the sums' pairs.
+struct RowCursor {
+  const uint8_t* data;
+  const uint8_t* scales;
+
+  RowCursor() = default;
+
+  LANEWISE_DEVICE RowCursor(const Projection& projection, Segment segment, int row, int piece) {
+    const Weights& weights = projection.weights;
+    const int line = projection.stored_index(segment.first_tile * kSlicePairs + row / 2, row % 2), expert = segment.group.expert;
+    data = weights.data + expert * weights.expert_stride + line * weights.line_stride + piece * kPieceBytes;
+    scales = weights.scales + expert * weights.scale_expert_stride + line * weights.scale_line_stride + piece;
+  }
+
+  LANEWISE_DEVICE void advance(const Projection& projection) {
+    const int lines = projection.stored_index(kSlicePairs, 0);
+    data += lines * projection.weights.line_stride;
+    scales += lines * projection.weights.scale_line_stride;
+  }
+};
+
+LANEWISE_DEVICE int rows_of(const Projection& projection, Segment segment) {
+  return lesser(projection.width - segment.first_tile * kSliceRows, segment.tiles * kSliceRows);
+}
+
 // A warp's slices of a segment's weights, in order.
 template <class Slice, bool kIsMxfp4>
 class SliceReader {
  public:
-  LANEWISE_DEVICE SliceReader(const Projection& projection, Segment segment, int first_k) {
-    const Weights& weights = projection.weights;
-    const int first = segment.first_tile * kSliceRows, piece = first_k / Slice::kPieceDepth + Slice::piece(0);
-    const int step = projection.stored_index(kSliceRows);
-    data_step_ = step * weights.line_stride;
-    scale_step_ = step * weights.scale_line_stride;
-    rows_left_ = lesser(projection.width - first, segment.tiles * kSliceRows) - Slice::row(0);
+  LANEWISE_DEVICE SliceReader(const Projection& projection, Segment segment, int first_k)
+      : projection_(projection), rows_left_(rows_of(projection, segment) - Slice::row(0)) {
+    const int piece = first_k / Slice::kPieceDepth + Slice::piece(0);
     pieces_left_ = projection.depth / Slice::kPieceDepth - piece;
     LANEWISE_UNROLL
-    for (int r = 0; r < Slice::kRows; ++r) {
-      const int line = projection.stored_index(first + Slice::row(r));
-      data_[r] = weights.data + segment.group.expert * weights.expert_stride + line * weights.line_stride +
-                 piece * kPieceBytes;
-      scales_[r] = weights.scales + segment.group.expert * weights.scale_expert_stride +
-                   line * weights.scale_line_stride + piece;
-    }
+    for (int r = 0; r < Slice::kRows; ++r) rows_[r] = {projection, segment, Slice::row(r), piece};
   }
 
   // Pieces past the depth are left as they were, which is zero. So are rows past the end, which nobody reads.
   LANEWISE_DEVICE void read(Slice& slice) {
-    advance([&](int r, int p) {
-      slice.pieces[r][p] = load_streaming(data_[r] + p * Slice::kPieceStep * kPieceBytes);
-      if constexpr (kIsMxfp4)
-        slice.scales[r * Slice::kPieces + p] = load_byte(scales_[r] + p * Slice::kPieceStep);
-    });
-  }
-
-  LANEWISE_DEVICE void prefetch_next() {
-    advance([&](int r, int p) {
-      prefetch(data_[r] + p * Slice::kPieceStep * kPieceBytes);
-      if (kIsMxfp4 && p == 0) prefetch(scales_[r]);
-    });
-  }
-
- private:
-  template <class Visit>
-  LANEWISE_DEVICE void advance(Visit visit) {
     LANEWISE_UNROLL
     for (int r = 0; r < Slice::kRows; ++r) {
       LANEWISE_UNROLL
       for (int p = 0; p < Slice::kPieces; ++p) {
-        if (r * (kSliceRows / Slice::kRows) < rows_left_ && p * Slice::kPieceStep < pieces_left_) visit(r, p);
+        const int step = p * Slice::kPieceStep;
+        if (r >= rows_left_ || step >= pieces_left_) continue;
+        slice.pieces[r][p] = load_streaming(rows_[r].data + step * kPieceBytes);
+        if constexpr (kIsMxfp4) slice.scales[r * Slice::kPieces + p] = load_byte(rows_[r].scales + step);
       }
-      data_[r] += data_step_;
-      scales_[r] += scale_step_;
+      rows_[r].advance(projection_);
     }
     rows_left_ -= kSliceRows;
   }
 
-  const uint8_t* data_[Slice::kRows];
-  const uint8_t* scales_[Slice::kRows];
-  int64_t data_step_, scale_step_;
+ private:
+  const Projection& projection_;
+  RowCursor rows_[Slice::kRows];
   int rows_left_, pieces_left_;
+};
+
+#ifndef X_AHEAD
+#define X_AHEAD 0
+#endif
+#ifndef X_PRE
+#define X_PRE 2
+#endif
+#ifndef X_FLIGHT
+#define X_FLIGHT 2
+#endif
+
+// Asks L2 for a warp's MXFP4 slices.
+class SlicePrefetcher {
+ public:
+  LANEWISE_DEVICE SlicePrefetcher(const Projection& projection, Segment segment, int first_k, int skip)
+      : projection_(projection), row_(projection, {segment.group, segment.first_tile + skip, 0}, lane_id() / 2, first_k / 32 + lane_id() % 2 * 4),
+        rows_left_(first_k + lane_id() % 2 * 128 < projection.depth ? rows_of(projection, segment) - lane_id() / 2 - skip * kSliceRows : 0) {}
+
+  LANEWISE_DEVICE void next() {
+    if (rows_left_ > 0) {
+      prefetch(row_.data);
+      if (warp_id() % 4 == 0) prefetch(row_.scales);
+    }
+    row_.advance(projection_);
+    rows_left_ -= kSliceRows;
+  }
+
+ private:
+  const Projection& projection_;
+  RowCursor row_;
+  int rows_left_;
 };
 
 template <class T, bool kIsMxfp4>
@@ -83,10 +116,11 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
   using Product = SliceProduct<T, kIsMxfp4>;
   using Slice = typename Product::Slice;
   // A dense slice is four times the bytes and almost no work, so one in flight is plenty.
-  constexpr int kInFlight = kIsMxfp4 ? 2 : 1;
+  constexpr int kInFlight = kIsMxfp4 ? X_FLIGHT : 1;
   const int count = segment.group.count;
 
-  const int row = projection.groups.row(segment.group, lane_id());
+  // Settled first: waiting for it later would also wait for the weights, and hold up the inputs.
+  const int input = unhoisted(shuffle(projection.input_index(projection.groups.row(segment.group, lane_id())), lane_id()));
   SliceReader<Slice, kIsMxfp4> reader(projection, segment, first_k);
   Slice slices[kInFlight] = {};
   LANEWISE_UNROLL
@@ -94,10 +128,28 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
 
   follow_previous_kernel();
   Product product;
-  product.load_inputs([&](int member) { return projection.input(shuffle(row, member)) + first_k; }, count,
+  product.load_inputs([&](int member) { return projection.x + shuffle(input, member) * projection.x_stride + first_k; }, count,
                       projection.depth - first_k, warp_id() * kWarpBytes);
 
   float* sums = shared_at<float>(warp_id() * kWarpBytes);
+  #ifdef X_TOP
+  if constexpr (kIsMxfp4) {
+    LANEWISE_NO_UNROLL
+    for (int tile = 0; tile < segment.tiles; tile += kInFlight) {
+      Slice current[kInFlight];
+      LANEWISE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) current[i] = slices[i];
+      LANEWISE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) reader.read(slices[i]);
+      LANEWISE_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (i > 0 && tile + i >= segment.tiles) break;
+        product.multiply(current[i], sums + (tile + i) * kSliceRows * count, count);
+      }
+    }
+    return;
+  }
+#endif
   LANEWISE_NO_UNROLL
   for (int tile = 0; tile < segment.tiles; tile += kInFlight) {
     LANEWISE_UNROLL
@@ -113,26 +165,23 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
 // warp's.
 LANEWISE_DEVICE void reduce_segment(const Projection& projection, Segment segment, int busy_warps,
                                     bool is_first, bool is_last) {
-  const int count = segment.group.count, pairs = segment.tiles * kSliceRows / 2;
-  float2* totals = shared_at<float2>(blockDim.x / kLanes * kWarpBytes);
-  for (int i = thread_id(); i < pairs * count; i += blockDim.x) {
-    const int member = i / pairs;
-    const int row = projection.groups.row(segment.group, member);
-    const PairWriter writer(projection, segment.group.expert, segment.first_tile * kSliceRows / 2 + i % pairs,
-                            0);
-    const float* first =
-        shared_at<float>(0) + (writer.first - segment.first_tile * kSliceRows) * count + member;
-    const float* second = first + (writer.second - writer.first) * count;
-    float2 total = is_first ? make_float2(0.0f, 0.0f) : totals[i];
-#pragma unroll 4
-    for (int warp = 0; warp < busy_warps; ++warp) {
-      total.x += first[warp * (kWarpBytes / 4)];
-      total.y += second[warp * (kWarpBytes / 4)];
+  const uint32_t count = segment.group.count;
+  for (uint32_t i = threadIdx.x; i < segment.tiles * count * kSlicePairs; i += blockDim.x) {
+    const int tile = segment.first_tile + i / kSlicePairs / count;
+    const int row = projection.groups.row(segment.group, i / kSlicePairs % count);
+    const PairWriter<1> writer(projection, segment.group.expert, tile * kSlicePairs + i % kSlicePairs, 0);
+    const auto part = [&](int warp) -> float2& { return shared_at<float2>(warp * kWarpBytes)[i]; };
+    float2 total = is_first ? make_float2(0.0f, 0.0f) : part(blockDim.x / kLanes);
+    LANEWISE_UNROLL
+    for (int warp = 0; warp < kStreamWarps; ++warp) {
+      const float2 sums = warp < busy_warps ? part(warp) : make_float2(0.0f, 0.0f);
+      total = make_float2(total.x + sums.x, total.y + sums.y);
     }
     if (is_last) {
-      writer.with_store([&](auto store) { store(true, row, total.x, total.y); });
+      float pair[2] = {total.x, total.y};
+      writer.write(row, pair);
     } else {
-      totals[i] = total;
+      part(blockDim.x / kLanes) = total;
     }
   }
 }
@@ -166,11 +215,9 @@ class SegmentQueue {
 template <class T, bool kIsMxfp4>
 __global__ void __launch_bounds__(kStreamWarps* kLanes) linear_stream(Projection projection) {
   if (!projection.follows_own_kernel) {
-    if (!projection.groups.ids.data) {
-      SliceReader<typename SliceProduct<T, kIsMxfp4>::Slice, kIsMxfp4> reader(
-          projection, SegmentQueue(projection).pop(), warp_id() * kSliceDepth);
-      reader.prefetch_next();
-      reader.prefetch_next();
+    if (kIsMxfp4 && X_PRE && !projection.groups.ids.data) {
+      SlicePrefetcher ahead(projection, SegmentQueue(projection).pop(), warp_id() * kSliceDepth, 0);
+      for (int i = 0; i < X_PRE; ++i) ahead.next();
     }
     follow_previous_kernel();
   }

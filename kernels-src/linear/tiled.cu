@@ -1,40 +1,57 @@
 // The tiled linear kernel on the portable multiply.
-#include "linear/tile_engine.cuh"
+#include "linear/stages.cuh"
+#include "linear/tiled.cuh"
 
 namespace lanewise::linear_gpu {
 
 using namespace gpu;
 
-template <class T, bool kSkipsEmptyTiles>
-struct PortableProduct {
-  static constexpr int kStagesInUse = 1;
+template <class T, Kernel kKernel, Layout kLayout>
+class Engine : public Stages<T, kKernel, kLayout> {
+  using Base = Stages<T, kKernel, kLayout>;
+  using InputTile = typename Base::InputTile;
 
-  LANEWISE_DEVICE static void publish_copies() {}
+  // RDNA3's narrow tile is often mostly empty, and an idle WMMA costs as much as a busy one.
+  static constexpr bool kSkipsEmptyTiles = kVendor == Vendor::kRdna3 && kKernel == Kernel::kNarrowTile;
 
-  template <int kInputTiles, class InputTile>
-  LANEWISE_DEVICE static void multiply(Accumulator (&sums)[2][kInputTiles], const Lhs (&weights)[2][2],
-                                       InputTile inputs, int depth, int count) {
-    LANEWISE_UNROLL
-    for (int j = 0; j < kInputTiles; ++j) {
-      if (kSkipsEmptyTiles && j > 0 && 16 * j >= count) continue;
+ public:
+  using Outputs = typename Base::Reader;
+
+  LANEWISE_DEVICE Engine(const Projection& projection, const BlockTile& block)
+      : feed_(projection, block), weights_(projection, block, warp_id()), count_(block.group.count) {}
+
+  LANEWISE_DEVICE void start(uint32_t stage, int k) {
+ feed_.start_weights(stage, k);
+ feed_.start_inputs(stage, k);
+ }
+  LANEWISE_DEVICE void finish(uint32_t stage) { feed_.finish(stage); }
+
+  LANEWISE_DEVICE void multiply(typename Base::Sums& sums, uint32_t stage, int k) {
+    const InputTile inputs{{stage}};
+    const auto rescale = [&](float factor) {
       LANEWISE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const Rhs input = inputs.template load<Rhs>(16 * j, depth + 16 * half);
-        multiply_add<T>(sums[0][j], weights[half][0], input);
-        multiply_add<T>(sums[1][j], weights[half][1], input);
+      for (int i = 0; i < Base::kInputs; ++i) sums[i / 8 % 2][i / 16].values[i % 8] *= factor;
+    };
+    weights_.read(stage + InputTile::kBytes, k, rescale, [&](const Lhs(&weights)[2][2], int depth) {
+      LANEWISE_UNROLL
+      for (int j = 0; j < Base::kInputs / 16; ++j) {
+        if (kSkipsEmptyTiles && j > 0 && 16 * j >= count_) continue;
+        LANEWISE_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          const Rhs input = inputs.template load<Rhs>(16 * j, depth + 16 * half);
+          multiply_add<T>(sums[0][j], weights[half][0], input);
+          multiply_add<T>(sums[1][j], weights[half][1], input);
+        }
+        limit_lookahead();
       }
-      limit_lookahead();
-    }
+    });
   }
 
-  template <class Sums>
-  LANEWISE_DEVICE static void settle(Sums&) {}
+ private:
+  typename Base::template Feed<Base::kThreads> feed_;
+  typename Base::Reader weights_;
+  int count_;
 };
-
-// RDNA3's narrow tile is often mostly empty, and an idle WMMA costs as much as a busy one.
-template <class T, Kernel kKernel, Layout kLayout>
-using Engine = TileEngine<T, kKernel, kLayout,
-                          PortableProduct<T, kVendor == Vendor::kRdna3 && kKernel == Kernel::kNarrowTile>>;
 
 template <class T, Kernel kKernel, Layout kLayout>
 __global__ void LANEWISE_BLOCKS_OF((Engine<T, kKernel, kLayout>::kThreads),

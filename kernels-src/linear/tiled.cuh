@@ -12,12 +12,17 @@ namespace lanewise::linear_gpu {
 // Neighbouring blocks take the same weights for this many groups, which are usually one expert's.
 inline constexpr int kGroupsInBand = 4;
 
+inline int64_t count_tiles(const Projection& projection, int tile_outputs) {
+  const int64_t groups = projection.groups.max_count;
+  return round_up(groups, lesser<int64_t>(groups, kGroupsInBand)) * projection.splits * ceil_div(projection.width, tile_outputs);
+}
+
 template <class Engine>
-LANEWISE_DEVICE BlockTile find_block_tile(const Projection& projection) {
+LANEWISE_DEVICE BlockTile find_block_tile(const Projection& projection, uint32_t index) {
   const uint32_t band_groups = lesser(projection.groups.max_count, kGroupsInBand);
   const uint32_t output_tiles = ceil_div(projection.width, Engine::kOutputs);
-  const uint32_t in_band = blockIdx.x / band_groups, tile = in_band / projection.splits;
-  const int group = tile / output_tiles * band_groups + blockIdx.x % band_groups;
+  const uint32_t in_band = index / band_groups, tile = in_band / projection.splits;
+  const int group = tile / output_tiles * band_groups + index % band_groups;
   const int split = in_band % projection.splits;
   const int share = round_up(ceil_div(projection.depth, projection.splits), Engine::kDepth);
   return {group < projection.groups.count() ? projection.groups[group] : Group{},
@@ -26,21 +31,25 @@ LANEWISE_DEVICE BlockTile find_block_tile(const Projection& projection) {
 }
 
 // The sums leave through shared memory, 32 inputs at a time. Padded against bank conflicts.
-inline constexpr int kSlabInputs = 32, kSlabStride = kWarpOutputs + 4;
+inline constexpr int kSlabInputs = 32, kSlabStride = kWarpOutputs + 2;
 inline constexpr int kSlabBytes = kSlabInputs * kSlabStride * sizeof(float);
 
 // Turns the warp's sums around, so that neighbouring lanes write neighbouring outputs.
-template <class Engine, int kInputTiles>
-LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& block,
-                                const gpu::Accumulator (&sums)[2][kInputTiles]) {
+template <class Outputs, int kInputTiles>
+LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& block, int warp, uint32_t slabs, const gpu::Accumulator (&sums)[2][kInputTiles]) {
   using namespace gpu;
-  float* slab = shared_at<float>(warp_id() * kSlabBytes);
-  const int first_output = block.first_output + warp_id() * kWarpOutputs;
-  const PairWriter writer(projection, block.group.expert, first_output / 2 + lane_id() % 16, block.split);
+  float* slab = shared_at<float>(slabs + warp * kSlabBytes);
+  const int first_pair = lane_id() % 4 * 4;
+  const PairWriter<4> writer(projection, block.group.expert, (block.first_output + warp * kWarpOutputs) / 2 + first_pair, block.split);
+  // The lane's eight sums lie in two runs of four.
+  const bool apart = projection.pairs_apart();
+  const float* own = slab + lane_id() / 4 * kSlabStride + index_of(projection, first_pair, 0);
+  int next_rows = projection.groups.row(block.group, lane_id());
 
   LANEWISE_NO_UNROLL
   for (int first = 0; first < block.group.count; first += kSlabInputs) {
-    const int rows = projection.groups.row(block.group, first + lane_id());
+    const int rows = next_rows;
+    next_rows = projection.groups.row(block.group, first + kSlabInputs + lane_id());
     LANEWISE_UNROLL
     for (int j = 0; j < kInputTiles; ++j) {
       if (16 * j / kSlabInputs * kSlabInputs != first) continue;
@@ -48,22 +57,25 @@ LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& b
       for (int i = 0; i < 2 * Accumulator::kValues; ++i) {
         const int tile = i / Accumulator::kValues, value = i % Accumulator::kValues;
         const int input = 16 * j % kSlabInputs + Accumulator::column(value);
-        const int output = Engine::output_of(tile, Accumulator::row(Accumulator::slot_of(value)));
-        slab[input * kSlabStride + output] = sums[tile][j].values[value] * Engine::kUnit;
+        const int output = Outputs::output_of(tile, Accumulator::row(Accumulator::slot_of(value)));
+        slab[input * kSlabStride + output] = sums[tile][j].values[value] * Outputs::kUnit;
       }
     }
     sync_warp();
-    writer.with_store([&](auto store) {
-      LANEWISE_NO_UNROLL
-      for (int eight = 0; eight < kSlabInputs && first + eight < block.group.count; eight += 8) {
-        LANEWISE_UNROLL
-        for (int two = 0; two < 8; two += 2) {
-          const int input = eight + two + lane_id() / 16, row = shuffle(rows, input);
-          const float* line = slab + input * kSlabStride - first_output;
-          store(first + input < block.group.count, row, line[writer.first], line[writer.second]);
-        }
+    LANEWISE_NO_UNROLL
+    for (int eight = 0; eight < kSlabInputs && first + eight < block.group.count; eight += 8) {
+      const int input = eight + lane_id() / 4, row = shuffle(rows, input);
+      float runs[8], pairs[8];
+      LANEWISE_UNROLL
+      for (int i = 0; i < 8; i += 2) {
+        const float2 two = *reinterpret_cast<const float2*>(own + eight * kSlabStride + i + (apart && i >= 4 ? 4 : 0));
+        runs[i] = two.x;
+        runs[i + 1] = two.y;
       }
-    });
+      LANEWISE_UNROLL
+      for (int i = 0; i < 8; ++i) pairs[i] = apart ? runs[i / 2 + i % 2 * 4] : runs[i];
+      if (first + input < block.group.count) writer.write(row, pairs);
+    }
     sync_warp();
   }
 }
@@ -71,11 +83,11 @@ LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& b
 template <class Engine>
 LANEWISE_DEVICE void multiply_tile(const Projection& projection) {
   using namespace gpu;
-  constexpr int kAhead = Engine::kStages - Engine::kStagesInUse;
+  constexpr int kAhead = Engine::kStages - 1;
   const auto stage = [](uint32_t step) { return step % Engine::kStages * Engine::kStageBytes; };
 
   follow_previous_kernel();
-  const BlockTile block = find_block_tile<Engine>(projection);
+  const BlockTile block = find_block_tile<Engine>(projection, blockIdx.x);
   if (block.group.count == 0) return;
   Engine engine(projection, block);
   LANEWISE_NO_UNROLL
@@ -86,21 +98,18 @@ LANEWISE_DEVICE void multiply_tile(const Projection& projection) {
   }
 
   Accumulator sums[2][Engine::kInputs / 16] = {};
-  Engine::settle(sums);
   LANEWISE_NO_UNROLL
-  for (int step = 0; step == 0 || step * Engine::kDepth < block.depth; ++step) {
+  for (int step = 0; step * Engine::kDepth < block.depth; ++step) {
     wait_for_copies<kAhead - 1>();
-    Engine::publish_copies();
     sync_block();
     engine.start(stage(step + kAhead), (step + kAhead) * Engine::kDepth);
     commit_copies();
     engine.multiply(sums, stage(step), step * Engine::kDepth);
     engine.finish(stage(step + kAhead));
   }
-  Engine::settle(sums);
   wait_for_copies<0>();
   sync_block();
-  write_sums<Engine>(projection, block, sums);
+  write_sums<typename Engine::Outputs>(projection, block, warp_id(), 0, sums);
 }
 
 template <class Engine, auto kKernel>
@@ -108,10 +117,7 @@ Status launch_tiles(const Projection& projection, const gpu::Context& context) {
   constexpr int kSharedBytes =
       greater<int>(Engine::kStages * Engine::kStageBytes, Engine::kShape.warps * kSlabBytes);
   static_assert(kSharedBytes <= Engine::kShape.shared_bytes);
-  const int groups = projection.groups.max_count;
-  const int64_t blocks = round_up(int64_t{groups}, lesser(groups, kGroupsInBand)) * projection.splits *
-                         ceil_div(projection.width, Engine::kOutputs);
-  return gpu::launch<kKernel>(context, blocks, Engine::kThreads, kSharedBytes, projection);
+  return gpu::launch<kKernel>(context, count_tiles(projection, Engine::kOutputs), Engine::kThreads, kSharedBytes, projection);
 }
 
 }  // namespace lanewise::linear_gpu

@@ -1,62 +1,122 @@
 // The tiled linear kernel on wgmma, for bf16.
+//
+// A block lasts for many tiles. One warpgroup copies, running ahead into the next tile. Two more decode and
+// multiply, each at its own pace, so one's decoding hides under the other's multiplies.
+#include "arch/hopper/handoff.cuh"
 #include "arch/hopper/wgmma.cuh"
-#include "linear/tile_engine.cuh"
+#include "linear/stages.cuh"
+#include "linear/tiled.cuh"
 
 namespace lanewise::linear_gpu {
 
 using namespace gpu;
 
-// One batch stays in flight while the next weights are decoded, even across the block's barrier. So the
-// previous stage is still being read when a step begins.
-struct HopperProduct {
-  static constexpr int kStagesInUse = 2;
+template <Kernel kKernel, Layout kLayout>
+struct HopperTiles : Stages<BF16, kKernel, kLayout> {
+  using Base = Stages<BF16, kKernel, kLayout>;
+  using Ring = StageRing<Base::kStages>;
 
-  LANEWISE_DEVICE static void publish_copies() { wgmma::publish_shared(); }
+  static constexpr int kBlockThreads = kWarpgroupThreads + Base::kThreads;
+  static constexpr uint32_t kSlabs = Base::kStages * Base::kStageBytes;
+  static constexpr uint32_t kRing = kSlabs + Base::kThreads / kLanes * kSlabBytes;
+  static constexpr uint32_t kSharedBytes = kRing + Ring::kBytes;
+  static_assert(kSharedBytes <= Base::kShape.shared_bytes);
 
-  template <int kInputTiles, class InputTile>
-  LANEWISE_DEVICE static void multiply(Accumulator (&sums)[2][kInputTiles], Lhs (&weights)[2][2],
-                                       InputTile inputs, int depth, int) {
-    LANEWISE_UNROLL
-    for (int i = 0; i < 4; ++i) wgmma::pin(weights[i / 2][i % 2]);
-    wgmma::begin();
-    LANEWISE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      wgmma::multiply_add(sums[i % 2], weights[i / 2][i % 2], wgmma::describe(inputs, depth + i / 2 * 16));
+  LANEWISE_DEVICE static uint32_t stage(uint32_t turn) { return turn % Base::kStages * Base::kStageBytes; }
+
+  template <class Visit>
+  LANEWISE_DEVICE static void for_each_tile(const Projection& projection, uint32_t tiles, Visit visit) {
+    for (uint32_t index = blockIdx.x; index < tiles; index += gridDim.x) {
+      const BlockTile block = find_block_tile<Base>(projection, index);
+      if (block.group.count > 0) visit(block);
     }
-    wgmma::commit();
-    wgmma::wait<1>();
   }
 
-  template <int kInputTiles>
-  LANEWISE_DEVICE static void settle(Accumulator (&sums)[2][kInputTiles]) {
-    wgmma::wait<0>();
-    LANEWISE_UNROLL
-    for (int i = 0; i < 2 * kInputTiles; ++i) wgmma::pin(sums[i % 2][i / 2]);
+  LANEWISE_DEVICE static void copy(const Projection& projection, uint32_t tiles, Ring ring) {
+    uint32_t turn = 0;
+    for_each_tile(projection, tiles, [&](const BlockTile& block) {
+      typename Base::template Feed<kWarpgroupThreads> feed(projection, block);
+      // The first weights need not wait for a kernel of ours that is still writing the inputs.
+      const int early = turn == 0 ? lesser(block.depth, Base::kStages * Base::kDepth) : 0;
+      LANEWISE_NO_UNROLL
+      for (int k = 0; k < early; k += Base::kDepth) feed.start_weights(stage(k / Base::kDepth), k);
+      follow_previous_kernel();
+      LANEWISE_NO_UNROLL
+      for (int k = 0; k == 0 || k < block.depth; k += Base::kDepth, ++turn) {
+        ring.wait_until_free(turn);
+        if (k >= early) feed.start_weights(stage(turn), k);
+        feed.start_inputs(stage(turn), k);
+        ring.mark_filled(turn);
+      }
+    });
+    follow_previous_kernel();
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+  LANEWISE_DEVICE static void multiply(const Projection& projection, uint32_t tiles, Ring ring, int warp) {
+    using InputTile = typename Base::InputTile;
+    uint32_t turn = 0;
+    for_each_tile(projection, tiles, [&](const BlockTile& block) {
+      typename Base::Reader weights(projection, block, warp);
+      typename Base::Sums sums = {};
+      wgmma::wait<0>(sums);
+      LANEWISE_NO_UNROLL
+      for (int k = 0; k == 0 || k < block.depth; k += Base::kDepth, ++turn) {
+        ring.wait_until_filled(turn);
+        wgmma::publish_shared();
+        const InputTile inputs{{stage(turn)}};
+        // bf16 sums never need rescaling.
+        weights.read(inputs.base + InputTile::kBytes, k, [](float) {}, [&](Lhs(&operands)[2][2], int depth) {
+          wgmma::begin(operands);
+          LANEWISE_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            wgmma::multiply_add<BF16>(sums[i / 2], operands[i % 2][i / 2], wgmma::describe(inputs, depth + i % 2 * 16));
+          }
+          wgmma::commit();
+          // This batch stays in flight while the next is decoded.
+          wgmma::wait<1>();
+          if (depth == 32 && k > 0) ring.mark_free(turn - 1);
+        });
+      }
+      wgmma::wait<0>(sums);
+      ring.mark_free(turn - 1);
+      write_sums<typename Base::Reader>(projection, block, warp, kSlabs, sums);
+    });
   }
 };
 
 template <Kernel kKernel, Layout kLayout>
-using HopperEngine = TileEngine<BF16, kKernel, kLayout, HopperProduct>;
-
-template <Kernel kKernel, Layout kLayout>
-__global__ void LANEWISE_BLOCKS_OF((HopperEngine<kKernel, kLayout>::kThreads),
-                                   (HopperEngine<kKernel, kLayout>::kBlocksPerProcessor))
-    linear_tile_hopper(Projection projection) {
+__global__ void __launch_bounds__((HopperTiles<kKernel, kLayout>::kBlockThreads), 1)
+    linear_tile_hopper(Projection projection, uint32_t tiles) {
 #if LANEWISE_HAS_WGMMA
-  multiply_tile<HopperEngine<kKernel, kLayout>>(projection);
+  using Tiles = HopperTiles<kKernel, kLayout>;
+  const typename Tiles::Ring ring{Tiles::kRing};
+  if (thread_id() == 0) ring.initialize(kWarpgroupThreads, Tiles::kThreads / kLanes);
+  sync_block();
+  if (!projection.follows_own_kernel) follow_previous_kernel();
+  if (const int warp = warp_after_copiers(); warp < 0) {
+    give_registers_down_to<88>();
+    Tiles::copy(projection, tiles, ring);
+  } else {
+    take_registers_up_to<208>();
+    Tiles::multiply(projection, tiles, ring, warp);
+  }
 #endif
 }
 
 template <Kernel kKernel, Layout kLayout>
-constexpr Launch kHopperLaunch =
-    launch_tiles<HopperEngine<kKernel, kLayout>, linear_tile_hopper<kKernel, kLayout>>;
+Status launch_hopper_tiles(const Projection& projection, const Context& context) {
+  using Tiles = HopperTiles<kKernel, kLayout>;
+  const int64_t tiles = count_tiles(projection, Tiles::kOutputs);
+  if (tiles > INT32_MAX) return {"the call has more tiles than the tiled kernel can count"};
+  return launch<linear_tile_hopper<kKernel, kLayout>>(context, lesser<int64_t>(tiles, context.device.processors), Tiles::kBlockThreads,
+                                                      Tiles::kSharedBytes, projection, static_cast<uint32_t>(tiles));
+}
 
 Launch hopper_tiled_launch(Layout layout, Kernel kernel) {
-  if (kernel == Kernel::kHopperNarrowTile)
-    return kHopperLaunch<Kernel::kHopperNarrowTile, Layout::kMxfp4Rows>;
-  return with_layout(layout, [](auto constant) {
-    return kHopperLaunch<Kernel::kHopperWideTile, decltype(constant)::value>;
-  });
+  if (kernel == Kernel::kHopperNarrowTile) return launch_hopper_tiles<Kernel::kHopperNarrowTile, Layout::kMxfp4Rows>;
+  return with_layout(layout, [](auto constant) -> Launch { return launch_hopper_tiles<Kernel::kHopperWideTile, decltype(constant)::value>; });
 }
 
 }  // namespace lanewise::linear_gpu

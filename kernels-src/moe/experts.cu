@@ -40,14 +40,8 @@ __global__ void __launch_bounds__(kSlopeThreads)
                      load_float(layer.down_bias, expert * hidden + i);
     }
   }
-  float* warp_sums = shared_at<float>(0);
-  grad_weight = reduce_lanes(grad_weight, Sum{});
-  if (lane_id() == 0) warp_sums[warp_id()] = grad_weight;
-  sync_block();
-  if (thread_id() == 0) {
-    for (int warp = 1; warp < kSlopeThreads / kLanes; ++warp) grad_weight += warp_sums[warp];
-    params.grad_weights[row] = grad_weight;
-  }
+  grad_weight = sum_over_block<kSlopeThreads>(grad_weight);
+  if (thread_id() == 0) params.grad_weights[row] = grad_weight;
 }
 
 Pipeline pipeline_for(const ExpertsParams& layer, const Context& context) {

@@ -42,12 +42,12 @@ class BlockFeed {
   static constexpr uint32_t kBytes = Codes::kBytes + kLines * kBlocks * sizeof(float);
 
   LANEWISE_DEVICE BlockFeed(const Projection& projection, const BlockTile& block)
-      : depth_left_(block.depth - Deal::piece() * kBlockSize) {
+      : depth_left_(block.depth - Deal::piece(0) * kBlockSize) {
     LANEWISE_UNROLL
     for (int i = 0; i < Deal::kPieces; ++i) {
       const int line = lesser(block.first_output + Deal::line(i), projection.width - 1);
       blocks_[i] = projection.weights.data + line * projection.weights.line_stride +
-                   (block.first_k / kBlockSize + Deal::piece()) * kBlockBytes;
+                   (block.first_k / kBlockSize + Deal::piece(0)) * kBlockBytes;
     }
   }
 
@@ -77,7 +77,7 @@ class BlockFeed {
         codes.word[w] = scale_is_spare ? words.word[w] : words.word[w] >> 16 | next << 16;
       }
       *shared_at<Piece>(Deal::offset(Codes{{base}}, i)) = codes;
-      scale(base, Deal::line(i), Deal::piece()) = unpack<F16>(scale_is_spare ? spare_[i] : words.word[0]).x;
+      scale(base, Deal::line(i), Deal::piece(0)) = unpack<F16>(scale_is_spare ? spare_[i] : words.word[0]).x;
     }
   }
 
@@ -87,6 +87,7 @@ class BlockFeed {
 
  private:
   using Deal = LineMajorPieces<Codes, kThreads>;
+  static_assert(Deal::kPanels == 1);
   static_assert(kBlocks % 2 == 0, "a step must keep each block's alignment");
 
   // A block is four aligned words and a spare two bytes, before or after them.
@@ -105,9 +106,13 @@ class Engine {
  public:
   static constexpr TileShape kShape = q4_0_tile_shape(kVendor, kIsInt4);
   static constexpr int kThreads = kShape.threads(), kOutputs = kShape.outputs(), kInputs = kShape.inputs;
-  static constexpr int kDepth = kShape.depth, kStages = kShape.stages, kStagesInUse = 1;
+  static constexpr int kDepth = kShape.depth, kStages = kShape.stages;
   static constexpr int kBlocksPerProcessor = kShape.blocks_per_processor;
-  static constexpr float kUnit = kIsInt4 ? Int4Product::kUnit : 1.0f;
+  struct Outputs {
+    static constexpr float kUnit = kIsInt4 ? Int4Product::kUnit : 1.0f;
+
+    LANEWISE_DEVICE static int output_of(int tile, int line) { return 16 * tile + line; }
+  };
 
  private:
   static constexpr int kBlocks = kDepth / kBlockSize,
@@ -123,8 +128,7 @@ class Engine {
       Inputs::kBytes + Blocks::kBytes + kOwnSteps * kThreads * sizeof(float);
 
   LANEWISE_DEVICE Engine(const Projection& projection, const BlockTile& block)
-      : inputs_(block, block.group.count,
-                [&](int line) { return projection.input(projection.groups.row(block.group, line)); }),
+      : inputs_(projection, block),
         weights_(projection, block),
         steps_(projection.input_steps +
                int64_t{projection.groups.row(block.group, thread_id() % kInputs)} *
@@ -197,10 +201,6 @@ class Engine {
       }
     }
   }
-
-  LANEWISE_DEVICE static void publish_copies() {}
-  LANEWISE_DEVICE static void settle(Sums&) {}
-  LANEWISE_DEVICE static int output_of(int tile, int line) { return 16 * tile + line; }
 
  private:
   LANEWISE_DEVICE static float* steps_in(uint32_t stage) {

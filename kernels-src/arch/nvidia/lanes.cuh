@@ -13,6 +13,7 @@ LANEWISE_DEVICE int warp_id() { return static_cast<int>(threadIdx.x / kLanes); }
 LANEWISE_DEVICE void sync_block() { __syncthreads(); }
 LANEWISE_DEVICE void sync_warp() { __syncwarp(); }
 
+LANEWISE_DEVICE uint32_t ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 LANEWISE_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
 template <class Value>

@@ -38,19 +38,15 @@ class SliceProduct {
     sync_warp();
   }
 
-  // Writes sums[row * count + input].
+  // Writes sums[input * kSliceRows + row].
   LANEWISE_DEVICE void multiply(const Slice& slice, float* sums, int count) const {
     float totals[4] = {};
     if constexpr (!kIsMxfp4) {
       accumulate(totals, [&](int row, int i) { return slice.pieces[row][i]; });
-    } else if (kIsBF16<T> && !any_lane(largest_scale(slice) > 128)) {
-      // One multiply undoes the spread and applies the scale, as long as 2^(scale - 1) is a bf16.
+    } else if (kIsBF16<T> && !any_lane(largest_scale(slice) > kMaxFoldedScale)) {
       accumulate(totals, [&](int row, int i) {
-        const uint32_t factors = slice.scales[2 * row + i / 4] * 0x00800080u + 0x3F003F00u;
-        Piece pairs = spread_codes<T>(slice.pieces[row][i / 4].word[i % 4]);
-        LANEWISE_UNROLL
-        for (uint32_t& pair : pairs.word) pair = multiply_pairs<T>(pair, factors);
-        return pairs;
+        const uint32_t scale = slice.scales[2 * row + i / 4];
+        return scale_pairs<T>(spread_codes<T>(slice.pieces[row][i / 4].word[i % 4]), fold_scales(scale, scale));
       });
     } else {
       const auto rescale = [&](float factor) {
@@ -66,19 +62,14 @@ class SliceProduct {
       rescale(ScaleBands<T>::kUnit);
     }
     LANEWISE_UNROLL
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 2; ++i) {
       const int input = Accumulator::column(i);
-      if (input < count) sums[Slice::row(i / 2) * count + input] = totals[i];
+      if (input < count) *reinterpret_cast<float2*>(sums + input * kSliceRows + Slice::row(0)) = {totals[i], totals[i + 2]};
     }
   }
 
  private:
   static constexpr int kInputPieces = 8;
-
-  LANEWISE_DEVICE static Piece pair_four_apart(Piece x) {
-    return {{__byte_perm(x.word[0], x.word[2], 0x5410), __byte_perm(x.word[0], x.word[2], 0x7632),
-             __byte_perm(x.word[1], x.word[3], 0x5410), __byte_perm(x.word[1], x.word[3], 0x7632)}};
-  }
 
   LANEWISE_DEVICE static uint32_t largest_scale(const Slice& slice) {
     return greater(greater(slice.scales[0], slice.scales[1]), greater(slice.scales[2], slice.scales[3]));

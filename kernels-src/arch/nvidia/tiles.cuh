@@ -28,7 +28,8 @@ struct Accumulator {
 
   LANEWISE_DEVICE static constexpr int slot_of(int i) { return i / 2 % 2; }
   LANEWISE_DEVICE static int row(int slot) { return lane_id() / 4 + 8 * slot; }
-  LANEWISE_DEVICE static int column(int i) { return lane_id() % 4 * 2 + i % 2 + i / 4 * 8; }
+  LANEWISE_DEVICE static constexpr int column_step(int i) { return i % 2 + i / 4 * 8; }
+  LANEWISE_DEVICE static int column(int i) { return lane_id() % 4 * 2 + column_step(i); }
 
   // Combines a value over the lanes that share a row.
   template <class Combine>
@@ -119,6 +120,15 @@ struct ColumnTile : SwizzledTile<kDepth, kLineCount> {
   }
 };
 
+// A tile that is read as a RowTile at its base, and also as columns.
+template <int kLineCount, int kColumnCount>
+struct TwoWayTile : SwizzledTile<kLineCount, kColumnCount> {
+  LANEWISE_DEVICE ColumnTile<kLineCount, kColumnCount> columns() const { return {{this->base}}; }
+};
+
+template <int kDepth>
+struct GlobalLines;  // Only RDNA3 has a use for them.
+
 // Writes zeros, and reads nothing, when `present` is false.
 LANEWISE_DEVICE void copy_piece_async(uint32_t offset, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(offset)),
@@ -132,6 +142,9 @@ template <int kPending>
 LANEWISE_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+// Where copies do hold registers, start them after the step that needs the most.
+inline constexpr bool kCopiesHoldRegisters = false;
 
 // Fills a tile: start each piece, commit_copies, do other work, then finish, wait_for_copies and sync_block.
 template <class Tile, int kThreads>

@@ -26,7 +26,8 @@ LANEWISE_DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
-LANEWISE_DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w32(condition) != 0; }
+LANEWISE_DEVICE uint32_t ballot(bool condition) { return __builtin_amdgcn_ballot_w32(condition); }
+LANEWISE_DEVICE bool any_lane(bool condition) { return ballot(condition) != 0; }
 
 template <class Value>
 LANEWISE_DEVICE Value shuffle(Value value, int lane) {

@@ -43,22 +43,37 @@ struct MagnitudeTable {
 
 // The decoders' contract is in nvidia/mxfp4.cuh.
 
+struct Mxfp4InputOrder {
+  static constexpr bool kIsNatural = true;
+};
+
 template <class T, int kDepth>
 struct Mxfp4RowDecoder {
   static constexpr int kScales = kDepth / 32;
 
+  const RowTile<kLanes, kDepth / 4> codes;  // The warp's own lines.
   const float (&factors)[kScales];
 
   LANEWISE_DEVICE static int scale_line(int) { return lane_id(); }
   LANEWISE_DEVICE static int scale_block(int i) { return i; }
 
-  LANEWISE_DEVICE explicit Mxfp4RowDecoder(const float (&scales)[kScales]) : factors(scales) {}
-
   template <class Tile>
-  LANEWISE_DEVICE void load(Lhs (&operands)[2][2], Tile codes, int first_line, int block) const {
-    const MagnitudeTable<T> table(factors[block]);
-    const Piece all =
-        *shared_at<Piece>(codes.offset(codes.place(first_line + lane_id(), 0), codes.place(0, block)));
+  LANEWISE_DEVICE Mxfp4RowDecoder(Tile tile, int warp, const uint32_t (&)[kScales], const float (&factors)[kScales])
+      : codes{{tile.base + tile.place(kLanes * warp, 0)}}, factors(factors) {}
+
+  template <class Use>
+  LANEWISE_DEVICE void decode(Use use) const {
+    LANEWISE_UNROLL
+    for (int depth = 0; depth < kDepth; depth += 32) {
+      Lhs operands[2][2];
+      decode_block(operands, depth);
+      use(operands, depth);
+    }
+  }
+
+  LANEWISE_DEVICE void decode_block(Lhs (&operands)[2][2], int depth) const {
+    const MagnitudeTable<T> table(factors[depth / 32]);
+    const Piece all = *shared_at<Piece>(codes.offset(codes.place(lane_id(), 0), codes.place(0, depth / 32)));
     LANEWISE_UNROLL
     for (int w = 0; w < 4; ++w) {
       uint32_t pairs[4];
@@ -76,40 +91,39 @@ struct Mxfp4ColumnDecoder {
   static_assert(kDepth == kLanes);
   static constexpr int kScales = 1;
 
+  const RowTile<kDepth, 64> codes;  // A panel of eight warps' blocks.
+  uint32_t own;
   float factor;
 
   LANEWISE_DEVICE static int scale_line(int) { return lane_id(); }
   LANEWISE_DEVICE static int code_of(int tile, int line) { return 2 * line + tile; }
 
-  LANEWISE_DEVICE explicit Mxfp4ColumnDecoder(const float (&scales)[kScales]) : factor(scales[0]) {}
+  LANEWISE_DEVICE Mxfp4ColumnDecoder(RowTile<kDepth, 64> tile, int warp, const uint32_t (&)[kScales], const float (&factors)[kScales])
+      : codes(tile), own(tile.place(0, warp) + lane_id() % 16), factor(factors[0]) {}
 
-  template <class Tile>
-  LANEWISE_DEVICE void load(Lhs (&operands)[2][2], Tile codes, int block, int) const {
+  template <class Use>
+  LANEWISE_DEVICE void decode(Use use) const {
+    Lhs operands[2][2];
     const MagnitudeTable<F16> table(1.0f);
+    // Each half-wave decodes one tile, from its own half of every byte.
+    const int shift = lane_id() / 16 * 4;
     LANEWISE_UNROLL
     for (int depth = 0; depth < kDepth; depth += 4) {
       uint32_t bytes = 0;
-      float factors[4];
       LANEWISE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        bytes |= uint32_t{*shared_at<uint8_t>(
-                     codes.offset(codes.place(0, block) + lane_id() % 16, codes.place(depth + i, 0)))}
-                 << 8 * i;
-        factors[i] = read_lane(factor, depth + i);
-      }
+      for (int i = 0; i < 4; ++i) bytes |= uint32_t{*shared_at<uint8_t>(codes.offset(own, codes.place(depth + i, 0)))} << 8 * i;
+      uint32_t pairs[2];
+      table.decode(bytes >> shift, pairs);
       LANEWISE_UNROLL
-      for (int tile = 0; tile < 2; ++tile) {
-        uint32_t pairs[2];
-        table.decode(bytes >> 4 * tile, pairs);
-        LANEWISE_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          const float2 values = unpack<F16>(pairs[i]);
-          // Adding -0 changes nothing, and makes one fused instruction of the widening and the multiply.
-          operands[depth / 16][tile].pairs[depth % 16 / 2 + i] =
-              pack_exact<T>(fmaf(values.x, factors[2 * i], -0.0f), fmaf(values.y, factors[2 * i + 1], -0.0f));
-        }
+      for (int i = 0; i < 2; ++i) {
+        const float2 values = unpack<F16>(pairs[i]);
+        // Adding -0 changes nothing, and makes one fused instruction of the widening and the multiply.
+        const float first = fmaf(values.x, read_lane(factor, depth + 2 * i), -0.0f);
+        const float second = fmaf(values.y, read_lane(factor, depth + 2 * i + 1), -0.0f);
+        share_own_line(operands[depth / 16], depth % 16 / 2 + i, pack_exact<T>(first, second));
       }
     }
+    use(operands, 0);
   }
 };
 

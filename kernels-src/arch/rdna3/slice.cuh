@@ -55,7 +55,7 @@ class SliceProduct {
         sum += shuffle_xor<1>(sum);
         sum += shuffle_xor<2>(sum);
         sum += shuffle_xor<4>(sum);
-        if (Slice::piece(0) == 0) sums[Slice::row(r) * count + input] = sum;
+        if (Slice::piece(0) == 0) sums[input * kSliceRows + Slice::row(r)] = sum;
       }
     }
   }

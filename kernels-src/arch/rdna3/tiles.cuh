@@ -30,7 +30,8 @@ struct Accumulator {
 
   LANEWISE_DEVICE static constexpr int slot_of(int) { return 0; }
   LANEWISE_DEVICE static int row(int) { return lane_id() % 16; }
-  LANEWISE_DEVICE static int column(int i) { return 2 * i + lane_id() / 16; }
+  LANEWISE_DEVICE static constexpr int column_step(int i) { return 2 * i; }
+  LANEWISE_DEVICE static int column(int i) { return lane_id() / 16 + column_step(i); }
 
   template <class Combine>
   LANEWISE_DEVICE static float across_row(float value, Combine combine) {
@@ -100,7 +101,33 @@ struct ColumnTile : SwizzledTile<kLineCount, kDepth> {
   }
 };
 
+// Two copies, one of each kind.
+template <int kLineCount, int kColumnCount>
+struct TwoWayTile : SwizzledTile<kLineCount, kColumnCount> {
+  static constexpr uint32_t kBytes = 2 * SwizzledTile<kLineCount, kColumnCount>::kBytes;
+
+  LANEWISE_DEVICE ColumnTile<kLineCount, kColumnCount> columns() const { return {{this->base + kBytes / 2}}; }
+};
+
+// Sixteen lines that stay in global memory: a lane's share of an operand is contiguous there.
+template <int kDepth>
+struct GlobalLines {
+  const uint16_t* own_line;
+  int length;
+
+  template <class>
+  LANEWISE_DEVICE Operand load(int, int depth) const {
+    // Or the loads would be lifted out of the caller's loop, into registers that it does not have.
+    const uint16_t* from = unhoisted(own_line);
+    const Piece halves[2] = {depth < length ? load_streaming(from + depth) : Piece{},
+                             depth + 8 < length ? load_streaming(from + depth + 8) : Piece{}};
+    return bit_cast<Operand>(halves);
+  }
+};
+
 // Copies pass through registers: start loads them, and finish stores them.
+inline constexpr bool kCopiesHoldRegisters = true;
+
 LANEWISE_DEVICE void commit_copies() {}
 
 template <int kPending>
@@ -130,15 +157,15 @@ struct TileCopy : LineMajorPieces<Tile, kThreads>, StagedPieces<LineMajorPieces<
 template <int kDepth, int kLineCount, int kThreads>
 struct TileCopy<ColumnTile<kDepth, kLineCount>, kThreads> : StagedPieces<kDepth * kLineCount / 8 / kThreads> {
   static constexpr int kPieces = kDepth * kLineCount / 8 / kThreads;
-  static constexpr int kLineStep = 1, kRuns = kDepth / kPieces;
+  static constexpr int kPanels = 1, kAcross = 0, kOwnLines = kPieces, kLineStep = 1, kRuns = kDepth / kPieces;
   static constexpr int kStorePairs = lesser(kPieces / 2, 4);
   static_assert(kPieces >= 2 && kLineCount % 64 == 0);
 
   LANEWISE_DEVICE static int line(int i) { return threadIdx.x / 8 % kRuns * kPieces + i; }
-  LANEWISE_DEVICE static int piece() { return threadIdx.x / (8 * kRuns) * 8 + threadIdx.x % 8; }
+  LANEWISE_DEVICE static int piece(int) { return threadIdx.x / (8 * kRuns) * 8 + threadIdx.x % 8; }
 
   LANEWISE_DEVICE void finish(ColumnTile<kDepth, kLineCount> tile) {
-    const uint32_t own = unhoisted(tile.place(8 * piece(), line(0) / 8, piece()) + line(0) % 8 * 2);
+    const uint32_t own = unhoisted(tile.place(8 * piece(0), line(0) / 8, piece(0)) + line(0) % 8 * 2);
     LANEWISE_UNROLL
     for (int element = 0; element < kPieceElements; ++element) {
       LANEWISE_UNROLL
@@ -153,6 +180,16 @@ struct TileCopy<ColumnTile<kDepth, kLineCount>, kThreads> : StagedPieces<kDepth 
         *shared_at<decltype(run)>(tile.offset(own, tile.place(element, first / 8))) = run;
       }
     }
+  }
+};
+
+template <int kLineCount, int kColumnCount, int kThreads>
+struct TileCopy<TwoWayTile<kLineCount, kColumnCount>, kThreads> : TileCopy<ColumnTile<kLineCount, kColumnCount>, kThreads> {
+  LANEWISE_DEVICE void finish(TwoWayTile<kLineCount, kColumnCount> tile) {
+    const uint32_t own = unhoisted(tile.place(this->line(0), this->piece(0)));
+    LANEWISE_UNROLL
+    for (int i = 0; i < this->kPieces; ++i) *shared_at<Piece>(tile.offset(own, tile.place(i, 0))) = this->staged[i];
+    TileCopy<ColumnTile<kLineCount, kColumnCount>, kThreads>::finish(tile.columns());
   }
 };
 

@@ -1,0 +1,223 @@
+// Attention backward, over a Product: the portable multiply, or Hopper's.
+//
+// A block owns lines of one side, rows or keys, and streams the other. Either way it has the same shape:
+//
+//                 first    second
+//     rows        Q        dO           S = own first . other first
+//     keys        K        V            dP = own second . other second
+//
+//     P = exp(S - lse)      dS = P (dP - delta)
+//     own first's gradient += dS other first          dV += P dO
+//
+// The scores are computed twice, once for each side. In return nothing is added atomically, so the bits never
+// vary, and no f32 copy of a gradient is needed.
+#pragma once
+
+#include "attention/lines.cuh"
+#include "attention/slab.cuh"
+
+namespace lanewise::attention {
+
+struct alignas(8) RowTerms {
+  float lse;    // In base 2. Infinite for a row with no key, whose weights are then all 0.
+  float delta;  // dO . O
+};
+
+struct BackwardProblem : Problem {
+  HeadRows grad_out, grad_q, grad_k, grad_v;
+  RowTerms* terms;  // [batch, kv_head, row's line]
+
+  LANEWISE_DEVICE RowTerms* terms_of(int batch, int kv_head) const {
+    return terms + (int64_t{batch} * params.kv_heads + kv_head) * params.queries * grid.group;
+  }
+};
+
+template <class T, int kChannels, Gradients kGradients, class Product>
+class Backward {
+  static constexpr BackwardShape kShape = backward_shape(gpu::kVendor, kChannels, Product::kIsWgmma);
+  static constexpr bool kOwnsRows = kGradients == Gradients::kQueries;
+  static constexpr bool kWantsFirst = kGradients != Gradients::kValues;
+  static constexpr bool kWantsValues = kGradients == Gradients::kValues || kGradients == Gradients::kKeysAndValues;
+  static constexpr int kStreamed = kShape.streamed, kStages = kShape.stages;
+  static_assert(kStages == (gpu::kCopiesHoldRegisters ? 1 : 2), "registers are the second stage");
+
+ public:
+  static constexpr int kLines = 16 * kShape.warps, kThreads = kShape.warps * gpu::kLanes;
+
+ private:
+  using Work = BlockWork<kOwnsRows ? Side::kRows : Side::kKeys>;
+  using OwnTile = gpu::RowTile<kLines, kChannels>;
+  using Rows = gpu::RowTile<kStreamed, kChannels>;
+  using TwoWay = gpu::TwoWayTile<kStreamed, kChannels>;
+  using FirstTile = std::conditional_t<kWantsFirst, TwoWay, Rows>;
+  using SecondTile = std::conditional_t<kWantsValues, TwoWay, Rows>;
+  using Scores = gpu::Accumulator[kStreamed / 16];
+  using Sums = gpu::Accumulator[kChannels / 16];
+
+  // RDNA3's LDS has no room for both own tiles, but its operands can be read straight from global memory.
+  static constexpr bool kStagesOwnSecond = gpu::kVendor == gpu::Vendor::kNvidia;
+  static constexpr uint32_t kFirstStage = (kStagesOwnSecond ? 2 : 1) * OwnTile::kBytes;
+  static constexpr uint32_t kStageBytes = FirstTile::kBytes + SecondTile::kBytes, kTerms = kFirstStage + kStages * kStageBytes;
+
+ public:
+  static constexpr uint32_t kSharedBytes = greater<uint32_t>(kTerms + kStages * kStreamed * sizeof(RowTerms), kShape.warps * kSlabBytes);
+  static_assert(kSharedBytes <= kShape.shared_bytes);
+
+  LANEWISE_DEVICE explicit Backward(const BackwardProblem& problem) : problem_(problem), work_(problem.params, problem.grid, kLines, kStreamed) {}
+
+  LANEWISE_DEVICE void run() {
+    using namespace gpu;
+    if (work_.lines == 0) return;
+    const AttentionParams& params = problem_.params;
+    const OwnTile own_first{{0}};
+    copy_own_lines<kThreads>(own_first, kOwnsRows ? params.q : params.k, params.head_size, work_);
+    const auto own_second = find_own_second();
+    LANEWISE_UNROLL
+    for (int slot = 0; kOwnsRows && slot < Accumulator::kRowSlots; ++slot) own_terms_[slot] = terms()[work_.own(warp_line() + Accumulator::row(slot))];
+
+    Steps<Work, kStreamed> steps(work_, problem_.map);
+    Step step = steps.take();
+    start(0, step);
+    await(0);
+    Sums grad_first = {}, grad_values = {};
+    LANEWISE_NO_UNROLL
+    for (int stage = 0; steps.has(step); stage = (stage + 1) % kStages) {
+      const Step current = step;
+      step = steps.take();
+      if (!kCopiesHoldRegisters) start((stage + 1) % kStages, step);
+
+      Scores weights, slopes;
+      Product::multiply(weights, own_first, warp_line(), Rows{{first_tile(stage).base}});
+      if constexpr (kWantsFirst) {
+        Product::multiply(slopes, own_second, warp_line(), Rows{{second_tile(stage).base}});
+        Product::settle(slopes);
+      }
+      Product::settle(weights);
+      differentiate(weights, slopes, stage, current);
+      if (kCopiesHoldRegisters) start(0, step);
+
+      if constexpr (kWantsValues) Product::accumulate(grad_values, weights, second_tile(stage).columns());
+      if constexpr (kWantsFirst) Product::accumulate(grad_first, slopes, first_tile(stage).columns());
+      if constexpr (kWantsValues) Product::settle(grad_values);
+      if constexpr (kWantsFirst) Product::settle(grad_first);
+      if (kStages == 1) sync_block();
+      await((stage + 1) % kStages);
+    }
+    if constexpr (kWantsFirst) write(kOwnsRows ? problem_.grad_q : problem_.grad_k, grad_first, params.scale);
+    if constexpr (kWantsValues) write(problem_.grad_v, grad_values, 1.0f);
+  }
+
+ private:
+  LANEWISE_DEVICE static int warp_line() { return 16 * gpu::warp_id(); }
+  LANEWISE_DEVICE static FirstTile first_tile(int stage) { return {{kFirstStage + stage * kStageBytes}}; }
+  LANEWISE_DEVICE static SecondTile second_tile(int stage) { return {{first_tile(stage).base + FirstTile::kBytes}}; }
+  LANEWISE_DEVICE static float* staged_lse(int stage) { return gpu::shared_at<float>(kTerms) + 2 * stage * kStreamed; }
+  LANEWISE_DEVICE static float* staged_delta(int stage) { return staged_lse(stage) + kStreamed; }
+  LANEWISE_DEVICE const RowTerms* terms() const { return problem_.terms_of(work_.batch, work_.kv_head); }
+
+  LANEWISE_DEVICE uint16_t* own_line(const HeadRows& tensor, int line) const {
+    if constexpr (kOwnsRows) return row_line(tensor, work_, work_.own(line), true).start;
+    return address_of(tensor, work_.batch, work_.own(line), work_.kv_head);
+  }
+
+  LANEWISE_DEVICE auto find_own_second() const {
+    const HeadRows& tensor = kOwnsRows ? problem_.grad_out : problem_.params.v;
+    if constexpr (kStagesOwnSecond) {
+      const OwnTile tile{{OwnTile::kBytes}};
+      if (kWantsFirst) copy_own_lines<kThreads>(tile, tensor, problem_.params.head_size, work_);
+      return tile;
+    } else {
+      return gpu::GlobalLines<kChannels>{own_line(tensor, warp_line() + gpu::Accumulator::row(0)), problem_.params.head_size};
+    }
+  }
+
+  LANEWISE_DEVICE void start(int stage, Step step) {
+    const AttentionParams& params = problem_.params;
+    if constexpr (kOwnsRows) {
+      const StepKeys<kStreamed> keys(problem_, work_, step);
+      keys.start(first_copy_, first_tile(stage), params.k);
+      keys.start(second_copy_, second_tile(stage), params.v);
+    } else {
+      const int first = step.first, count = work_.others.end - first;
+      const auto rows_of = [&](const HeadRows& tensor) {
+        return [&](int line) { return row_line(tensor, work_, first + line, line < count); };
+      };
+      start_lines(first_copy_, first_tile(stage), params.head_size, rows_of(params.q));
+      start_lines(second_copy_, second_tile(stage), params.head_size, rows_of(problem_.grad_out));
+      next_terms_ = gpu::thread_id() < lesser(count, kStreamed) ? terms()[first + gpu::thread_id()] : RowTerms{};
+    }
+    gpu::commit_copies();
+  }
+
+  LANEWISE_DEVICE void await(int stage) {
+    first_copy_.finish(first_tile(stage));
+    second_copy_.finish(second_tile(stage));
+    if (!kOwnsRows && gpu::thread_id() < kStreamed) {
+ staged_lse(stage)[gpu::thread_id()] = next_terms_.lse;
+ staged_delta(stage)[gpu::thread_id()] = next_terms_.delta;
+ }
+    gpu::wait_for_copies<0>();
+    Product::publish_copies();
+    gpu::sync_block();
+  }
+
+  // Turns S into P, and dP into dS.
+  LANEWISE_DEVICE void differentiate(Scores& weights, Scores& slopes, int stage, Step step) const {
+    using gpu::Accumulator;
+    const ScoreScale& scale = problem_.scale;
+    const auto terms_at = [&](int tile, int i) {
+      const int line = 16 * tile + Accumulator::column(i);
+      return kOwnsRows ? own_terms_[Accumulator::slot_of(i)] : RowTerms{staged_lse(stage)[line], staged_delta(stage)[line]};
+    };
+    const auto change_slopes = [&](auto change) {
+      if constexpr (kWantsFirst) {
+        for_each_value(slopes, [&](float slope, int tile, int i) { return change(slope, weights[tile].values[i], tile, i); });
+      }
+    };
+    change_slopes([&](float slope, float, int tile, int i) { return slope - terms_at(tile, i).delta; });
+    if (scale.needs_pass) scale_scores(weights, scale);
+    if (scale.cap > 0.0f) {
+      const float per_cap = 1.0f / scale.cap;
+      change_slopes([&](float slope, float score, int, int) { return slope * (1.0f - score * per_cap * (score * per_cap)); });
+    }
+    if (step.is_mixed || work_.is_edge(step.first, kStreamed)) {
+      if (step.is_mixed) hide_by_content(weights, problem_, work_, warp_line(), step.first);
+      hide_by_position(weights, work_, warp_line(), step.first);
+      change_slopes([&](float slope, float score, int, int) { return score == -gpu::kInfinity ? 0.0f : slope; });
+      // Under a huge bias the lse rounds coarsely, and could make a weight overflow.
+      if (step.is_mixed && scale.needs_pass) {
+        for_each_value(weights, [&](float score, int tile, int i) { return lesser(score, terms_at(tile, i).lse); });
+      }
+    }
+    for_each_value(weights, [&](float score, int tile, int i) { return gpu::fast_exp2(fmaf(score, scale.factor, -terms_at(tile, i).lse)); });
+    change_slopes([](float slope, float weight, int, int) { return slope * weight; });
+  }
+
+  LANEWISE_DEVICE void write(const HeadRows& gradient, const Sums& sums, float factor) const {
+    float factors[gpu::Accumulator::kRowSlots];
+    LANEWISE_UNROLL
+    for (float& each : factors) each = factor;
+    pass_through_slab<1>(gpu::warp_id() * kSlabBytes, sums, factors, work_.lines - warp_line(), problem_.params.head_size,
+                         [&](int line, int channel, const PieceSums& piece) { store_piece<T>(own_line(gradient, warp_line() + line) + channel, piece); });
+  }
+
+  const BackwardProblem& problem_;
+  const Work work_;
+  gpu::TileCopy<FirstTile, kThreads> first_copy_;
+  gpu::TileCopy<SecondTile, kThreads> second_copy_;
+  RowTerms own_terms_[gpu::Accumulator::kRowSlots], next_terms_;
+};
+
+template <class Pass, Gradients kGradients, auto kKernel>
+Status launch_pass(BackwardProblem problem, const gpu::Context& context) {
+  const AttentionParams& params = problem.params;
+  const int64_t lines = kGradients == Gradients::kQueries ? int64_t{params.queries} * problem.grid.group : params.keys;
+  if (lines == 0) return {};
+  problem.grid.tiles = count_tiles(params, lines, Pass::kLines);
+  const int64_t blocks = int64_t{is_packed(params) ? 1 : params.batch} * problem.grid.tiles * params.kv_heads;
+  return gpu::launch<kKernel>(context, blocks, Pass::kThreads, Pass::kSharedBytes, problem);
+}
+
+Status launch_hopper_backward(const BackwardProblem& problem, const gpu::Context& context);
+
+}  // namespace lanewise::attention

@@ -1,0 +1,57 @@
+// What the backward pass needs of each row, and the sinks' gradient, which follows from that alone.
+#pragma once
+
+#include "attention/backward.cuh"
+
+namespace lanewise::attention {
+
+inline constexpr int kTermThreads = 256, kTermLanes = 8, kTermRows = kTermThreads / kTermLanes;
+
+// Eight lanes take a row.
+template <class T>
+__global__ void __launch_bounds__(kTermThreads) find_row_terms(BackwardProblem problem, int64_t rows) {
+  using namespace gpu;
+  follow_previous_kernel();
+  const AttentionParams& params = problem.params;
+  const uint32_t number = blockIdx.x * kTermRows + threadIdx.x / kTermLanes;
+  uint32_t batch = lesser<uint32_t>(number, rows - 1);
+  const int member = take_digit(batch, problem.grid.group), token = take_digit(batch, params.queries);
+  const int head = take_digit(batch, params.kv_heads) * problem.grid.group + member;
+  const Piece* outs = reinterpret_cast<const Piece*>(address_of(params.out, batch, token, head));
+  const Piece* grads = reinterpret_cast<const Piece*>(address_of(problem.grad_out, batch, token, head));
+
+  float delta = 0.0f;
+  for (int i = threadIdx.x % kTermLanes; i < params.head_size / kPieceElements; i += kTermLanes) {
+    const Piece out = outs[i], grad = grads[i];
+    LANEWISE_UNROLL
+    for (int w = 0; w < 4; ++w) {
+      const float2 o = unpack<T>(out.word[w]), g = unpack<T>(grad.word[w]);
+      // A padding row's output is 0, and its gradient may hold anything.
+      delta += (o.x == 0.0f ? 0.0f : o.x * g.x) + (o.y == 0.0f ? 0.0f : o.y * g.y);
+    }
+  }
+  delta = reduce_lanes<kTermLanes>(delta, Sum{});
+  if (number >= rows || threadIdx.x % kTermLanes != 0) return;
+  const float lse = params.lse[(int64_t{batch} * params.query_heads + head) * params.queries + token];
+  problem.terms[number] = {lse == -kInfinity ? kInfinity : greater(lse * kLog2E, -FLT_MAX), delta};
+}
+
+// A sink is a key whose value is 0, so its dS is -P delta. A block takes one head.
+__global__ void __launch_bounds__(kTermThreads) sum_sink_gradients(BackwardProblem problem, float* grad_sinks) {
+  using namespace gpu;
+  follow_previous_kernel();
+  const AttentionParams& params = problem.params;
+  const int group = problem.grid.group, head = blockIdx.x;
+  const float sink = load_float(params.sinks, head) * kLog2E;
+  float sum = 0.0f;
+  for (int batch = 0; batch < (params.query_offsets.data ? 1 : params.batch); ++batch) {
+    for (int token = thread_id(); token < params.queries; token += kTermThreads) {
+      const RowTerms terms = problem.terms_of(batch, head / group)[token * group + head % group];
+      sum -= fast_exp2(sink - terms.lse) * terms.delta;
+    }
+  }
+  sum = sum_over_block<kTermThreads>(sum);
+  if (thread_id() == 0) grad_sinks[head] = sum;
+}
+
+}  // namespace lanewise::attention
