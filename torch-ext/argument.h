@@ -23,6 +23,7 @@ using Shape = std::vector<int64_t>;
 // torch's code for a dtype. Unlike ScalarType, it can hold the dtypes that are newer than our ABI version.
 enum class TorchDType : int32_t {};
 
+inline TorchDType torch_bool() { return TorchDType{aoti_torch_dtype_bool()}; }
 inline TorchDType torch_uint8() { return TorchDType{aoti_torch_dtype_uint8()}; }
 inline TorchDType torch_int32() { return TorchDType{aoti_torch_dtype_int32()}; }
 inline TorchDType torch_int64() { return TorchDType{aoti_torch_dtype_int64()}; }

@@ -1,135 +1,176 @@
-// Attention over a batch of equal sequences, or over packed ones.
-#include "attention/params.h"
-#include "layout.h"
+// Attention over a batch of equal sequences, over packed ones or over a cache, and its backward pass.
+#include "attention.h"
 
 namespace lanewise::binding {
 namespace {
 
 using OutAndLse = std::tuple<Tensor, OptionalTensor>;
+using Gradients = std::tuple<Tensor, Tensor, Tensor, OptionalTensor>;  // Of q, k, v and the sinks.
 
-struct Options {
-  std::optional<double> scale;
-  bool causal;
-  int64_t window_left, window_right;
-  double softcap;
-  const OptionalTensor& sinks;
-  bool return_lse;
+Qkv qkv_of(const Call& call, const Tensor& q, const Tensor& k, const Tensor& v) {
+  return {call.argument("q", q), call.argument("k", k), call.argument("v", v)};
+}
+
+Qkv cached_qkv_of(const Call& call, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache) {
+  return {call.argument("q", q), call.argument("k_cache", k_cache), call.argument("v_cache", v_cache)};
+}
+
+// An append has already placed k and v.
+void locate(Call& call, const Qkv& qkv, AttentionParams& params) {
+  params.q = input_rows(call, qkv.q);
+  if (params.k.data) return;
+  params.k = input_rows(call, qkv.k);
+  params.v = input_rows(call, qkv.v);
+}
+
+OutAndLse forward(Call& call, const Qkv& qkv, AttentionParams params, bool return_lse) {
+  Tensor out = call.empty(qkv.q.sizes, qkv.q.dtype);
+  OptionalTensor lse;
+  if (return_lse) lse = call.empty(qkv.lse_shape(), torch_dtype(DType::kF32));
+  if (!qkv.q.empty()) {
+    locate(call, qkv, params);
+    params.out = output_rows(out, qkv.q);
+    params.lse = lse ? output_data<float>(*lse) : nullptr;
+    call.launch([&](const auto& context) { return attention_forward(params, context); });
+  }
+  return {std::move(out), std::move(lse)};
+}
+
+struct Saved {
+  const Tensor &grad_out, &out, &lse;
+  bool wants_sinks;
 };
 
-// Takes [batch, token, head, channel], or the same without a batch.
-HeadRows head_rows(Call& call, const Argument& argument) {
-  const int64_t head_size = argument.size(-1);
-  if (argument.empty()) return {nullptr, 0, head_size, head_size};
-  const int last = argument.dims() - 1;
-  const Argument rows = aligned_lines(call, argument, last, kVectorBytes);
-  return {const_cast<void*>(rows.data()), last == 3 ? stride_of(rows, 0, head_size) : 0,
-          stride_of(rows, last - 2, head_size), stride_of(rows, last - 1, head_size)};
+Gradients backward(Call& call, const Qkv& qkv, const AttentionParams& attention, const Saved& saved) {
+  const auto& [q, k, v] = qkv;
+  const Argument grad_out = call.argument("grad_out", saved.grad_out), out = call.argument("out", saved.out);
+  for (const Argument* like_q : {&grad_out, &out}) {
+    call.check_same_dtype(*like_q, q);
+    call.check_shape(*like_q, q.sizes, "q.shape");
+  }
+  const Argument lse = call.argument("lse", saved.lse);
+  call.check_dtype(lse, torch_dtype(DType::kF32));
+  call.check_shape(lse, qkv.lse_shape(), "[..., query_heads, queries]");
+
+  const Tensor grad_q = call.empty(q.sizes, q.dtype);
+  const Tensor grad_k = call.empty(k.sizes, q.dtype), grad_v = call.empty(k.sizes, q.dtype);
+  OptionalTensor grad_sinks;
+  if (saved.wants_sinks) grad_sinks = call.empty({q.size(-2)}, lse.dtype);
+  if (q.empty() || k.empty() || attention.batch == 0) {
+    if (grad_sinks) zeroed(*grad_sinks);
+    return {zeroed(grad_q), zeroed(grad_k), zeroed(grad_v), grad_sinks};
+  }
+
+  AttentionBackwardParams params{attention,
+                                 input_rows(call, grad_out),
+                                 output_rows(grad_q, q),
+                                 output_rows(grad_k, k),
+                                 output_rows(grad_v, v),
+                                 grad_sinks ? output_data<float>(*grad_sinks) : nullptr};
+  locate(call, qkv, params.attention);
+  params.attention.out = input_rows(call, out);
+  params.attention.lse = const_cast<float*>(contiguous<float>(call, lse, sizeof(float)));
+  call.launch([&](const auto& context) { return attention_backward(params, context); });
+  return {grad_q, grad_k, grad_v, grad_sinks};
 }
 
-int window_side(const Call& call, int64_t side) {
-  call.check(side >= -1, "window_size holds ", side,
-             ", but each side must be -1, for no bound, or at least 0");
-  return static_cast<int>(lesser(side, kMaxAttentionTokens));
+// Every op starts with the same arguments. A boxed kernel must list them one by one.
+#define LANEWISE_SHARED_PARAMETERS                                                              \
+  Tensor q, Tensor k, Tensor v, OptionalTensor sinks, std::optional<double> scale, bool causal, \
+      int64_t window_left, int64_t window_right, double softcap
+#define LANEWISE_SOFTMAX_OPTIONS \
+  SoftmaxOptions { sinks, scale, causal, window_left, window_right, softcap }
+
+OutAndLse dense(LANEWISE_SHARED_PARAMETERS, OptionalTensor mask, OptionalTensor doc_ids, bool return_lse) {
+  Call call("flash_attn_func", "q", q);
+  const Qkv qkv = qkv_of(call, q, k, v);
+  return forward(call, qkv, describe_dense(call, qkv, LANEWISE_SOFTMAX_OPTIONS, mask, doc_ids), return_lse);
 }
 
-// Fills in all that the two layouts share, given q and k of the right rank and `params.batch`.
-OutAndLse attend(Call& call, AttentionParams params, const Argument& q, const Argument& k, const Argument& v,
-                 const Options& options, Sizes lse_shape) {
-  params.dtype = call.activation_dtype(q);
-  call.check_same_dtype(k, q);
-  call.check_same_dtype(v, q);
-  call.check_shape(v, k.sizes, "k.shape");
-
-  const int64_t query_heads = q.size(-2), kv_heads = k.size(-2), head_size = q.size(-1);
-  call.check(head_size > 0 && head_size % 8 == 0 && head_size <= kMaxHeadSize, q,
-             " must have a head size that is a multiple of 8, from 8 to ", kMaxHeadSize);
-  call.check(kv_heads > 0 ? query_heads % kv_heads == 0 : query_heads == 0, q,
-             " must have a whole number of heads for each head of ", k);
-  call.bounded(q, row_count(q), "query rows (batch x queries x heads)", kMaxAttentionTokens);
-  params.keys = call.bounded(k, k.size(-3), "keys", kMaxAttentionTokens);
-
-  params.scale = call.finite("softmax_scale", options.scale.value_or(1.0 / std::sqrt(head_size)));
-  params.softcap = call.finite("softcap", options.softcap);
-  call.check(options.softcap == 0 || params.softcap >= std::numeric_limits<float>::min(), "softcap is ",
-             options.softcap, ", but must be 0, for none, or a positive normal float32");
-  params.window_left = window_side(call, options.window_left);
-  params.window_right = window_side(call, options.window_right);
-  if (options.causal) params.window_right = 0;
-  params.sinks = floats(call, "s_aux", options.sinks, {query_heads}, "[query_heads]");
-
-  const Tensor out = call.empty(q.sizes, q.dtype);
-  OptionalTensor lse;
-  if (options.return_lse) lse = call.empty(lse_shape, torch_dtype(DType::kF32));
-  if (q.empty()) return {out, lse};
-
-  params.queries = static_cast<int>(q.size(-3));
-  params.query_heads = static_cast<int>(query_heads);
-  params.kv_heads = static_cast<int>(kv_heads);
-  params.head_size = static_cast<int>(head_size);
-  params.q = head_rows(call, q);
-  params.k = head_rows(call, k);
-  params.v = head_rows(call, v);
-  params.out = {output_data(out), q.dims() == 4 ? out.stride(0) : 0, query_heads * head_size, head_size};
-  params.lse = lse ? output_data<float>(*lse) : nullptr;
-  call.launch([&](const auto& context) { return attention_forward(params, context); });
-  return {out, lse};
+Gradients dense_backward(LANEWISE_SHARED_PARAMETERS, OptionalTensor mask, OptionalTensor doc_ids,
+                         Tensor grad_out, Tensor out, Tensor lse, bool wants_sinks) {
+  Call call("flash_attn_func", "q", q);
+  const Qkv qkv = qkv_of(call, q, k, v);
+  return backward(call, qkv, describe_dense(call, qkv, LANEWISE_SOFTMAX_OPTIONS, mask, doc_ids),
+                  {grad_out, out, lse, wants_sinks && sinks});
 }
 
-OutAndLse flash_attn(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, OptionalTensor sinks,
-                     std::optional<double> scale, bool causal, int64_t window_left, int64_t window_right,
-                     double softcap, bool return_lse) {
-  Call call("flash_attn_func", "q", q_tensor);
-  const Argument q = call.argument("q", q_tensor), k = call.argument("k", k_tensor);
-  call.check(q.dims() == 4, q, " must have shape [batch, queries, query_heads, head_size]");
-  call.check_shape(k, {q.size(0), kAnySize, kAnySize, q.size(3)}, "[batch, keys, kv_heads, head_size]");
-
-  AttentionParams params{};
-  params.batch = call.bounded(q, q.size(0), "sequences", kMaxAttentionTokens);
-  return attend(call, params, q, k, call.argument("v", v_tensor),
-                {scale, causal, window_left, window_right, softcap, sinks, return_lse},
-                {q.size(0), q.size(2), q.size(1)});
+OutAndLse packed(LANEWISE_SHARED_PARAMETERS, int64_t max_queries, int64_t max_keys, Tensor query_offsets,
+                 Tensor key_offsets, bool return_lse) {
+  Call call("flash_attn_varlen_func", "q", q);
+  const Qkv qkv = qkv_of(call, q, k, v);
+  const Packing packing{query_offsets, key_offsets, max_queries, max_keys};
+  return forward(call, qkv, describe_packed(call, qkv, LANEWISE_SOFTMAX_OPTIONS, packing), return_lse);
 }
 
-int length_hint(const Call& call, const char* name, int64_t hint, int64_t tokens) {
-  call.check(hint >= 0, name, " is ", hint, ", but must be at least 0");
-  return static_cast<int>(lesser(lesser(hint, tokens), kMaxAttentionTokens));
+Gradients packed_backward(LANEWISE_SHARED_PARAMETERS, int64_t max_queries, int64_t max_keys,
+                          Tensor query_offsets, Tensor key_offsets, Tensor grad_out, Tensor out, Tensor lse,
+                          bool wants_sinks) {
+  Call call("flash_attn_varlen_func", "q", q);
+  const Qkv qkv = qkv_of(call, q, k, v);
+  const Packing packing{query_offsets, key_offsets, max_queries, max_keys};
+  return backward(call, qkv, describe_packed(call, qkv, LANEWISE_SOFTMAX_OPTIONS, packing),
+                  {grad_out, out, lse, wants_sinks && sinks});
 }
 
-OutAndLse flash_attn_varlen(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, OptionalTensor sinks,
-                            std::optional<double> scale, bool causal, int64_t window_left,
-                            int64_t window_right, double softcap, bool return_lse, Tensor cu_seqlens_q,
-                            Tensor cu_seqlens_k, int64_t max_seqlen_q, int64_t max_seqlen_k) {
-  Call call("flash_attn_varlen_func", "q", q_tensor);
-  const Argument q = call.argument("q", q_tensor), k = call.argument("k", k_tensor);
-  call.check(q.dims() == 3, q, " must have shape [queries, query_heads, head_size]");
-  call.check_shape(k, {kAnySize, kAnySize, q.size(2)}, "[keys, kv_heads, head_size]");
-  const Argument query_offsets = call.argument("cu_seqlens_q", cu_seqlens_q);
-  const Argument key_offsets = call.argument("cu_seqlens_k", cu_seqlens_k);
-  call.check(query_offsets.dims() == 1 && !query_offsets.empty(), query_offsets,
-             " must have shape [batch + 1]");
-  call.check_shape(key_offsets, query_offsets.sizes, "[batch + 1]");
-
-  AttentionParams params{};
-  params.batch = call.bounded(query_offsets, query_offsets.size(0) - 1, "sequences", kMaxAttentionTokens);
-  params.query_offsets = indices(call, query_offsets);
-  params.key_offsets = indices(call, key_offsets);
-  params.max_queries = length_hint(call, "max_seqlen_q", max_seqlen_q, q.size(0));
-  params.max_keys = length_hint(call, "max_seqlen_k", max_seqlen_k, k.size(0));
-  return attend(call, params, q, k, call.argument("v", v_tensor),
-                {scale, causal, window_left, window_right, softcap, sinks, return_lse},
-                {q.size(1), q.size(0)});
+OutAndLse cached(LANEWISE_SHARED_PARAMETERS, OptionalTensor lengths, std::optional<int64_t> length,
+                 OptionalTensor page_table, int64_t splits, bool return_lse) {
+  Call call("flash_attn_with_kvcache", "q", q);
+  const Qkv qkv = cached_qkv_of(call, q, k, v);
+  const CacheOptions cache{lengths, length, page_table, splits};
+  return forward(call, qkv, describe_cached(call, qkv, LANEWISE_SOFTMAX_OPTIONS, cache, nullptr), return_lse);
 }
 
-const std::string kSharedArguments =
-    "Tensor q, Tensor k, Tensor v, Tensor? sinks, float? scale, bool causal, int window_left, "
-    "int window_right, float softcap, bool return_lse";
+// It always gives lse, because torch.compile cannot trace an op that mutates and has an optional result.
+std::tuple<Tensor, Tensor> appending(LANEWISE_SHARED_PARAMETERS, OptionalTensor lengths,
+                                     std::optional<int64_t> length, OptionalTensor page_table, int64_t splits,
+                                     Tensor new_k_tensor, Tensor new_v_tensor) {
+  Call call("flash_attn_with_kvcache", "q", q);
+  const Qkv qkv = cached_qkv_of(call, q, k, v);
+  const Argument new_k = call.argument("k", new_k_tensor), new_v = call.argument("v", new_v_tensor);
+  const CacheOptions cache{lengths, length, page_table, splits};
+  AttentionParams params = describe_cached(call, qkv, LANEWISE_SOFTMAX_OPTIONS, cache, &new_k);
+  call.check_same_dtype(new_v, qkv.v);
+  call.check_shape(new_v, new_k.sizes, "k.shape");
+
+  if (!new_k.empty() && !qkv.k.empty() && params.keys > 0) {
+    const WritableCache k_cache(call, qkv.k), v_cache(call, qkv.v);
+    params.k = k_cache.rows();
+    params.v = v_cache.rows();
+    const AppendParams append{params, input_rows(call, new_k), input_rows(call, new_v)};
+    call.launch([&](const auto& context) { return attention_append(append, context); });
+    k_cache.write_back();
+    v_cache.write_back();
+  }
+  auto [out, lse] = forward(call, qkv, params, true);
+  return {std::move(out), std::move(*lse)};
+}
+
+std::string schema(const std::string& name, const std::string& keys_and_values, const std::string& rest) {
+  return name + "(Tensor q, " + keys_and_values +
+         ", Tensor? sinks, float? scale, bool causal, int window_left, int window_right, float softcap, " +
+         rest;
+}
+
+const std::string kKeys = "Tensor k, Tensor v";
+const std::string kDense = "Tensor? attn_mask, Tensor? doc_ids, ";
+const std::string kPacked =
+    "SymInt max_seqlen_q, SymInt max_seqlen_k, Tensor cu_seqlens_q, Tensor cu_seqlens_k, ";
+const std::string kCached = "Tensor? cache_seqlens, SymInt? length, Tensor? block_table, SymInt num_splits, ";
+const std::string kForward = "bool return_lse) -> (Tensor, Tensor?)";
+const std::string kBackward =
+    "Tensor grad_out, Tensor out, Tensor lse, bool wants_sinks) -> (Tensor, Tensor, Tensor, Tensor?)";
 
 const Registration kOps = {
-    {"flash_attn_func(" + kSharedArguments + ") -> (Tensor, Tensor?)", TORCH_BOX(&flash_attn)},
-    {"flash_attn_varlen_func(" + kSharedArguments +
-         ", Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k)"
-         " -> (Tensor, Tensor?)",
-     TORCH_BOX(&flash_attn_varlen)},
+    {schema("flash_attn_func", kKeys, kDense + kForward), TORCH_BOX(&dense)},
+    {schema("flash_attn_backward", kKeys, kDense + kBackward), TORCH_BOX(&dense_backward)},
+    {schema("flash_attn_varlen_func", kKeys, kPacked + kForward), TORCH_BOX(&packed)},
+    {schema("flash_attn_varlen_backward", kKeys, kPacked + kBackward), TORCH_BOX(&packed_backward)},
+    {schema("flash_attn_with_kvcache", "Tensor k_cache, Tensor v_cache", kCached + kForward),
+     TORCH_BOX(&cached)},
+    {schema("flash_attn_append", "Tensor(a!) k_cache, Tensor(b!) v_cache",
+            kCached + "Tensor k, Tensor v) -> (Tensor, Tensor)"),
+     TORCH_BOX(&appending)},
 };
 
 }  // namespace

@@ -4,6 +4,7 @@ from ._describe import describe
 from .attention import flash_attn_func, flash_attn_varlen_func
 from .convert import dequantize_, quantize_
 from .experts import expert_matmul, moe_experts
+from .kvcache import flash_attn_with_kvcache
 from .matmul import mxfp4_matmul, q4_0_matmul
 from .modules import MXFP4Experts, MXFP4Linear
 from .mxfp4 import MXFP4, mxfp4_dequantize, mxfp4_from_gguf, mxfp4_quantize, mxfp4_to_gguf
@@ -21,6 +22,7 @@ __all__ = [
     "expert_matmul",
     "flash_attn_func",
     "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "moe_experts",
     "moe_route",
     "mxfp4_dequantize",

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, fake, refused_gradients, wants_gradient
+from ._dispatch import autocast_dtype, cast, check_first_order, fake, refused_gradients, wants_gradient
 from ._ops import ops
 
-_flash_attn = ops.flash_attn_func.default
-_flash_attn_varlen = ops.flash_attn_varlen_func.default
+_DENSE, _PACKED = "flash_attn_func", "flash_attn_varlen_func"
+_FORWARD = {_DENSE: ops.flash_attn_func.default, _PACKED: ops.flash_attn_varlen_func.default}
+_BACKWARD = {_DENSE: ops.flash_attn_backward.default, _PACKED: ops.flash_attn_varlen_backward.default}
 
 _UNKNOWN_LENGTH = 1 << 30  # The op lowers it to the longest that a sequence could be.
 
@@ -34,16 +35,12 @@ def flash_attn_func(
 ) -> Any:
     """Attention of q [B, Sq, Hq, D] over k and v [B, Sk, Hkv, D]. Gives out, or (out, lse [B, Hq, Sq]).
 
-    Causal masks and windows align bottom-right. `s_aux` [Hq] holds sink logits. A row that sees no key
-    gives 0. Results are always deterministic.
+    Causal masks and windows align bottom-right. `s_aux` [Hq] holds sink logits. `attn_mask` is bool (True
+    keeps) or additive, and broadcasts to [B, Hq, Sq, Sk]. Tokens with equal `doc_ids` [B, S] see each other.
+    A row that sees no key gives 0. q, k, v and `s_aux` get gradients. Both passes are always deterministic.
     """
-    if attn_mask is not None or doc_ids is not None:
-        raise RuntimeError(
-            f"flash_attn_func: {'doc_ids' if attn_mask is None else 'attn_mask'} was given, but only None is "
-            "supported; use causal, window_size or flash_attn_varlen_func"
-        )
-    options = _options("flash_attn_func", dropout_p, softmax_scale, causal, window_size, softcap, return_lse)
-    return _attend("flash_attn_func", _flash_attn, q, k, v, s_aux, options)
+    options = softmax_options(_DENSE, dropout_p, softmax_scale, causal, window_size, softcap)
+    return _attend(_DENSE, q, k, v, s_aux, options, attn_mask, doc_ids, return_lse)
 
 
 def flash_attn_varlen_func(
@@ -69,76 +66,99 @@ def flash_attn_varlen_func(
     Sequence i spans cu_seqlens[i] to cu_seqlens[i + 1]. `max_seqlen_*` only help to choose a kernel, and
     are not read when they are tensors.
     """
-    op = "flash_attn_varlen_func"
-    options = _options(op, dropout_p, softmax_scale, causal, window_size, softcap, return_lse)
-    packing = (
-        cu_seqlens_q,
-        cu_seqlens_k,
+    options = (
+        *softmax_options(_PACKED, dropout_p, softmax_scale, causal, window_size, softcap),
         _UNKNOWN_LENGTH if isinstance(max_seqlen_q, Tensor) else max_seqlen_q,
         _UNKNOWN_LENGTH if isinstance(max_seqlen_k, Tensor) else max_seqlen_k,
     )
-    return _attend(op, _flash_attn_varlen, q, k, v, s_aux, options + packing)
+    return _attend(_PACKED, q, k, v, s_aux, options, cu_seqlens_q, cu_seqlens_k, return_lse)
 
 
-def _options(
-    op: str,
-    dropout_p: float,
-    scale: float | None,
-    causal: bool,
-    window_size: tuple[int, int],
-    softcap: float,
-    return_lse: bool,
+def softmax_options(
+    op: str, dropout_p: float, scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float
 ) -> tuple[Any, ...]:
     if dropout_p != 0:
         raise RuntimeError(f"{op}: dropout_p is {dropout_p}, but only 0 is supported")
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise RuntimeError(f"{op}: window_size is {window_size!r}, but must be a pair (left, right)")
-    return scale, causal, window_size[0], window_size[1], softcap, return_lse
+    return scale, causal, window_size[0], window_size[1], softcap
 
 
 def _attend(
     op: str,
-    kernel: Callable[..., Any],
     q: Tensor,
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
     options: tuple[Any, ...],
+    first: Tensor | None,
+    second: Tensor | None,
+    return_lse: bool,
 ) -> Any:
+    """`first` and `second` say who sees whom: the mask and the documents, or the query and key offsets."""
     dtype = autocast_dtype(op, "q", q)
     if dtype is not None:
         q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
-    if wants_gradient(q, k, v, sinks):
-        out, lse = _Attention.apply(q, k, v, sinks, op, kernel, options)
+    if wants_gradient(q, k, v, sinks, first):
+        out, lse = _Attention.apply(*_distinct(q, k, v, sinks, first, second), op, options)
     else:
-        out, lse = kernel(q, k, v, sinks, *options)
-    return out if lse is None else (out, lse)
+        out, lse = _FORWARD[op](q, k, v, sinks, *options, first, second, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def _distinct(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+    """torch.compile cannot trace a Function that is given one tensor twice, as self-attention's offsets are."""
+    if not torch.compiler.is_compiling():
+        return tensors
+    return tuple(tensor.view_as(tensor) if isinstance(tensor, Tensor) else tensor for tensor in tensors)
 
 
 class _Attention(torch.autograd.Function):
-    """Lets a forward pass run with gradients on, and keeps a backward pass from silently missing them."""
-
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, op: str, kernel: Any, options: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        out, lse = kernel(q, k, v, sinks, *options)
-        ctx.op = op
-        ctx.save_for_backward(q, k, v, sinks)
-        if lse is not None:
-            ctx.mark_non_differentiable(lse)
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        first: Tensor | None,
+        second: Tensor | None,
+        op: str,
+        options: tuple[Any, ...],
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = _FORWARD[op](q, k, v, sinks, *options, first, second, True)
+        ctx.op, ctx.options = op, options
+        ctx.save_for_backward(q, k, v, sinks, first, second, out, lse)
+        ctx.mark_non_differentiable(lse)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs = dict(zip(("q", "k", "v", "s_aux"), ctx.saved_tensors))
-        reason = "attention has no backward pass; train with torch's scaled_dot_product_attention"
-        return (*refused_gradients(ctx.op, grad, inputs, ctx.needs_input_grad, reason), None, None, None)
+        check_first_order(ctx.op)
+        q, k, v, sinks, first, second, out, lse = ctx.saved_tensors
+        reason = "masks are constants; detach it, or train it with torch's scaled_dot_product_attention"
+        (grad_mask,) = refused_gradients(ctx.op, grad, {"attn_mask": first}, ctx.needs_input_grad[4:], reason)
+        gradients = _BACKWARD[ctx.op](
+            q, k, v, sinks, *ctx.options, first, second, grad, out, lse, ctx.needs_input_grad[3]
+        )
+        return (*gradients, grad_mask, None, None, None)
+
+
+def empty_results(q: Tensor, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3])
+    return q.new_empty(q.shape), q.new_empty(lse_shape, dtype=torch.float32) if return_lse else None
 
 
 @fake("flash_attn_func")
 @fake("flash_attn_varlen_func")
-def _(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor | None]:
-    return_lse = options[6]
-    lse_shape = (*q.shape[:-3], q.shape[-2], q.shape[-3])
-    return q.new_empty(q.shape), q.new_empty(lse_shape, dtype=torch.float32) if return_lse else None
+@fake("flash_attn_with_kvcache")
+def _(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    return empty_results(q, return_lse=arguments[-1])
+
+
+@fake("flash_attn_backward")
+@fake("flash_attn_varlen_backward")
+def _(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
+    wants_sinks = arguments[-1]
+    grad_sinks = q.new_empty(q.shape[-2], dtype=torch.float32) if wants_sinks else None
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), grad_sinks

@@ -1,0 +1,111 @@
+"""Attention over a KV cache, which it can append to."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._dispatch import autocast_dtype, cast, check_tensor, fake, refused_gradients, wants_gradient
+from ._ops import ops
+from .attention import empty_results, softmax_options
+
+_OP = "flash_attn_with_kvcache"
+_attend = ops.flash_attn_with_kvcache.default
+_append_and_attend = ops.flash_attn_append.default
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    cache_seqlens: int | Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    s_aux: Tensor | None = None,
+    num_splits: int = 0,
+    return_lse: bool = False,
+) -> Any:
+    """`flash_attn_func` over the first `cache_seqlens` [B] keys of a cache [B, capacity, Hkv, D].
+
+    k and v [B, new, Hkv, D] are first written into the cache at those lengths, and attended to as well.
+    With `block_table` [B, pages a sequence], the cache is [pages, page size, Hkv, D]. A sequence whose
+    length is negative is padding: it writes nothing and gives 0. There are no gradients.
+    """
+    lengths = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
+    softmax = softmax_options(_OP, 0.0, softmax_scale, causal, window_size, softcap)
+    options = (*softmax, *lengths, block_table, num_splits)
+    dtype = autocast_dtype(_OP, "q", q)
+    if dtype is None and not wants_gradient(q, k_cache, v_cache, k, v, s_aux):
+        out, lse = _run(q, k_cache, v_cache, k, v, s_aux, options, return_lse)
+    else:
+        inputs = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "s_aux": s_aux}
+        out, lse = _run_with_autocast_or_autograd(inputs, dtype, options, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def _run(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    s_aux: Tensor | None,
+    options: tuple[Any, ...],
+    return_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    if k is None and v is None:
+        return _attend(q, k_cache, v_cache, s_aux, *options, return_lse)
+    results = _append_and_attend(q, k_cache, v_cache, s_aux, *options, k, v)
+    if not torch.compiler.is_compiling():  # A compiled graph counts its own writes.
+        torch.autograd.graph.increment_version((k_cache, v_cache))
+    return results
+
+
+def _run_with_autocast_or_autograd(
+    inputs: dict[str, Any], dtype: torch.dtype | None, options: tuple[Any, ...], return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    with torch.no_grad():
+        operands = inputs if dtype is None else _autocast(inputs, dtype)
+        out, lse = _run(**operands, options=options, return_lse=return_lse)
+    for name, tensor in inputs.items():
+        if wants_gradient(tensor):
+            out = _NoBackward.apply(out, tensor, name)
+    return out if dtype is None else out.to(dtype), lse
+
+
+def _autocast(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """A cache that is appended to cannot be replaced by a cast, so the other tensors take its dtype."""
+    names = ["q", "k_cache", "v_cache"]
+    if inputs["k"] is not None or inputs["v"] is not None:
+        check_tensor(_OP, "k_cache", inputs["k_cache"])
+        names, dtype = ["q", "k", "v"], inputs["k_cache"].dtype
+    return {name: cast(tensor, dtype) if name in names else tensor for name, tensor in inputs.items()}
+
+
+class _NoBackward(torch.autograd.Function):
+    """Lets decoding run with gradients on, and keeps a backward pass from silently missing one input's."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, tensor: Tensor, name: str) -> Tensor:
+        ctx.name = name
+        ctx.save_for_backward(tensor.new_empty(()).expand(tensor.shape))  # A cache may change meanwhile.
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        reason = "attention over a cache has no backward pass; train through flash_attn_func"
+        (refusal,) = refused_gradients(_OP, grad, {ctx.name: ctx.saved_tensors[0]}, [True], reason)
+        return grad, refusal, None
+
+
+@fake("flash_attn_append")
+def _(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    return empty_results(q, return_lse=True)
