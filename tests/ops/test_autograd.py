@@ -1,21 +1,23 @@
 """Autocast, the gradients that are refused, and training through packed weights."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
 
 from tests.support import calls, layouts
 from tests.support.bounds import assert_same
-from tests.support.calls import good_call, loss_of, with_gradients
+from tests.support.calls import function_name, good_call, loss_of, peak_bytes, with_gradients
 from tests.support.moe import GPT_OSS, Layer, activate
 from tests.support.weights import random_mxfp4
 
-CAST_BY_AUTOCAST = ("q", "k", "v", "x", "gate_up", "down", "weight")
+CAST_BY_AUTOCAST = ("q", "k", "v", "k_cache", "v_cache", "x", "gate_up", "down", "weight")
+# A cache that is appended to has a rule of its own.
+CASTING = [name for name in calls.ALL if re.search("matmul|attn|experts", name) and "append" not in name]
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in calls.ALL if "matmul" in name or "attn" in name or "experts" in name]
-)
+@pytest.mark.parametrize("name", CASTING)
 @pytest.mark.parametrize("low", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_casts_as_linear_does(native, name, low):
     call = good_call(native, name, dtype=torch.float32)
@@ -45,8 +47,9 @@ def test_autocast_casts_shared_experts_once(native):
 
 
 REFUSED = [
-    *(("flash_attn_func", key, "no backward") for key in ("q", "k", "v", "s_aux")),
-    ("flash_attn_varlen_func", "v", "no backward"),
+    ("flash_attn_func:masked", "attn_mask", "detach it"),
+    *(("flash_attn_with_kvcache", key, "no backward") for key in ("q", "v_cache")),
+    *(("flash_attn_with_kvcache:append", key, "no backward") for key in ("k", "s_aux")),
     *(("q4_0_matmul", key, "no backward") for key in ("x", "bias")),
     *(("moe_experts", key, "grouped_mm") for key in ("gate_up", "down", "gate_up_bias", "down_bias")),
     ("expert_matmul", "weight", "grouped_mm"),
@@ -63,7 +66,9 @@ def test_a_missing_gradient_raises_in_the_backward_pass(cpu, name, key, remedy, 
         call.function = torch.compile(call.function, fullgraph=True, backend="aot_eager")
     result = call(**{key: call.arguments[key].requires_grad_()})
     assert_same(result, expected)
-    with pytest.raises(RuntimeError, match=f"{name}: {key} requires a gradient, but .*{remedy}"):
+    with pytest.raises(
+        RuntimeError, match=f"{function_name(name)}: {key} requires a gradient, but .*{remedy}"
+    ):
         loss_of(result).backward()
 
 
@@ -132,13 +137,6 @@ def test_adapters_and_a_router_train_as_on_dequantized_weights(native):
 
     for ours, theirs in zip(train(packed), train(plain), strict=True):
         assert (ours - theirs).norm() < 0.01 * theirs.norm()
-
-
-def peak_bytes(function):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    function()
-    return torch.cuda.max_memory_allocated() - before
 
 
 @pytest.mark.parametrize("tokens", [8, 64])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import calls
-from tests.support.calls import good_call
+from tests.support.calls import function_name, good_call
 
 
 def huge(*shape):
@@ -68,10 +68,45 @@ REFUSALS = {
         ({"softcap": math.inf}, "softcap is inf|finite"),
         ({"window_size": (-2, 0)}, "window_size holds -2|-1"),
         ({"window_size": 128}, "window_size is 128|pair"),
-        ({"attn_mask": torch.ones(3, 1100, dtype=torch.bool)}, "attn_mask was given|only None"),
-        ({"doc_ids": torch.zeros(2, 3)}, "doc_ids was given|only None"),
+        ({"doc_ids": torch.zeros(2, 3).int()}, "doc_ids needs as many keys as queries|q (|k (|1100"),
         ({"v": None}, "v is None|tensor"),
         ({"q": None}, "q is a NoneType|tensor"),
+    ],
+    "flash_attn_func:masked": [
+        ({"attn_mask": double}, "attn_mask (float64|must be bool, bfloat16, float16 or float32"),
+        ({"attn_mask": lambda mask: mask.isfinite().byte()}, "attn_mask (uint8|must be bool"),
+        ({"attn_mask": narrowed(2)}, "attn_mask (float32 [2, 1, 3, 2]) must broadcast|[2, 4, 3, 3]"),
+        ({"attn_mask": lambda mask: mask[:, 0]}, "attn_mask (float32 [2, 3, 3]) must broadcast"),
+        ({"attn_mask": lambda mask: mask[None]}, "attn_mask (float32 [1, 2, 1, 3, 3]) must broadcast"),
+        ({"attn_mask": lambda mask: mask.to_sparse()}, "attn_mask is sparse"),
+        ({"doc_ids": half}, "doc_ids (float16 [2, 3]) must be int32 or int64"),
+        ({"doc_ids": drop_a_dimension}, "doc_ids (int32 [3])|[batch, tokens] = [2, 3]"),
+    ],
+    "flash_attn_with_kvcache": [
+        ({"q": drop_a_dimension}, "q (|[batch, queries, query_heads, head_size]"),
+        ({"k_cache": half}, "k_cache (float16|must be bfloat16, as q is"),
+        ({"k_cache": drop_one}, "k_cache (|[batch, capacity, kv_heads, head_size] = [2, *, *, 64]"),
+        ({"v_cache": narrowed(32)}, "v_cache (|k_cache.shape = [2, 700, 2, 64]"),
+        ({"cache_seqlens": drop_one}, "cache_seqlens (int32 [1])|[batch] = [2]"),
+        ({"cache_seqlens": half}, "cache_seqlens (float16|int32 or int64"),
+        ({"cache_seqlens": 701}, "cache_seqlens is 701|holds 700"),
+        ({"num_splits": -1}, "num_splits is -1|must be 0"),
+        ({"window_size": (0, -5)}, "window_size holds -5"),
+    ],
+    "flash_attn_with_kvcache:append": [
+        ({"k": None}, "k is None|tensor"),
+        ({"v": None}, "v is None|tensor"),
+        ({"k": half}, "k (float16|must be bfloat16, as k_cache is"),
+        ({"v": half}, "v (float16|must be bfloat16, as v_cache is"),
+        ({"k": drop_one}, "k (|[batch, new_keys, kv_heads, head_size] = [2, *, 2, 64]"),
+        ({"v": lambda v: v[:, 1:]}, "v (|k.shape = [2, 3, 2, 64]"),
+        ({"cache_seqlens": None}, "cache_seqlens is None|where k and v go"),
+        ({"cache_seqlens": 238}, "cache_seqlens is 238 and 3 keys are appended|holds 240"),
+        ({"block_table": drop_one}, "block_table (int64 [1, 5])|[batch, pages_per_sequence] = [2, *]"),
+        ({"block_table": half}, "block_table (float16|int32 or int64"),
+        ({"block_table": huge(2, 2**26)}, "block_table (|3221225472 keys|limit is 1073741824"),
+        (dict.fromkeys(["k_cache", "v_cache"], huge(12, 0, 2, 64)), "k_cache (|page size of at least 1"),
+        ({"v_cache": lambda cache: cache[:1].expand_as(cache)}, "v_cache (|[0, 128, 64, 1]|not be broadcast"),
     ],
     "flash_attn_varlen_func": [
         (
@@ -205,9 +240,11 @@ def changed(target, value, change):
 )
 def test_refusals(native, name, changes, message):
     call = good_call(native, name)
-    pattern = ".*".join(map(re.escape, [name.partition(":")[0] + ": ", *message.split("|")]))
+    pattern = ".*".join(map(re.escape, [function_name(name) + ": ", *message.split("|")]))
+    before = call.mapped(torch.clone)
     with pytest.raises(RuntimeError, match=pattern):
         call(**{key: changed(native, call.arguments.get(key), change) for key, change in changes.items()})
+    assert all(map(torch.equal, call.tensors(), before.tensors()))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from tests.support import calls, layouts
 from tests.support.attention import random_qkv
 from tests.support.bounds import assert_same
-from tests.support.calls import good_call, with_gradients
+from tests.support.calls import captured, good_call, with_gradients
 from tests.support.moe import Layer
 from tests.support.weights import FORMATS, each_part
 
@@ -20,6 +20,8 @@ each_size = pytest.mark.parametrize("tokens", [1, 5, 150])
 @each_size
 def test_results_are_the_same_bits_on_any_number_of_threads(target, name, tokens):
     call, threads = good_call(target, name, tokens), torch.get_num_threads()
+    if name.endswith(":append"):
+        call()
     inputs = [tensor.clone() for tensor in call.tensors()]
     results = []
     try:
@@ -82,16 +84,7 @@ def test_shared_experts_are_never_expanded(native, weight_format):
 def test_graph_replay_follows_changed_inputs(gpu, name, tokens):
     call = good_call(gpu, name, tokens)
     with_gradients(call, name)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(
-        torch.cuda.Stream()
-    ):  # torch.cuda.graph would also empty the cache, which is slow.
-        torch.cuda.synchronize()
-        graph.capture_begin()
-        try:
-            result = with_gradients(call, name)
-        finally:
-            graph.capture_end()
+    graph, result = captured(lambda: with_gradients(call, name))
     for _ in range(2):
         for tensor, fresh in zip(call.tensors(), good_call(gpu, name, tokens).tensors(), strict=True):
             tensor.copy_(fresh)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tests.support.attention import check_attention, random_qkv
+from tests.support.attention_gradients import check_gradients
+from tests.support.masks import additive, random_keep
 from tests.support.moe import Layer
 from tests.support.weights import FORMATS
 
@@ -31,6 +33,26 @@ def test_attention(target, seed):
         softcap=draw.choice([0.0, 0.0, 2.0]),
         s_aux=target.randn(heads, std=2.0),
     )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_masked_attention_and_its_gradients(target, seed):
+    draw = random.Random(seed)
+    queries, dtype = size(draw, 150), draw.choice(list(target.dtypes.values()))
+    keys, kv_heads = draw.choice([queries, 20 + size(draw, 200)]), size(draw, 2)
+    heads = kv_heads * size(draw, 5)
+    qkv = random_qkv(target, dtype, 2, queries, keys, heads, kv_heads, 8 * size(draw, 32))
+    keep = random_keep(target, *(draw.choice([1, extent]) for extent in (2, heads, queries)), keys)
+    options = {
+        "causal": draw.random() < 0.5,
+        "window_size": [draw.choice([-1, 4 + size(draw, 200)]) for _ in range(2)],
+        "softcap": draw.choice([0.0, 0.0, 2.0]),
+        "attn_mask": draw.choice([keep, additive(keep, dtype)]),
+    }
+    if keys == queries:
+        options["doc_ids"] = target.randint(0, 3, 2, keys).sort().values
+    check_attention(target, *qkv, **options)
+    check_gradients(target, *qkv, **options)
 
 
 @each_seed

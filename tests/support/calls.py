@@ -6,6 +6,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .attention import random_qkv
+from .masks import additive, random_keep
 from .moe import GPT_OSS, Layer, random_ids
 from .weights import random_mxfp4, random_q4_0, random_weight
 
@@ -28,6 +29,34 @@ class Call:
 def _attention(target, dtype, tokens):
     q, k, v = random_qkv(target, dtype, 2, tokens, 1100, 4, 2, 64)
     return {"q": q, "k": k, "v": v, "causal": True, "s_aux": target.randn(4, dtype=torch.float32)}
+
+
+def _masked(target, dtype, tokens):
+    q, k, v = random_qkv(target, dtype, 2, tokens, tokens, 4, 2, 64)
+    mask = additive(random_keep(target, 2, 1, tokens, tokens), torch.float32)
+    return {"q": q, "k": k, "v": v, "attn_mask": mask, "doc_ids": target.randint(0, 2, 2, tokens)}
+
+
+def _cached(target, dtype, tokens):
+    q, k, v = random_qkv(target, dtype, 2, tokens, 700, 4, 2, 64)
+    return {"q": q, "k_cache": k, "v_cache": v, "cache_seqlens": target.randint(0, 700, 2), "causal": True}
+
+
+def _appending(target, dtype, tokens):
+    """Its second run writes what its first did, so it can be repeated."""
+    q, k, v = random_qkv(target, dtype, 2, tokens, tokens, 4, 2, 64)
+    k_cache, v_cache = (target.randn(12, 48, 2, 64, dtype=dtype) for _ in range(2))
+    return {
+        "q": q,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "k": k,
+        "v": v,
+        "cache_seqlens": target.randint(0, 90, 2),
+        "block_table": torch.randperm(12)[:10].view(2, 5).to(target.device),
+        "s_aux": target.randn(4, dtype=torch.float32),
+        "return_lse": True,
+    }
 
 
 def _varlen(target, dtype, tokens):
@@ -71,10 +100,13 @@ def _matmul(name, random_weight):
     }
 
 
-# A key is a function's name, with the weight's format after a colon where it takes several.
+# A key is a function's name, with a weight format or a form of the call after a colon where it has several.
 _ARGUMENTS = {
     "flash_attn_func": _attention,
+    "flash_attn_func:masked": _masked,
     "flash_attn_varlen_func": _varlen,
+    "flash_attn_with_kvcache": _cached,
+    "flash_attn_with_kvcache:append": _appending,
     "mxfp4_matmul": _matmul("weight", random_mxfp4),
     "q4_0_matmul": _matmul("raw", random_q4_0),
     "moe_experts": _experts("transposed"),
@@ -96,6 +128,9 @@ ALL = list(_ARGUMENTS)
 
 # The arguments that each op gives a gradient for.
 GRADIENTS = {
+    "flash_attn_func": ["q", "k", "v", "s_aux"],
+    "flash_attn_func:masked": ["q", "k", "v"],
+    "flash_attn_varlen_func": ["q", "k", "v"],
     "mxfp4_matmul": ["x", "bias"],
     "moe_experts": ["x", "weights"],
     "moe_experts:mxfp4": ["x", "weights"],
@@ -105,8 +140,12 @@ GRADIENTS = {
 }
 
 
+def function_name(name):
+    return name.partition(":")[0]
+
+
 def good_call(target, name, tokens=3, dtype=torch.bfloat16):
-    return Call(getattr(target.lanewise, name.partition(":")[0]), _ARGUMENTS[name](target, dtype, tokens))
+    return Call(getattr(target.lanewise, function_name(name)), _ARGUMENTS[name](target, dtype, tokens))
 
 
 def loss_of(result):
@@ -120,3 +159,24 @@ def with_gradients(call, name):
     inputs = {key: call.arguments[key].detach().requires_grad_() for key in GRADIENTS.get(name, [])}
     result = call(**inputs)
     return result, torch.autograd.grad(loss_of(result), list(inputs.values())) if inputs else ()
+
+
+def peak_bytes(function):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def captured(function):
+    """A CUDA graph of `function`, and the result that each replay overwrites."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(
+        torch.cuda.Stream()
+    ):  # torch.cuda.graph would also empty the cache, which is slow.
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        try:
+            return graph, function()
+        finally:
+            graph.capture_end()

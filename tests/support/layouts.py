@@ -1,9 +1,11 @@
-"""The same values, laid out in awkward ways. Whatever lies around them is NaN, or 0xFF."""
+"""The same values, laid out in awkward ways. Whatever lies around them is NaN, 0xFF or True."""
 
 import torch
 
 
 def _poisoned(like, shape):
+    if like.dtype == torch.bool:
+        return like.new_ones(shape)
     fill = float("nan") if like.is_floating_point() else torch.iinfo(like.dtype).max
     return torch.full(shape, fill, dtype=like.dtype, device=like.device)
 

@@ -1,0 +1,350 @@
+"""The gradients of flash_attn_func and flash_attn_varlen_func."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from tests.support import layouts
+from tests.support.attention import attention, kept, random_qkv
+from tests.support.attention_gradients import (
+    assert_gradients,
+    batched_gradients,
+    check_gradients,
+    check_varlen_gradients,
+    gradients,
+    relative_error,
+    run_backward,
+)
+from tests.support.bounds import assert_same, assert_within
+from tests.support.calls import peak_bytes
+from tests.support.masks import additive, documents, hiding_only_together, random_keep
+
+CAUSAL = {"causal": True}
+
+# batch, queries, keys, query heads, KV heads, head size. A block holds 64 or 128 queries or keys, and
+# streams the other side past them 16 to 64 at a time.
+SHAPES = {
+    "one_key": ((1, 1, 1, 1, 1, 8), {}),
+    "one_query": ((2, 1, 77, 4, 2, 64), CAUSAL),
+    "square_64": ((1, 129, 129, 2, 1, 64), CAUSAL),
+    "square_128": ((1, 128, 128, 2, 2, 128), CAUSAL),
+    "square_256": ((1, 65, 65, 2, 1, 256), CAUSAL),
+    "bidirectional": ((2, 70, 130, 1, 1, 128), {}),
+    "whole_tiles": ((1, 257, 257, 1, 1, 24), CAUSAL),
+    "group_of_7": ((1, 19, 63, 14, 2, 40), CAUSAL),
+    "more_queries_than_keys": ((1, 200, 33, 1, 1, 64), CAUSAL),
+    "sliding_window": ((1, 270, 270, 1, 1, 64), {"window_size": (31, 0)}),
+    "two_sided_window": ((1, 90, 300, 1, 1, 72), {"window_size": (37, 20)}),
+}
+
+
+def packed_qkv(target, dtype, queries, keys, head_size=64):
+    return [tensor[0] for tensor in random_qkv(target, dtype, 1, queries, keys, 4, 2, head_size)]
+
+
+def test_the_reference_is_the_derivative_of_the_forward_reference(cpu):
+    q, k, v = random_qkv(cpu, torch.float64, 2, 9, 12, 4, 2, 8)
+    grad, mask = torch.randn_like(q), additive(random_keep(cpu, 9, 12), q.dtype)
+    options = {"softcap": 2.0, "causal": True, "attn_mask": mask, "s_aux": cpu.randn(4, dtype=q.dtype)}
+
+    def forward(q, k, v, **options):
+        return attention(q, k, v, torch.float32, **options)[0].value
+
+    ours = [estimate.value for estimate in gradients(q, k, v, grad, torch.float32, **options)]
+    torch.testing.assert_close(ours, list(run_backward(forward, q, k, v, grad, **options)))
+
+
+@pytest.mark.parametrize(("shape", "options"), SHAPES.values(), ids=SHAPES)
+def test_matches_float64(target, dtype, shape, options):
+    check_gradients(target, *random_qkv(target, dtype, *shape), **options)
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("feature", ["softcap", "mask", "both"])
+def test_softcap_and_masks(target, dtype, head_size, feature):
+    q, k, v = random_qkv(target, dtype, 1, 40, 140, 2, 1, head_size)
+    keep = random_keep(target, 2, 40, 140)
+    options = {
+        "softcap": {"softcap": 1.5},
+        "mask": {"attn_mask": keep},
+        "both": {"softcap": 1.5, "attn_mask": additive(keep, dtype)},
+    }
+    check_gradients(target, q, k, v, **options[feature])
+
+
+@pytest.mark.kernels_ci
+def test_every_option_together(target, dtype):
+    q, k, v = random_qkv(target, dtype, 2, 37, 37, 4, 2, 40)
+    options = {
+        "attn_mask": additive(random_keep(target, 2, 1, 37, 37), torch.float32),
+        "doc_ids": documents(target, [(0, 30), (1, 7)], [(1, 5), (0, 9), (1, 23)]),
+        "s_aux": target.randn(4, dtype=torch.float32),
+    }
+    check_gradients(target, q, k, v, softmax_scale=0.3, window_size=(20, 3), softcap=5.0, **options)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2])
+def test_scales_that_are_not_positive(target, scale):
+    check_gradients(target, *random_qkv(target, torch.float16, 1, 40, 70, 2, 1, 64), softmax_scale=scale)
+
+
+@pytest.mark.parametrize("head_size", [8, 72, 96, 136, 192, 248])
+def test_sinks_over_short_documents_at_head_sizes_between_the_tile_widths(target, head_size):
+    qkv = map(layouts.embedded, random_qkv(target, torch.bfloat16, 1, 68, 68, 4, 2, head_size))
+    ids, sinks = (
+        documents(target, [(0, 1), (1, 2), (2, 65)]),
+        target.tensor([-3, 0, 4, -math.inf], torch.float32),
+    )
+    grad_sinks = check_gradients(target, *qkv, causal=True, doc_ids=ids, s_aux=sinks)[3]
+    assert grad_sinks[:3].all() and grad_sinks[3] == 0
+
+
+@pytest.mark.few_processors
+@pytest.mark.parametrize("causal", [False, True], ids=["both_ways", "causal"])
+def test_documents_that_return_after_a_gap(target, causal):
+    ids = documents(target, [(4, 70), (9, 190), (4, 30)])
+    check_gradients(
+        target, *random_qkv(target, torch.bfloat16, 1, 290, 290, 2, 1, 32), doc_ids=ids, causal=causal
+    )
+
+
+@pytest.mark.parametrize("sink", [None, 1.0])
+def test_rows_that_see_no_key_get_no_gradient(target, sink):
+    q, k, v = random_qkv(target, torch.bfloat16, 1, 70, 70, 4, 2, 64)
+    keep = torch.ones(70, 70, dtype=torch.bool, device=target.device)
+    keep[[3, 69]] = False
+    options = {} if sink is None else {"s_aux": target.tensor([sink] * 4, q.dtype)}
+    assert not check_gradients(target, q, k, v, attn_mask=keep, **options)[0][:, [3, 69]].any()
+
+
+def test_large_finite_mask_values(target):
+    q, k, v = random_qkv(target, torch.bfloat16, 1, 40, 140, 2, 1, 64)
+    mask, grad = torch.zeros(40, 140, device=target.device), target.randn(*q.shape)
+    mask[:, :70], mask[5] = torch.finfo(mask.dtype).min, -1e3
+    expected = check_gradients(target, q, k, v, grad, attn_mask=mask)
+    assert expected[0][:, 5].any()
+    # A padding row as transformers makes them: nothing but the most negative value, and no loss.
+    mask[7], grad[:, 7] = torch.finfo(mask.dtype).min, 0
+    actual = run_backward(target.lanewise.flash_attn_func, q, k, v, grad, attn_mask=mask)
+    mask[7] = -math.inf
+    assert_gradients(actual, batched_gradients(target, q, k, v, grad, attn_mask=mask))
+
+
+def hiding(target, how, tokens):
+    keep = random_keep(target, tokens, tokens)
+    keep[:, 5::7] = keep[:, 64:130] = False
+    return {
+        "window": {"window_size": (20, 0)},
+        "bool": {"attn_mask": keep},
+        "additive": {"attn_mask": additive(keep, torch.float32), "softcap": 3.0},
+        "together": hiding_only_together(target, tokens),
+    }[how]
+
+
+@pytest.mark.parametrize("how", ["window", "bool", "additive", "together"])
+def test_keys_that_no_query_sees_never_matter_and_get_no_gradient(target, how):
+    q, k, v = random_qkv(target, torch.bfloat16, 1, 45 if how == "window" else 150, 150, 2, 1, 64)
+    options, grad = hiding(target, how, 150), target.randn(*q.shape)
+    keep = kept(q, k, **{name: value for name, value in options.items() if name != "softcap"})
+    unseen = ~keep[0].any(0).any(0)
+    k[:, unseen] = v[:, unseen] = 0
+    expected = check_gradients(target, q, k, v, grad, **options)
+    assert unseen.any() and not expected[1][:, unseen].any() and not expected[2][:, unseen].any()
+    for poison in (math.nan, math.inf):
+        k[:, unseen] = v[:, unseen] = poison
+        assert_same(run_backward(target.lanewise.flash_attn_func, q, k, v, grad, **options), expected)
+
+
+# Query offsets, key offsets, head size.
+PACKINGS = {
+    "documents": ([0, 1, 3, 68, 200], [0, 1, 3, 68, 200], 64),
+    "uneven": ([0, 1, 71, 75], [0, 140, 170, 175], 128),
+    "empty_sequences_64": ([0, 0, 9, 9, 12], [0, 7, 16, 20, 20], 64),
+    "empty_sequences_256": ([0, 0, 9, 9, 12], [0, 7, 16, 20, 20], 256),
+    "many_sequences": (list(range(0, 120, 3)), list(range(0, 200, 5)), 8),
+}
+
+
+@pytest.mark.parametrize(("query_offsets", "key_offsets", "head_size"), PACKINGS.values(), ids=PACKINGS)
+def test_packed_sequences(target, query_offsets, key_offsets, head_size):
+    qkv = packed_qkv(target, torch.bfloat16, query_offsets[-1], key_offsets[-1], head_size)
+    check_varlen_gradients(target, *qkv, query_offsets, key_offsets, causal=True)
+
+
+@pytest.mark.kernels_ci
+@pytest.mark.parametrize("hint", [1, 2**40])
+def test_packed_sequences_with_every_option_and_wrong_hints(target, hint):
+    qkv, offsets = packed_qkv(target, torch.float16, 140, 150, 24), ([0, 1, 3, 140], [0, 10, 12, 150])
+    options = {"softmax_scale": 0.2, "window_size": (20, 4), "softcap": 4.0, "s_aux": target.randn(4)}
+    check_varlen_gradients(target, *qkv, *offsets, hints=(hint, hint), **options)
+
+
+@pytest.mark.parametrize("offsets", [([130, 131, 150], [140, 160, 190]), ([7], [3])], ids=["some", "all"])
+def test_padding_around_packed_sequences_never_matters_and_gets_no_gradient(target, offsets):
+    q, k, v = packed_qkv(target, torch.bfloat16, 290, 330)
+    grad, sides = target.randn(*q.shape), (offsets[0], offsets[1], offsets[1], offsets[0])
+    for tensor, side in zip((q, k, v, grad), sides, strict=True):
+        tensor[: side[0]] = tensor[side[-1] :] = math.nan
+    actual = check_varlen_gradients(target, q, k, v, *offsets, grad, s_aux=target.randn(4))
+    for gradient, side in zip(actual[:3], sides, strict=False):
+        assert not gradient[: side[0]].any() and not gradient[side[-1] :].any()
+
+
+def test_a_neighbouring_sequence_never_matters(target):
+    q, k, v = packed_qkv(target, torch.bfloat16, 60, 100)
+    grad, packing = (
+        target.randn(*q.shape),
+        (target.tensor([0, 20, 41, 60]), target.tensor([0, 37, 80, 100]), 64, 64),
+    )
+
+    def outer_gradients():
+        grad_q, *others = run_backward(target.lanewise.flash_attn_varlen_func, q, k, v, grad, *packing)
+        return [grad_q[:20], grad_q[41:], *(x[:37] for x in others), *(x[80:] for x in others)]
+
+    expected = outer_gradients()
+    q[20:41] = grad[20:41] = k[37:80] = v[37:80] = math.nan
+    assert_same(outer_gradients(), expected)
+
+
+def test_bad_offsets_stay_in_bounds(target):
+    q, k, v = map(layouts.embedded, packed_qkv(target, torch.bfloat16, 70, 100, 8))
+    grad = layouts.embedded(target.randn(*q.shape))
+
+    def run(*offsets):
+        return run_backward(target.lanewise.flash_attn_varlen_func, q, k, v, grad, *offsets, 64, 64)
+
+    wild = target.tensor([-5, 2, 2**40 + 1], torch.int64), target.tensor([-(2**40), 30, 2**32], torch.int64)
+    assert_same(run(*wild), run(target.tensor([0, 2, 70]), target.tensor([0, 30, 100])))
+    for _ in range(3):
+        assert run(target.randint(-20, 90, 6), target.randint(-20, 120, 6))[1].shape == k.shape
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 5, 2, 1, 64), (2, 0, 5, 2, 1, 64), (2, 3, 0, 2, 1, 64)])
+def test_empty_inputs_give_zero_gradients(target, shape):
+    inputs = *random_qkv(target, torch.bfloat16, *shape), target.randn(2)
+    q, k, v, sinks = inputs
+    actual = run_backward(target.lanewise.flash_attn_func, q, k, v, torch.ones_like(q), s_aux=sinks)
+    assert_same(list(actual), [torch.zeros_like(tensor) for tensor in inputs])
+
+
+@pytest.mark.parametrize("layout", layouts.ALL)
+def test_any_layout_gives_the_same_bits(target, layout):
+    inputs = *random_qkv(target, torch.bfloat16, 2, 20, 70, 2, 1, 64), target.randn(2, 20, 2, 64)
+    attend = target.lanewise.flash_attn_func
+    assert_same(run_backward(attend, *map(layout, inputs)), run_backward(attend, *inputs, deterministic=True))
+
+
+def test_usual_views_and_broadcast_gradients(target):
+    q, k, v = target.randn(2, 70, 4, 64).split([2, 1, 1], dim=2)
+    check_gradients(target, q, k, v, q.new_ones(()).expand_as(q), causal=True)
+    check_gradients(target, q, k[:1].expand_as(k), v, target.randn(2, 2, 70, 64).transpose(1, 2), causal=True)
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2], ids=["batch", "token", "head"])
+def test_offsets_past_32_bits(target, dim):
+    inputs = *random_qkv(target, torch.bfloat16, 2, 20, 40, 2, 2, 8), target.randn(2, 20, 2, 8)
+    expected = run_backward(target.lanewise.flash_attn_func, *inputs)
+    for index, tensor in enumerate(inputs):
+        spread = *inputs[:index], layouts.far_apart(tensor, dim), *inputs[index + 1 :]
+        assert_same(run_backward(target.lanewise.flash_attn_func, *spread), expected)
+
+
+def test_checkpointing_gives_the_same_gradients(native):
+    inputs = *random_qkv(native, torch.bfloat16, 1, 20, 20, 2, 1, 64), native.randn(1, 20, 2, 64)
+    attend = native.lanewise.flash_attn_func
+    recomputed = run_backward(lambda *qkv: checkpoint(attend, *qkv, use_reentrant=False), *inputs)
+    assert_same(recomputed, run_backward(attend, *inputs))
+
+
+def test_a_mask_that_changed_since_the_forward_pass_is_noticed(native):
+    q, k, v = random_qkv(native, torch.bfloat16, 1, 5, 5, 2, 1, 64)
+    mask = native.randn(5, 5)
+    out = native.lanewise.flash_attn_func(q.requires_grad_(), k, v, attn_mask=mask)
+    mask.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_one_tensor_may_serve_as_several_arguments_when_compiled(cpu):
+    x, offsets = cpu.randn(20, 2, 64).requires_grad_(), cpu.tensor([0, 7, 20])
+    attend = cpu.lanewise.flash_attn_varlen_func
+
+    def loss(x):
+        return attend(x, x, x, offsets, offsets, 13, 13, causal=True).float().square().sum()
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(x), x) for f in (compiled, loss)), rtol=0.02, atol=0.05
+    )
+
+
+FULL_SIZES = {
+    "qwen3": ((1, 2048, 2048, 8, 2, 128), CAUSAL),
+    "gpt_oss": ((2, 1024, 1024, 16, 2, 64), {"window_size": (127, 0)}),
+    "wide_heads": ((2, 700, 1100, 4, 2, 256), {}),
+    "batch_past_a_grid_dimension": ((66000, 2, 3, 2, 1, 8), {}),
+    "heads_past_a_grid_dimension": ((1, 17, 3, 66000, 66000, 8), {}),
+}
+
+
+@pytest.mark.parametrize(("shape", "options"), FULL_SIZES.values(), ids=FULL_SIZES)
+def test_full_size(gpu, dtype, shape, options):
+    inputs = *random_qkv(gpu, dtype, *shape), gpu.randn(*shape[:2], shape[3], shape[5], dtype=dtype)
+    options = {**options, "s_aux": gpu.randn(shape[3], dtype=torch.float32)}
+    first = check_gradients(gpu, *inputs, **options)
+    for _ in range(3):
+        assert_same(run_backward(gpu.lanewise.flash_attn_func, *inputs, **options), first)
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["both_ways", "causal"])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_the_error_is_within_twice_that_of_torchs_flash_kernel(gpu, dtype, head_size, causal):
+    inputs = (
+        *random_qkv(gpu, dtype, 1, 1024, 1024, 4, 2, head_size),
+        gpu.randn(1, 1024, 4, head_size, dtype=dtype),
+    )
+
+    def flash(*qkv):
+        heads_first = (tensor.transpose(1, 2) for tensor in qkv)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return F.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True).transpose(
+                1, 2
+            )
+
+    try:
+        theirs = run_backward(flash, *inputs)
+    except RuntimeError as error:
+        if "No available kernel" not in str(error):
+            raise
+        pytest.skip("torch has no flash kernel for this card and head size")
+    ours = run_backward(gpu.lanewise.flash_attn_func, *inputs, causal=causal)
+    for mine, other, exact in zip(ours, theirs, batched_gradients(gpu, *inputs, causal=causal), strict=False):
+        assert relative_error(mine, exact.value) <= 2 * relative_error(other, exact.value)
+
+
+@pytest.mark.parametrize("packing", ["doc_ids", "cu_seqlens"])
+def test_training_on_256k_packed_tokens_takes_linear_memory(gpu, packing):
+    tokens, length = 1 << 18, 1 << 9
+    q, k, v = random_qkv(gpu, torch.bfloat16, 1, tokens, tokens, 2, 1, 64)
+    grad, results = gpu.randn(*q.shape), []
+    positions = torch.arange(tokens + 1, device=gpu.device)
+    ids, offsets = positions[None, :-1] // length, positions[::length].contiguous()
+
+    def attend(q, k, v):
+        if packing == "doc_ids":
+            return gpu.lanewise.flash_attn_func(q, k, v, causal=True, doc_ids=ids)
+        qkv = (tensor.squeeze(0) for tensor in (q, k, v))
+        return gpu.lanewise.flash_attn_varlen_func(*qkv, offsets, offsets, length, length, causal=True)[None]
+
+    peak = peak_bytes(lambda: results.extend(run_backward(attend, q, k, v, grad)))
+    outputs = 2 * q.nbytes + k.nbytes + v.nbytes
+    assert (
+        peak - outputs < 2 * (k.nbytes + v.nbytes) * q.shape[2]
+    )  # Room for f32 sums of each head's dK and dV.
+    last = [tensor[:, -length:] for tensor in (q, k, v, grad)]
+    for gradient, expected in zip(results, gradients(*last, q.dtype, causal=True), strict=False):
+        assert_within(gradient[:, -length:], expected)
