@@ -26,7 +26,7 @@ def documents(target, *rows, dtype=torch.int32):
 
 
 def hiding_only_together(target, tokens):
-    """Options under which no query sees every fifth key, though any two of them would let some query see it."""
+    """Options under which no query sees every fifth key, though any two of them leave it in sight."""
     position = torch.arange(tokens, device=target.device)
     behind, doc_ids = position[:, None] - position, position // 2 % 2
     would_see = (behind.abs() <= 40) & (doc_ids[:, None] == doc_ids)

@@ -107,7 +107,7 @@ def _attend(
 
 
 def _distinct(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-    """torch.compile cannot trace a Function that is given one tensor twice, as self-attention's offsets are."""
+    """torch.compile cannot trace a Function that is given one tensor twice, as offsets often are."""
     if not torch.compiler.is_compiling():
         return tensors
     return tuple(tensor.view_as(tensor) if isinstance(tensor, Tensor) else tensor for tensor in tensors)
