@@ -5,8 +5,20 @@ from __future__ import annotations
 import torch
 
 from ..workload import Row
-from . import adamw, attention, experts, matmul
+from . import adamw, attention, attention_decode, attention_packed, attention_training, experts, matmul
 
 
 def rows(device: torch.device) -> list[Row]:
-    return [row for family in (attention, matmul, experts, adamw) for row in family.rows(device)]
+    return [
+        row
+        for family in (
+            attention,
+            attention_decode,
+            attention_packed,
+            attention_training,
+            matmul,
+            experts,
+            adamw,
+        )
+        for row in family.rows(device)
+    ]

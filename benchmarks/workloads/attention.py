@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 from types import ModuleType
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..timing import rotation
 from ..workload import Call, Contender, Row, Workload
 
-_DOCUMENTS = (2900, 130, 1024, 77, 5000, 511, 2048, 700, 3994)
-_FLASH = "SDPA flash" if torch.version.hip else "FA2"
+FLASH = "SDPA flash" if torch.version.hip else "FA2"
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Shape:
         return 4 * self.batch * self.heads * self.size * pairs
 
 
-_GPU_SHAPES = {
+GPU_SHAPES = {
     "prefill-4k": Shape(4096, 4096, causal=True),
     "prefill-16k": Shape(16384, 16384, causal=True),
     "prefill-d64": Shape(4096, 4096, causal=True, heads=64, size=64),
@@ -51,7 +51,7 @@ _GPU_SHAPES = {
 _CPU_SHAPES = {"prefill-1k": Shape(1024, 1024, causal=True), "decode-4k": Shape(1, 4096)}
 
 
-def _reference(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+def in_f32(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     """A block of queries at a time, so that the scores fit."""
     q, k, v = q.float().unflatten(2, (k.shape[2], -1)) * q.shape[-1] ** -0.5, k.float(), v.float()
     positions = torch.arange(k.shape[1], device=q.device)
@@ -66,7 +66,7 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     return torch.cat(blocks, 1).flatten(2, 3)
 
 
-def _calls(function: Callable[..., Tensor], *tensors: Tensor) -> list[Call]:
+def rotating(function: Callable[..., Tensor], *tensors: Tensor) -> list[Call]:
     return [partial(function, *copy) for copy in rotation(*tensors)]
 
 
@@ -86,7 +86,7 @@ def _sdpa(
             q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         if layout == "folded":  # A group's heads pose as the queries of one head.
             q = q.view(shape.batch, shape.kv_heads, -1, shape.size)
-        return _calls(attend, q, k, v)
+        return rotating(attend, q, k, v)
 
     def finish(out: Tensor) -> Tensor:
         return out.reshape(shape.batch, shape.heads, shape.queries, shape.size).transpose(1, 2)
@@ -96,50 +96,49 @@ def _sdpa(
     return [Contender(name, partial(prepare, layout), precision + layout, finish) for layout in layouts]
 
 
-def _batched(shape: Shape, lanewise: ModuleType, device: torch.device) -> Workload:
-    q, k, v = qkv = shape.random(device)
-    if device.type == "cuda":
+def against_sdpa(shape: Shape, qkv: list[Tensor], ours: Callable[[], list[Call]]) -> Workload:
+    q, k, v = qkv
+    if q.is_cuda:
         backends = [
-            (_FLASH, SDPBackend.FLASH_ATTENTION, q.dtype),
+            (FLASH, SDPBackend.FLASH_ATTENTION, q.dtype),
             ("cuDNN", SDPBackend.CUDNN_ATTENTION, q.dtype),
         ]
     else:
         backends = [("SDPA", SDPBackend.FLASH_ATTENTION, dtype) for dtype in (q.dtype, torch.float32)]
     return Workload(
-        Contender("Lanewise", partial(_calls, partial(lanewise.flash_attn_func, causal=shape.causal), *qkv)),
+        Contender("Lanewise", ours),
         [peer for backend in backends for peer in _sdpa(*backend, shape, qkv)],
-        partial(_reference, q, k, v, shape.causal),
+        partial(in_f32, q, k, v, shape.causal),
         read_bytes=q.nbytes + k.nbytes + v.nbytes,
         flops=shape.flops,
     )
 
 
-def _packed(lanewise: ModuleType, device: torch.device) -> Workload:
-    total, longest = sum(_DOCUMENTS), max(_DOCUMENTS)
-    qkv = [tensor[0] for tensor in Shape(total, total).random(device)]
-    offsets = torch.tensor([0, *accumulate(_DOCUMENTS)], dtype=torch.int32, device=device)
-    packing = (offsets, offsets, longest, longest)
+def _batched(shape: Shape, lanewise: ModuleType, device: torch.device) -> Workload:
+    qkv = shape.random(device)
+    attend = partial(lanewise.flash_attn_func, causal=shape.causal)
+    return against_sdpa(shape, qkv, partial(rotating, attend, *qkv))
 
-    def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return lanewise.flash_attn_varlen_func(q, k, v, *packing, causal=True)
 
-    def flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return torch.ops.aten._flash_attention_forward(q, k, v, *packing, 0.0, True, False)[0]
+def _portable(shape: Shape, lanewise: ModuleType, device: torch.device) -> Workload:
+    """The path that Thor and RDNA3 run, on a card that has a faster one."""
 
-    def reference() -> Tensor:
-        documents = zip(*(tensor[None].split(list(_DOCUMENTS), 1) for tensor in qkv), strict=True)
-        return torch.cat([_reference(q, k, v, causal=True) for q, k, v in documents], 1)[0]
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with mock.patch.dict(os.environ, LANEWISE_GPU_PATH="portable"):
+            return lanewise.flash_attn_func(q, k, v, causal=shape.causal)
 
-    return Workload(
-        Contender("Lanewise", partial(_calls, ours, *qkv)),
-        [Contender(_FLASH, partial(_calls, flash, *qkv), "varlen")],
-        reference,
-        read_bytes=sum(tensor.nbytes for tensor in qkv),
-        flops=sum(Shape(length, length, causal=True).flops for length in _DOCUMENTS),
-    )
+    qkv = shape.random(device)
+    workload = against_sdpa(shape, qkv, partial(rotating, attend, *qkv))
+    return replace(workload, peers=[peer for peer in workload.peers if peer.name == FLASH])
 
 
 def rows(device: torch.device) -> list[Row]:
-    shapes = _GPU_SHAPES if device.type == "cuda" else _CPU_SHAPES
+    shapes = GPU_SHAPES if device.type == "cuda" else _CPU_SHAPES
     batched = [Row(f"attention/{name}", partial(_batched, shape)) for name, shape in shapes.items()]
-    return batched + [Row("attention/packed-16k", _packed)] * (device.type == "cuda")
+    on_nvidia = device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip
+    if not (on_nvidia and torch.cuda.get_device_capability(device) == (9, 0)):
+        return batched
+    prefills = {name: shape for name, shape in shapes.items() if shape.queries > 1}
+    return batched + [
+        Row(f"attention/portable-{name}", partial(_portable, shape)) for name, shape in prefills.items()
+    ]
