@@ -22,6 +22,7 @@ ROWS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("name", ROWS)
 def test_rows_agree_with_their_reference(native, monkeypatch, name):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

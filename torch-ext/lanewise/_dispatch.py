@@ -48,11 +48,11 @@ def check_tensor(op: str, name: str, value: object) -> None:
 
 def autocast_dtype(op: str, name: str, tensor: Tensor) -> torch.dtype | None:
     """The dtype that autocast asks for on the device of an op's first argument, if it is on."""
-    check_tensor(op, name, tensor)
-    if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")) or tensor.is_meta:
-        return None
-    device_type = tensor.device.type
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    if not isinstance(tensor, Tensor):
+        check_tensor(op, name, tensor)
+    if tensor.is_cuda:  # Autocast's default device. Naming it would have torch parse a string on each call.
+        return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") and tensor.is_cpu else None
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
