@@ -112,6 +112,14 @@ def test_documents_that_return_after_a_gap(target, causal):
     )
 
 
+@pytest.mark.parametrize("long_side", ["queries", "keys"])
+def test_a_few_pairs_after_long_runs_of_empty_tiles(target, long_side):
+    keep = torch.zeros(20, 4200, dtype=torch.bool, device=target.device)
+    keep[:, 2040:2050] = keep[1:, 4095:4097] = keep[-3:, -1] = True
+    keep = keep if long_side == "keys" else keep.T.contiguous()
+    check_gradients(target, *random_qkv(target, torch.bfloat16, 1, *keep.shape, 1, 1, 8), attn_mask=keep)
+
+
 @pytest.mark.parametrize("sink", [None, 1.0])
 def test_rows_that_see_no_key_get_no_gradient(target, sink):
     q, k, v = random_qkv(target, torch.bfloat16, 1, 70, 70, 4, 2, 64)
@@ -139,15 +147,19 @@ def hiding(target, how, tokens):
     keep[:, 5::7] = keep[:, 64:130] = False
     return {
         "window": {"window_size": (20, 0)},
+        "window_and_padding": {
+            "window_size": (20, 0),
+            "attn_mask": torch.arange(tokens).to(keep.device) < 141,
+        },
         "bool": {"attn_mask": keep},
         "additive": {"attn_mask": additive(keep, torch.float32), "softcap": 3.0},
         "together": hiding_only_together(target, tokens),
     }[how]
 
 
-@pytest.mark.parametrize("how", ["window", "bool", "additive", "together"])
+@pytest.mark.parametrize("how", ["window", "window_and_padding", "bool", "additive", "together"])
 def test_keys_that_no_query_sees_never_matter_and_get_no_gradient(target, how):
-    q, k, v = random_qkv(target, torch.bfloat16, 1, 45 if how == "window" else 150, 150, 2, 1, 64)
+    q, k, v = random_qkv(target, torch.bfloat16, 1, 45 if "window" in how else 150, 150, 2, 1, 64)
     options, grad = hiding(target, how, 150), target.randn(*q.shape)
     keep = kept(q, k, **{name: value for name, value in options.items() if name != "softcap"})
     unseen = ~keep[0].any(0).any(0)
@@ -298,6 +310,15 @@ def test_full_size(gpu, dtype, shape, options):
     first = check_gradients(gpu, *inputs, **options)
     for _ in range(3):
         assert_same(run_backward(gpu.lanewise.flash_attn_func, *inputs, **options), first)
+
+
+def test_full_size_documents(gpu, dtype):
+    q, k, v = random_qkv(gpu, dtype, 1, 2048, 2048, 16, 2, 128)
+    ids = gpu.randint(0, 5, 1, 2048).sort().values
+    check_gradients(gpu, q, k, v, causal=True, doc_ids=ids)
+    check_gradients(gpu, q, k, v, attn_mask=kept(q, k, causal=True, doc_ids=ids)[0, 0])
+    offsets = [0, *ids[0].bincount().cumsum(0).tolist()]
+    check_varlen_gradients(gpu, q[0], k[0], v[0], offsets, offsets, causal=True)
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["both_ways", "causal"])

@@ -44,6 +44,15 @@ def test_whole_tiles_beside_empty_and_mixed_ones(target, head_size):
     check_attention(target, q, k, v, attn_mask=bias)
 
 
+@pytest.mark.few_processors
+@pytest.mark.parametrize("queries", [2, 40])
+def test_a_few_keys_after_long_runs_of_empty_tiles(target, queries):
+    q, k, v = random_qkv(target, torch.bfloat16, 1, queries, 8400, 1, 1, 8)
+    keep = torch.zeros(queries, 8400, dtype=torch.bool, device=target.device)
+    keep[:, 2040:2050] = keep[1:, 4095:4097] = keep[-1, -1] = True
+    assert_unseen_keys_never_matter(target, q, k, v, attn_mask=keep)
+
+
 @pytest.mark.kernels_ci
 @pytest.mark.parametrize("tokens", [5, 67])
 @pytest.mark.parametrize("mask_type", [torch.bool, torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -155,6 +164,15 @@ def test_masked_keys_never_matter(target, shape, kind):
     assert_unseen_keys_never_matter(
         target, q, k, v, attn_mask=keep if kind == "bool" else additive(keep, q.dtype)
     )
+
+
+@each_regime
+def test_keys_that_a_padding_mask_or_the_window_hides_never_matter(target, shape):
+    q, k, v = random_qkv(target, torch.bfloat16, *shape, 64)
+    keep = torch.ones(k.shape[1], dtype=torch.bool, device=target.device)
+    keep[-9:-3] = False
+    for mask in (keep, keep.repeat(q.shape[1], 1)):
+        assert_unseen_keys_never_matter(target, q, k, v, attn_mask=mask, window_size=(100, 0))
 
 
 @each_regime
