@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from tests.support import layouts
-from tests.support.attention import attention, kept, random_qkv
+from tests.support.attention import attention, kept, packed_qkv, random_qkv
 from tests.support.attention_gradients import (
     assert_gradients,
     batched_gradients,
@@ -40,10 +40,6 @@ SHAPES = {
     "sliding_window": ((1, 270, 270, 1, 1, 64), {"window_size": (31, 0)}),
     "two_sided_window": ((1, 90, 300, 1, 1, 72), {"window_size": (37, 20)}),
 }
-
-
-def packed_qkv(target, dtype, queries, keys, head_size=64):
-    return [tensor[0] for tensor in random_qkv(target, dtype, 1, queries, keys, 4, 2, head_size)]
 
 
 def test_the_reference_is_the_derivative_of_the_forward_reference(cpu):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import layouts
-from tests.support.attention import check_varlen, random_qkv
+from tests.support.attention import check_varlen, packed_qkv, random_qkv
 from tests.support.bounds import assert_same
 
 # Query offsets, key offsets, head size.
@@ -18,10 +18,6 @@ PACKINGS = {
     "decode_beside_prefill": ([0, 1, 141, 142], [0, 700, 900, 905], 64),
     "many_sequences": (list(range(0, 210, 3)), list(range(0, 350, 5)), 64),
 }
-
-
-def packed_qkv(target, dtype, queries, keys, head_size=64):
-    return [tensor[0] for tensor in random_qkv(target, dtype, 1, queries, keys, 4, 2, head_size)]
 
 
 @pytest.mark.few_processors
