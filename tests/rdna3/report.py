@@ -74,9 +74,15 @@ def describe(counted: Counted, *, opcodes: bool = False, listing: bool = False) 
         yield from (f"    {line}" for line in lines)
 
 
+def _main_launches(counted: Counted) -> list[Launch]:
+    """Those that use WMMA, or else the one that does the most."""
+    with_wmma = [launch for launch in counted.launches if counts.wmma_share(launch.instructions)]
+    return with_wmma or [max(counted.launches, key=lambda launch: counts.issue_cycles(launch.instructions))]
+
+
 def table_row(name: str, runs: list[Counted]) -> str:
-    """The worst of the runs, for the launch that does most of each one's work."""
-    launches = [max(run.launches, key=lambda each: counts.issue_cycles(each.instructions)) for run in runs]
+    """The worst counts among the runs' main launches."""
+    launches = [launch for run in runs for launch in _main_launches(run)]
     wmma = min(counts.wmma_share(launch.main_loop) for launch in launches)
     operations = max(run.lane_operations_a_weight for run in runs)
     cells = [

@@ -25,9 +25,9 @@ def test_four_waves_fit_each_simd(arch, name, dtype):
 @each_dtype
 @pytest.mark.parametrize("name", workloads.PREFILL | workloads.TILED)
 def test_wmma_fills_the_main_loop(arch, name, dtype):
-    (launch,) = (each for each in count(name, arch, dtype).launches if counts.wmma_share(each.instructions))
-    share = counts.wmma_share(launch.main_loop)
-    assert share >= 0.6, launch.kernel.name
+    launches = [each for each in count(name, arch, dtype).launches if counts.wmma_share(each.instructions)]
+    shares = [(counts.wmma_share(launch.main_loop), launch.kernel.name) for launch in launches]
+    assert min(shares)[0] >= 0.6, min(shares)
 
 
 @each_dtype

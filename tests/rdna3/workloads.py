@@ -7,6 +7,7 @@ run one processor's share of a large problem.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
+from operator import or_
 from types import ModuleType
 
 import torch
@@ -73,10 +74,29 @@ def _backward(out: torch.Tensor) -> Call:
     return Call(partial(out.backward, torch.randn_like(out)))
 
 
-def _attention(lanewise, dtype, *, head_size, queries, keys, causal=True):
-    q = HOST.randn(1, queries, 1 if queries > 1 else 8, head_size, dtype=dtype)
-    k, v = HOST.randn(2, 1, keys, 1, head_size, dtype=dtype)
-    return Call(partial(lanewise.flash_attn_func, q, k, v, causal=causal))
+def _attention(lanewise, dtype, *, head_size, queries, keys, causal=False, mask=None, backward=False):
+    q = HOST.randn(1, queries, 1 if queries > 1 else 8, head_size, dtype=dtype).requires_grad_(backward)
+    k, v = HOST.randn(2, 1, keys, 1, head_size, dtype=dtype).requires_grad_(backward)
+    masks = {
+        None: {},
+        "bool mask": {"attn_mask": torch.rand(queries, keys) < 0.9},
+        "additive mask": {"attn_mask": HOST.randn(queries, keys, dtype=dtype)},
+        "documents": {"doc_ids": torch.arange(keys)[None] // 700},
+    }
+    sinks = torch.zeros(q.shape[2], requires_grad=backward)
+    run = partial(lanewise.flash_attn_func, q, k, v, causal=causal, s_aux=sinks, **masks[mask])
+    return _backward(run()) if backward else Call(run)
+
+
+def _paged_attention(lanewise, dtype, *, head_size, queries, pages=64, page_size=64):
+    q = HOST.randn(1, queries, 8, head_size, dtype=dtype)
+    cache = HOST.randn(2, pages, page_size, 1, head_size, dtype=dtype)
+    new = HOST.randn(2, 1, queries, 1, head_size, dtype=dtype)
+    places = {
+        "cache_seqlens": HOST.tensor([pages * page_size - queries]),
+        "block_table": torch.randperm(pages)[None],
+    }
+    return Call(partial(lanewise.flash_attn_with_kvcache, q, *cache, *new, causal=True, **places))
 
 
 def _matmul(lanewise, dtype, *, m, n, k, backward=False):
@@ -126,11 +146,32 @@ def _workload(prepare, processors=1, **sizes) -> Workload:
     return Workload(partial(prepare, **sizes), processors)
 
 
-PREFILL = {
-    "attention prefill, D 128": _workload(_attention, head_size=128, queries=512, keys=2048, causal=False),
-    "attention prefill, D 128, causal": _workload(_attention, head_size=128, queries=2048, keys=2048),
-}
-LARGE_HEADS = {"attention prefill, D 256": _workload(_attention, head_size=256, queries=512, keys=512)}
+def _attention_workloads(head_size: int, tokens: int, masks: list[str]) -> tuple[dict, dict]:
+    """Those that WMMA should bound, and those that decode."""
+    attention = partial(_workload, _attention, head_size=head_size)
+    paged = partial(_workload, _paged_attention, head_size=head_size)
+    forms = {"": {}, ", causal": {"causal": True}} | {f", {mask}": {"mask": mask} for mask in masks}
+    prefill = {
+        f"attention {phase}, D {head_size}{form}": attention(
+            queries=tokens, keys=tokens, backward=phase == "backward", **options
+        )
+        for phase in ("prefill", "backward")
+        for form, options in forms.items()
+    }
+    prefill[f"attention prefill, D {head_size}, paged"] = paged(queries=32)
+    decode = {
+        f"attention decode, D {head_size}": attention(None, queries=1, keys=4096),
+        f"attention decode, D {head_size}, bool mask": attention(
+            None, queries=1, keys=4096, mask="bool mask"
+        ),
+        f"attention decode, D {head_size}, paged": paged(None, queries=1),
+    }
+    return prefill, decode
+
+
+PREFILL, _DECODE = _attention_workloads(128, 1024, ["bool mask", "additive mask", "documents"])
+_SMALL_HEADS = or_(*_attention_workloads(64, 256, ["bool mask"]))
+LARGE_HEADS = or_(*_attention_workloads(256, 256, ["bool mask"]))
 TILED = {
     f"{name}, {m} rows": _workload(prepare, m=m, **sizes)
     for name, prepare, sizes in [
@@ -153,11 +194,8 @@ FEW_TOKENS = {
     for tokens in range(2, 9)
 }
 OTHERS = {
-    "attention prefill, D 64": _workload(_attention, head_size=64, queries=1024, keys=1024),
-    **{
-        f"attention decode, D {d}": _workload(_attention, None, head_size=d, queries=1, keys=4096)
-        for d in (64, 128)
-    },
+    **_DECODE,
+    **_SMALL_HEADS,
     "mxfp4 matmul, 16 rows, odd width": _workload(_matmul, None, m=16, n=33, k=2880),
     "dense matmul, 1 token": _workload(_dense_matmul, m=1, weight_format="dense"),
     "experts backward": _workload(_experts, tokens=4, hidden=256, inner=256, top_k=2, backward=True),
