@@ -87,11 +87,14 @@ struct LineMajorPieces {
   static constexpr int kPieces = kOwnLines * kPanels;
   static_assert(kPieces * kThreads == Tile::kLines * Tile::kLinePieces);
 
-  LANEWISE_DEVICE static int line(int i) { return threadIdx.x % kThreads / kAcross + i / kPanels * kLineStep; }
+  LANEWISE_DEVICE static int line(int i) {
+    return threadIdx.x % kThreads / kAcross + i / kPanels * kLineStep;
+  }
   LANEWISE_DEVICE static int piece(int i) { return threadIdx.x % kAcross + i % kPanels * kAcross; }
 
   LANEWISE_DEVICE static uint32_t offset(Tile tile, int i) {
-    return tile.offset(Tile::place(line(0), piece(0)), Tile::place(i / kPanels * kLineStep, i % kPanels * kAcross));
+    return tile.offset(Tile::place(line(0), piece(0)),
+                       Tile::place(i / kPanels * kLineStep, i % kPanels * kAcross));
   }
 };
 

@@ -89,7 +89,8 @@ LANEWISE_DEVICE void store_floats(void* to, DType dtype, int64_t i, const float 
   if constexpr (kCount == 1) {
     store_float(to, dtype, i, values[0]);
   } else if (dtype == DType::kF32) {
-    *reinterpret_cast<Run<float, kCount>*>(static_cast<float*>(to) + i) = bit_cast<Run<float, kCount>>(values);
+    *reinterpret_cast<Run<float, kCount>*>(static_cast<float*>(to) + i) =
+        bit_cast<Run<float, kCount>>(values);
   } else {
     Run<uint32_t, kCount / 2> pairs;
     LANEWISE_UNROLL

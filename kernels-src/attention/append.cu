@@ -20,8 +20,11 @@ __global__ void __launch_bounds__(kAppendThreads) append_tokens(AppendParams app
   for (int i = thread_id(); i < params.kv_heads * head_pieces; i += kAppendThreads) {
     const int head = i / head_pieces, channel = i % head_pieces * kPieceElements;
     const auto move = [&](const HeadRows& from, const HeadRows& cache) {
-      const Line to = params.cache.page_table.data ? paged_line(cache, params, batch, key, head, true) : Line{address_of(cache, batch, key, head), true};
-      if (to.is_present) *reinterpret_cast<Piece*>(to.start + channel) = *reinterpret_cast<const Piece*>(address_of(from, batch, token, head) + channel);
+      const Line to = params.cache.page_table.data ? paged_line(cache, params, batch, key, head, true)
+                                                   : Line{address_of(cache, batch, key, head), true};
+      if (to.is_present)
+        *reinterpret_cast<Piece*>(to.start + channel) =
+            *reinterpret_cast<const Piece*>(address_of(from, batch, token, head) + channel);
     };
     move(append.new_k, params.k);
     move(append.new_v, params.v);

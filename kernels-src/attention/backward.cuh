@@ -37,7 +37,8 @@ class Backward {
   static constexpr BackwardShape kShape = backward_shape(gpu::kVendor, kChannels, Product::kIsWgmma);
   static constexpr bool kOwnsRows = kGradients == Gradients::kQueries;
   static constexpr bool kWantsFirst = kGradients != Gradients::kValues;
-  static constexpr bool kWantsValues = kGradients == Gradients::kValues || kGradients == Gradients::kKeysAndValues;
+  static constexpr bool kWantsValues =
+      kGradients == Gradients::kValues || kGradients == Gradients::kKeysAndValues;
   static constexpr int kStreamed = kShape.streamed, kStages = kShape.stages;
   static_assert(kStages == (gpu::kCopiesHoldRegisters ? 1 : 2), "registers are the second stage");
 
@@ -57,13 +58,16 @@ class Backward {
   // RDNA3's LDS has no room for both own tiles, but its operands can be read straight from global memory.
   static constexpr bool kStagesOwnSecond = gpu::kVendor == gpu::Vendor::kNvidia;
   static constexpr uint32_t kFirstStage = (kStagesOwnSecond ? 2 : 1) * OwnTile::kBytes;
-  static constexpr uint32_t kStageBytes = FirstTile::kBytes + SecondTile::kBytes, kTerms = kFirstStage + kStages * kStageBytes;
+  static constexpr uint32_t kStageBytes = FirstTile::kBytes + SecondTile::kBytes,
+                            kTerms = kFirstStage + kStages * kStageBytes;
 
  public:
-  static constexpr uint32_t kSharedBytes = greater<uint32_t>(kTerms + kStages * kStreamed * sizeof(RowTerms), kShape.warps * kSlabBytes);
+  static constexpr uint32_t kSharedBytes =
+      greater<uint32_t>(kTerms + kStages * kStreamed * sizeof(RowTerms), kShape.warps* kSlabBytes);
   static_assert(kSharedBytes <= kShape.shared_bytes);
 
-  LANEWISE_DEVICE explicit Backward(const BackwardProblem& problem) : problem_(problem), work_(problem.params, problem.grid, kLines, kStreamed) {}
+  LANEWISE_DEVICE explicit Backward(const BackwardProblem& problem)
+      : problem_(problem), work_(problem.params, problem.grid, kLines, kStreamed) {}
 
   LANEWISE_DEVICE void run() {
     using namespace gpu;
@@ -73,7 +77,8 @@ class Backward {
     copy_own_lines<kThreads>(own_first, kOwnsRows ? params.q : params.k, params.head_size, work_);
     const auto own_second = find_own_second();
     LANEWISE_UNROLL
-    for (int slot = 0; kOwnsRows && slot < Accumulator::kRowSlots; ++slot) own_terms_[slot] = terms()[work_.own(warp_line() + Accumulator::row(slot))];
+    for (int slot = 0; kOwnsRows && slot < Accumulator::kRowSlots; ++slot)
+      own_terms_[slot] = terms()[work_.own(warp_line() + Accumulator::row(slot))];
 
     Steps<Work, kStreamed> steps(work_, problem_.map);
     Step step = steps.take();
@@ -110,8 +115,12 @@ class Backward {
  private:
   LANEWISE_DEVICE static int warp_line() { return 16 * gpu::warp_id(); }
   LANEWISE_DEVICE static FirstTile first_tile(int stage) { return {{kFirstStage + stage * kStageBytes}}; }
-  LANEWISE_DEVICE static SecondTile second_tile(int stage) { return {{first_tile(stage).base + FirstTile::kBytes}}; }
-  LANEWISE_DEVICE static float* staged_lse(int stage) { return gpu::shared_at<float>(kTerms) + 2 * stage * kStreamed; }
+  LANEWISE_DEVICE static SecondTile second_tile(int stage) {
+    return {{first_tile(stage).base + FirstTile::kBytes}};
+  }
+  LANEWISE_DEVICE static float* staged_lse(int stage) {
+    return gpu::shared_at<float>(kTerms) + 2 * stage * kStreamed;
+  }
   LANEWISE_DEVICE static float* staged_delta(int stage) { return staged_lse(stage) + kStreamed; }
   LANEWISE_DEVICE const RowTerms* terms() const { return problem_.terms_of(work_.batch, work_.kv_head); }
 
@@ -127,7 +136,8 @@ class Backward {
       if (kWantsFirst) copy_own_lines<kThreads>(tile, tensor, problem_.params.head_size, work_);
       return tile;
     } else {
-      return gpu::GlobalLines<kChannels>{own_line(tensor, warp_line() + gpu::Accumulator::row(0)), problem_.params.head_size};
+      return gpu::GlobalLines<kChannels>{own_line(tensor, warp_line() + gpu::Accumulator::row(0)),
+                                         problem_.params.head_size};
     }
   }
 
@@ -144,7 +154,8 @@ class Backward {
       };
       start_lines(first_copy_, first_tile(stage), params.head_size, rows_of(params.q));
       start_lines(second_copy_, second_tile(stage), params.head_size, rows_of(problem_.grad_out));
-      next_terms_ = gpu::thread_id() < lesser(count, kStreamed) ? terms()[first + gpu::thread_id()] : RowTerms{};
+      next_terms_ =
+          gpu::thread_id() < lesser(count, kStreamed) ? terms()[first + gpu::thread_id()] : RowTerms{};
     }
     gpu::commit_copies();
   }
@@ -153,9 +164,9 @@ class Backward {
     first_copy_.finish(first_tile(stage));
     second_copy_.finish(second_tile(stage));
     if (!kOwnsRows && gpu::thread_id() < kStreamed) {
- staged_lse(stage)[gpu::thread_id()] = next_terms_.lse;
- staged_delta(stage)[gpu::thread_id()] = next_terms_.delta;
- }
+      staged_lse(stage)[gpu::thread_id()] = next_terms_.lse;
+      staged_delta(stage)[gpu::thread_id()] = next_terms_.delta;
+    }
     gpu::wait_for_copies<0>();
     Product::publish_copies();
     gpu::sync_block();
@@ -167,29 +178,38 @@ class Backward {
     const ScoreScale& scale = problem_.scale;
     const auto terms_at = [&](int tile, int i) {
       const int line = 16 * tile + Accumulator::column(i);
-      return kOwnsRows ? own_terms_[Accumulator::slot_of(i)] : RowTerms{staged_lse(stage)[line], staged_delta(stage)[line]};
+      return kOwnsRows ? own_terms_[Accumulator::slot_of(i)]
+                       : RowTerms{staged_lse(stage)[line], staged_delta(stage)[line]};
     };
     const auto change_slopes = [&](auto change) {
       if constexpr (kWantsFirst) {
-        for_each_value(slopes, [&](float slope, int tile, int i) { return change(slope, weights[tile].values[i], tile, i); });
+        for_each_value(slopes, [&](float slope, int tile, int i) {
+          return change(slope, weights[tile].values[i], tile, i);
+        });
       }
     };
     change_slopes([&](float slope, float, int tile, int i) { return slope - terms_at(tile, i).delta; });
     if (scale.needs_pass) scale_scores(weights, scale);
     if (scale.cap > 0.0f) {
       const float per_cap = 1.0f / scale.cap;
-      change_slopes([&](float slope, float score, int, int) { return slope * (1.0f - score * per_cap * (score * per_cap)); });
+      change_slopes([&](float slope, float score, int, int) {
+        return slope * (1.0f - score * per_cap * (score * per_cap));
+      });
     }
     if (step.is_mixed || work_.is_edge(step.first, kStreamed)) {
       if (step.is_mixed) hide_by_content(weights, problem_, work_, warp_line(), step.first);
       hide_by_position(weights, work_, warp_line(), step.first);
-      change_slopes([&](float slope, float score, int, int) { return score == -gpu::kInfinity ? 0.0f : slope; });
+      change_slopes(
+          [&](float slope, float score, int, int) { return score == -gpu::kInfinity ? 0.0f : slope; });
       // Under a huge bias the lse rounds coarsely, and could make a weight overflow.
       if (step.is_mixed && scale.needs_pass) {
-        for_each_value(weights, [&](float score, int tile, int i) { return lesser(score, terms_at(tile, i).lse); });
+        for_each_value(weights,
+                       [&](float score, int tile, int i) { return lesser(score, terms_at(tile, i).lse); });
       }
     }
-    for_each_value(weights, [&](float score, int tile, int i) { return gpu::fast_exp2(fmaf(score, scale.factor, -terms_at(tile, i).lse)); });
+    for_each_value(weights, [&](float score, int tile, int i) {
+      return gpu::fast_exp2(fmaf(score, scale.factor, -terms_at(tile, i).lse));
+    });
     change_slopes([](float slope, float weight, int, int) { return slope * weight; });
   }
 
@@ -197,8 +217,10 @@ class Backward {
     float factors[gpu::Accumulator::kRowSlots];
     LANEWISE_UNROLL
     for (float& each : factors) each = factor;
-    pass_through_slab<1>(gpu::warp_id() * kSlabBytes, sums, factors, work_.lines - warp_line(), problem_.params.head_size,
-                         [&](int line, int channel, const PieceSums& piece) { store_piece<T>(own_line(gradient, warp_line() + line) + channel, piece); });
+    pass_through_slab<1>(gpu::warp_id() * kSlabBytes, sums, factors, work_.lines - warp_line(),
+                         problem_.params.head_size, [&](int line, int channel, const PieceSums& piece) {
+                           store_piece<T>(own_line(gradient, warp_line() + line) + channel, piece);
+                         });
   }
 
   const BackwardProblem& problem_;
@@ -211,7 +233,8 @@ class Backward {
 template <class Pass, Gradients kGradients, auto kKernel>
 Status launch_pass(BackwardProblem problem, const gpu::Context& context) {
   const AttentionParams& params = problem.params;
-  const int64_t lines = kGradients == Gradients::kQueries ? int64_t{params.queries} * problem.grid.group : params.keys;
+  const int64_t lines =
+      kGradients == Gradients::kQueries ? int64_t{params.queries} * problem.grid.group : params.keys;
   if (lines == 0) return {};
   problem.grid.tiles = count_tiles(params, lines, Pass::kLines);
   const int64_t blocks = int64_t{is_packed(params) ? 1 : params.batch} * problem.grid.tiles * params.kv_heads;

@@ -1,5 +1,5 @@
-// Attention backward on wgmma. A block is one warpgroup, and two blocks share a processor, so one's exponentials
-// hide under the other's multiplies.
+// Attention backward on wgmma. A block is one warpgroup, and two blocks share a processor, so one's
+// exponentials hide under the other's multiplies.
 #include "arch/hopper/wgmma.cuh"
 #include "attention/backward.cuh"
 
@@ -23,7 +23,8 @@ struct HopperProduct {
   }
 
   template <int kChannelTiles, int kTiles, class Other>
-  LANEWISE_DEVICE static void accumulate(Accumulator (&sums)[kChannelTiles], const Accumulator (&weights)[kTiles], Other other) {
+  LANEWISE_DEVICE static void accumulate(Accumulator (&sums)[kChannelTiles],
+                                         const Accumulator (&weights)[kTiles], Other other) {
     Lhs rounded[kTiles];
     LANEWISE_UNROLL
     for (int j = 0; j < kTiles; ++j) rounded[j] = to_lhs<T>(weights[j]);
@@ -45,7 +46,8 @@ template <class T, int kChannels, Gradients kGradients>
 using HopperPass = Backward<T, kChannels, kGradients, HopperProduct<T>>;
 
 template <class T, int kChannels, Gradients kGradients>
-__global__ void __launch_bounds__((HopperPass<T, kChannels, kGradients>::kThreads), 2) attention_gradients_hopper(BackwardProblem problem) {
+__global__ void __launch_bounds__((HopperPass<T, kChannels, kGradients>::kThreads), 2)
+    attention_gradients_hopper(BackwardProblem problem) {
 #if LANEWISE_HAS_WGMMA
   follow_previous_kernel();
   HopperPass<T, kChannels, kGradients>(problem).run();
@@ -56,7 +58,8 @@ template <class T, int kChannels>
 Status launch_hopper_passes(const BackwardProblem& problem, const Context& context) {
   const auto run = [&](auto gradients) {
     constexpr Gradients kGradients = decltype(gradients)::value;
-    return launch_pass<HopperPass<T, kChannels, kGradients>, kGradients, attention_gradients_hopper<T, kChannels, kGradients>>(problem, context);
+    return launch_pass<HopperPass<T, kChannels, kGradients>, kGradients,
+                       attention_gradients_hopper<T, kChannels, kGradients>>(problem, context);
   };
   LANEWISE_TRY(run(std::integral_constant<Gradients, Gradients::kKeysAndValues>{}));
   return run(std::integral_constant<Gradients, Gradients::kQueries>{});
@@ -65,7 +68,8 @@ Status launch_hopper_passes(const BackwardProblem& problem, const Context& conte
 Status launch_hopper_backward(const BackwardProblem& problem, const Context& context) {
   return with_element_type(problem.params.dtype, [&](auto type) {
     using T = decltype(type);
-    return (problem.params.head_size <= 64 ? launch_hopper_passes<T, 64> : launch_hopper_passes<T, 128>)(problem, context);
+    return (problem.params.head_size <= 64 ? launch_hopper_passes<T, 64>
+                                           : launch_hopper_passes<T, 128>)(problem, context);
   });
 }
 

@@ -73,7 +73,8 @@ constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, int channels) 
   const bool is_nvidia = vendor == gpu::Vendor::kNvidia;
   if (kernel == Kernel::kHopper) return {channels, 8, 1, 1, 128, true, 1};
   if (kernel == Kernel::kPlainRows) return {channels, 4, 2, 1, 64, channels == 64, 2};
-  if (kernel == Kernel::kFewRows) return {channels, 1, 1, 4, 64, !is_nvidia, channels == 256 ? 2 : is_nvidia && channels == 128 ? 3 : 4};
+  if (kernel == Kernel::kFewRows)
+    return {channels, 1, 1, 4, 64, !is_nvidia, channels == 256 ? 2 : is_nvidia && channels == 128 ? 3 : 4};
   if (channels == 256) return {channels, 4, 1, 1, 32, false, 2};
   return {channels, is_nvidia ? 4 : 8, 1, 1, 64, true, is_nvidia && channels == 64 ? 3 : 2};
 }
@@ -88,7 +89,8 @@ struct Plan {
 
 inline constexpr int kMaxSplits = 128;
 
-inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Vendor vendor, const gpu::Device& device) {
+inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Vendor vendor,
+                            const gpu::Device& device) {
   const auto has = [&](Kernel kernel) { return exists(kernel, vendor, channels_for(params.head_size)); };
   if (rows <= 32 && has(Kernel::kFewRows)) return Kernel::kFewRows;
   if (device.has_wgmma && has(Kernel::kHopper)) return Kernel::kHopper;
@@ -107,12 +109,16 @@ inline Plan choose(const AttentionParams& params, gpu::Vendor vendor, const gpu:
   plan.tiles = count_tiles(params, params.queries * group, plan.shape.rows());
 
   int64_t busy_tiles = params.batch * ceil_div(longest * group, plan.shape.rows());
-  if (packed) busy_tiles = clamped<int64_t>(busy_tiles, ceil_div(params.queries * group, plan.shape.rows()), plan.tiles);
+  if (packed)
+    busy_tiles =
+        clamped<int64_t>(busy_tiles, ceil_div(params.queries * group, plan.shape.rows()), plan.tiles);
   int64_t keys = packed ? clamped(params.max_keys, 0, params.keys) : params.keys;
   if (params.window_left >= 0) keys = lesser(keys, params.window_left + longest);
-  plan.splits = params.splits > 0 ? lesser(params.splits, kMaxSplits)
-                                  : gpu::choose_splits(busy_tiles * params.kv_heads, device.processors * plan.shape.blocks_per_processor,
-                                                       ceil_div(keys, plan.shape.keys), kMaxSplits, /*overhead=*/2, /*merge=*/3);
+  plan.splits = params.splits > 0
+                    ? lesser(params.splits, kMaxSplits)
+                    : gpu::choose_splits(
+                          busy_tiles * params.kv_heads, device.processors * plan.shape.blocks_per_processor,
+                          ceil_div(keys, plan.shape.keys), kMaxSplits, /*overhead=*/2, /*merge=*/3);
   plan.blocks = int64_t{packed ? 1 : params.batch} * plan.tiles * plan.splits * params.kv_heads;
   return plan;
 }

@@ -27,7 +27,8 @@ LANEWISE_DEVICE void await(Copy& copy, Tile tile) {
 }
 
 template <class T, int kChannels, Kernel kKernel>
-__global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads), (Tiling<kChannels, kKernel>::kBlocks))
+__global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
+                                   (Tiling<kChannels, kKernel>::kBlocks))
     attention_tile(Problem problem, Partials partials) {
   using Shape = Tiling<kChannels, kKernel>;
   constexpr int kRowTiles = Shape::kRowTiles, kKeyTiles = Shape::kKeyTiles, kChannelTiles = kChannels / 16;
@@ -54,7 +55,8 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads), (Tili
   Lhs queries[kRowTiles][kChannelTiles];
   const auto load_queries = [&](int c) {
     LANEWISE_UNROLL
-    for (int r = 0; r < kRowTiles; ++r) queries[r][c] = query_tile.template load<Lhs>(warp_row + 16 * r, 16 * c);
+    for (int r = 0; r < kRowTiles; ++r)
+      queries[r][c] = query_tile.template load<Lhs>(warp_row + 16 * r, 16 * c);
   };
   copy_own_lines<Shape::kThreads>(query_tile, params.q, params.head_size, work);
   if constexpr (Shape::kQueriesInRegisters) {
@@ -93,8 +95,10 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads), (Tili
     LANEWISE_UNROLL
     for (int r = 0; r < kRowTiles; ++r) {
       if (problem.scale.needs_pass) scale_scores(scores[r], problem.scale);
-      if (current.is_mixed) hide_by_content(scores[r], problem, work, warp_row + 16 * r, current.first + warp_key);
-      if (work.is_edge(current.first, Shape::kKeys)) hide_by_position(scores[r], work, warp_row + 16 * r, current.first + warp_key);
+      if (current.is_mixed)
+        hide_by_content(scores[r], problem, work, warp_row + 16 * r, current.first + warp_key);
+      if (work.is_edge(current.first, Shape::kKeys))
+        hide_by_position(scores[r], work, warp_row + 16 * r, current.first + warp_key);
       softmax[r].follow_max(scores[r], problem.scale.factor).apply(output[r]);
     }
     if (kCopiesHoldRegisters) start(keys, key_tile, params.k, step);
@@ -103,7 +107,8 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads), (Tili
     for (int j = 0; j < kKeyTiles; ++j) {
       Lhs weights[kRowTiles];
       LANEWISE_UNROLL
-      for (int r = 0; r < kRowTiles; ++r) weights[r] = to_lhs<T>(softmax[r].weigh(scores[r][j], problem.scale.factor));
+      for (int r = 0; r < kRowTiles; ++r)
+        weights[r] = to_lhs<T>(softmax[r].weigh(scores[r][j], problem.scale.factor));
       LANEWISE_UNROLL
       for (int c = 0; c < kChannelTiles; ++c) {
         const Rhs value = value_tile.template load<Rhs>(16 * c, warp_key + 16 * j);
@@ -117,7 +122,8 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads), (Tili
 
   LANEWISE_UNROLL
   for (int r = 0; r < kRowTiles; ++r) {
-    write_rows<T, Shape::kKeyWarps>(problem, work, partials, warp_id() * kSlabBytes, warp_row + 16 * r, softmax[r], output[r]);
+    write_rows<T, Shape::kKeyWarps>(problem, work, partials, warp_id() * kSlabBytes, warp_row + 16 * r,
+                                    softmax[r], output[r]);
   }
 }
 
@@ -130,7 +136,8 @@ Status launch_tiles(const Problem& problem, const Plan& plan, Partials partials,
     } else if constexpr (kKernel == Kernel::kHopper) {
       return launch_hopper_forward(problem, plan, partials, context);
     } else {
-      return launch<attention_tile<T, kChannels, kKernel>>(context, plan.blocks, plan.shape.threads(), plan.shape.shared_bytes(), problem, partials);
+      return launch<attention_tile<T, kChannels, kKernel>>(context, plan.blocks, plan.shape.threads(),
+                                                           plan.shape.shared_bytes(), problem, partials);
     }
   };
   switch (plan.kernel) {
@@ -144,7 +151,8 @@ Status launch_tiles(const Problem& problem, const Plan& plan, Partials partials,
 template <class T>
 Status forward(const AttentionParams& params, const Context& context) {
   const Plan plan = choose(params, kVendor, context.device);
-  Problem problem{params, {plan.tiles, plan.splits, params.query_heads / params.kv_heads}, ScoreScale(params), {}};
+  Problem problem{
+      params, {plan.tiles, plan.splits, params.query_heads / params.kv_heads}, ScoreScale(params), {}};
   LANEWISE_TRY(map_tiles(params, context, problem.map));
   const int64_t rows = int64_t{is_packed(params) ? 1 : params.batch} * params.query_heads * params.queries;
   Partials partials{};
@@ -153,10 +161,13 @@ Status forward(const AttentionParams& params, const Context& context) {
     partials.outputs = context.scratch.allocate<float>(parts * (params.head_size + 2));
     partials.sums = reinterpret_cast<ExpSum*>(partials.outputs + parts * params.head_size);
   }
-  LANEWISE_TRY(with_channels(params.head_size, [&](auto channels) { return launch_tiles<T, decltype(channels)::value>(problem, plan, partials, context); }));
+  LANEWISE_TRY(with_channels(params.head_size, [&](auto channels) {
+    return launch_tiles<T, decltype(channels)::value>(problem, plan, partials, context);
+  }));
   if (plan.splits == 1) return {};
   const int warps = ceil_div(plan.splits, kMergeBatch);
-  return launch<attention_merge<T>>(context, rows, warps * kLanes, warps * kMergeWarpBytes, params, partials, plan.splits);
+  return launch<attention_merge<T>>(context, rows, warps * kLanes, warps * kMergeWarpBytes, params, partials,
+                                    plan.splits);
 }
 
 }  // namespace lanewise::attention
@@ -164,7 +175,8 @@ Status forward(const AttentionParams& params, const Context& context) {
 namespace lanewise {
 
 Status attention_forward(const AttentionParams& params, const gpu::Context& context) {
-  return gpu::with_element_type(params.dtype, [&](auto type) { return attention::forward<decltype(type)>(params, context); });
+  return gpu::with_element_type(
+      params.dtype, [&](auto type) { return attention::forward<decltype(type)>(params, context); });
 }
 
 }  // namespace lanewise

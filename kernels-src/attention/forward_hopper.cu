@@ -25,18 +25,24 @@ struct HopperForward {
   using ValueTile = ColumnTile<kKeys, kChannels>;
   using Ring = StageRing<kStages>;
 
-  static constexpr uint32_t kSlabs = QueryTile::kBytes + 2 * kStages * KeyTile::kBytes, kRings = kSlabs + kWarps * kSlabBytes;
+  static constexpr uint32_t kSlabs = QueryTile::kBytes + 2 * kStages * KeyTile::kBytes,
+                            kRings = kSlabs + kWarps * kSlabBytes;
   static constexpr uint32_t kSharedBytes = kRings + 2 * Ring::kBytes + StageRing<1>::kBytes;
 
   LANEWISE_DEVICE static Ring key_ring() { return {kRings}; }
   LANEWISE_DEVICE static Ring value_ring() { return {kRings + Ring::kBytes}; }
   LANEWISE_DEVICE static StageRing<1> query_ring() { return {kRings + 2 * Ring::kBytes}; }
-  LANEWISE_DEVICE static KeyTile key_tile(uint32_t turn) { return {{QueryTile::kBytes + turn % kStages * 2 * KeyTile::kBytes}}; }
-  LANEWISE_DEVICE static ValueTile value_tile(uint32_t turn) { return {{key_tile(turn).base + KeyTile::kBytes}}; }
+  LANEWISE_DEVICE static KeyTile key_tile(uint32_t turn) {
+    return {{QueryTile::kBytes + turn % kStages * 2 * KeyTile::kBytes}};
+  }
+  LANEWISE_DEVICE static ValueTile value_tile(uint32_t turn) {
+    return {{key_tile(turn).base + KeyTile::kBytes}};
+  }
 
   LANEWISE_DEVICE static void copy(const Problem& problem, const TensorMaps& maps, const RowWork& work) {
     // TMA cannot leave out single keys, so irregular steps are copied piece by piece.
-    const auto fill = [&](Ring ring, KeyTile tile, uint32_t turn, Step step, const HeadRows& tensor, const TensorMap& map) {
+    const auto fill = [&](Ring ring, KeyTile tile, uint32_t turn, Step step, const HeadRows& tensor,
+                          const TensorMap& map) {
       const StepKeys<kKeys> keys(problem, work, step);
       ring.wait_until_free(turn);
       if (map.is_usable && keys.is_regular()) {
@@ -52,7 +58,8 @@ struct HopperForward {
     Step previous{}, step = steps.take();
     for (uint32_t turn = 0;; ++turn) {
       if (steps.has(step)) fill(key_ring(), key_tile(turn), turn, step, problem.params.k, maps.keys);
-      if (turn > 0) fill(value_ring(), {{value_tile(turn - 1).base}}, turn - 1, previous, problem.params.v, maps.values);
+      if (turn > 0)
+        fill(value_ring(), {{value_tile(turn - 1).base}}, turn - 1, previous, problem.params.v, maps.values);
       if (!steps.has(step)) break;
       previous = step;
       step = steps.take();
@@ -61,7 +68,8 @@ struct HopperForward {
     wait_for_copies<0>();
   }
 
-  LANEWISE_DEVICE static void attend(const Problem& problem, const RowWork& work, Partials partials, int warp) {
+  LANEWISE_DEVICE static void attend(const Problem& problem, const RowWork& work, Partials partials,
+                                     int warp) {
     constexpr int kKeyTiles = kKeys / 16, kChannelTiles = kChannels / 16;
     const QueryTile query_tile{{0}};
     copy_own_lines<kWarps * kLanes>(query_tile, problem.params.q, problem.params.head_size, work);
@@ -79,7 +87,8 @@ struct HopperForward {
       wgmma::begin(queries);
       wgmma::multiply_add<T, false>(scores, queries[0], wgmma::describe(key_tile(turn), 0));
       LANEWISE_UNROLL
-      for (int c = 1; c < kChannelTiles; ++c) wgmma::multiply_add<T>(scores, queries[c], wgmma::describe(key_tile(turn), 16 * c));
+      for (int c = 1; c < kChannelTiles; ++c)
+        wgmma::multiply_add<T>(scores, queries[c], wgmma::describe(key_tile(turn), 16 * c));
       wgmma::commit();
     };
     const auto start_output = [&](uint32_t turn) {
@@ -87,7 +96,8 @@ struct HopperForward {
       wgmma::publish_shared();
       wgmma::begin(weights, output);
       LANEWISE_UNROLL
-      for (int j = 0; j < kKeyTiles; ++j) wgmma::multiply_add<T>(output, weights[j], wgmma::describe(value_tile(turn), 16 * j));
+      for (int j = 0; j < kKeyTiles; ++j)
+        wgmma::multiply_add<T>(output, weights[j], wgmma::describe(value_tile(turn), 16 * j));
       wgmma::commit();
     };
     const auto weigh_scores = [&](Step step) {
@@ -143,7 +153,8 @@ struct HopperForward {
 
 template <class T, int kChannels>
 __global__ void __launch_bounds__((HopperForward<T, kChannels>::kThreads), 1)
-    attention_tile_hopper(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps, Partials partials) {
+    attention_tile_hopper(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps,
+                          Partials partials) {
 #if LANEWISE_HAS_WGMMA
   using Forward = HopperForward<T, kChannels>;
   if (thread_id() == 0) {
@@ -166,20 +177,24 @@ __global__ void __launch_bounds__((HopperForward<T, kChannels>::kThreads), 1)
 #endif
 }
 
-Status launch_hopper_forward(const Problem& problem, const Plan& plan, Partials partials, const Context& context) {
+Status launch_hopper_forward(const Problem& problem, const Plan& plan, Partials partials,
+                             const Context& context) {
   const AttentionParams& params = problem.params;
   const auto describe = [&](const HeadRows& tensor) {
     if (params.cache.page_table.data || params.keys < plan.shape.keys) return TensorMap{};
-    return TensorMap::describe(tensor.data, {params.head_size, params.kv_heads, params.keys, is_packed(params) ? 1 : params.batch},
-                               {tensor.head_stride, tensor.token_stride, tensor.batch_stride}, plan.shape.keys);
+    return TensorMap::describe(
+        tensor.data, {params.head_size, params.kv_heads, params.keys, is_packed(params) ? 1 : params.batch},
+        {tensor.head_stride, tensor.token_stride, tensor.batch_stride}, plan.shape.keys);
   };
   const TensorMaps maps{describe(params.k), describe(params.v)};
   return with_element_type(params.dtype, [&](auto type) {
     const auto run = [&](auto channels) {
       using Forward = HopperForward<decltype(type), decltype(channels)::value>;
-      return launch<attention_tile_hopper<decltype(type), decltype(channels)::value>>(context, plan.blocks, Forward::kThreads, Forward::kSharedBytes, problem, maps, partials);
+      return launch<attention_tile_hopper<decltype(type), decltype(channels)::value>>(
+          context, plan.blocks, Forward::kThreads, Forward::kSharedBytes, problem, maps, partials);
     };
-    return plan.shape.channels == 64 ? run(std::integral_constant<int, 64>{}) : run(std::integral_constant<int, 128>{});
+    return plan.shape.channels == 64 ? run(std::integral_constant<int, 64>{})
+                                     : run(std::integral_constant<int, 128>{});
   });
 }
 

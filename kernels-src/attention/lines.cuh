@@ -12,7 +12,8 @@ struct Line {
 };
 
 LANEWISE_DEVICE uint16_t* address_of(const HeadRows& tensor, int batch, int token, int head) {
-  return static_cast<uint16_t*>(tensor.data) + batch * tensor.batch_stride + token * tensor.token_stride + head * tensor.head_stride;
+  return static_cast<uint16_t*>(tensor.data) + batch * tensor.batch_stride + token * tensor.token_stride +
+         head * tensor.head_stride;
 }
 
 template <class Work>
@@ -21,10 +22,12 @@ LANEWISE_DEVICE Line row_line(const HeadRows& tensor, const Work& work, int line
   return {address_of(tensor, work.batch, row.token, row.head), is_present};
 }
 
-LANEWISE_DEVICE Line paged_line(const HeadRows& tensor, const AttentionParams& params, int batch, uint32_t key, int head, bool is_present) {
+LANEWISE_DEVICE Line paged_line(const HeadRows& tensor, const AttentionParams& params, int batch,
+                                uint32_t key, int head, bool is_present) {
   const KvCache& cache = params.cache;
   const int slot = take_digit(key, cache.page_size);
-  const int64_t page = is_present ? cache.page_table[int64_t{batch} * (params.keys / cache.page_size) + key] : -1;
+  const int64_t page =
+      is_present ? cache.page_table[int64_t{batch} * (params.keys / cache.page_size) + key] : -1;
   return {address_of(tensor, static_cast<int>(page), slot, head), page >= 0 && page < cache.pages};
 }
 
@@ -39,7 +42,8 @@ LANEWISE_DEVICE void start_lines(Copy& copy, Tile tile, int head_size, LineAt li
     LANEWISE_UNROLL
     for (int panel = 0; panel < Copy::kPanels; ++panel) {
       const int ahead = panel * Copy::kAcross * gpu::kPieceElements;
-      copy.start(tile, first + panel, own + ahead, line.is_present && Copy::piece(0) * gpu::kPieceElements < head_size - ahead);
+      copy.start(tile, first + panel, own + ahead,
+                 line.is_present && Copy::piece(0) * gpu::kPieceElements < head_size - ahead);
     }
   }
 }
@@ -73,14 +77,17 @@ class StepKeys {
 
   // Every key is present, and they are evenly spaced.
   LANEWISE_DEVICE bool is_regular() const {
-    return count_ >= kKeys && (seen_[0] & seen_[kWords - 1]) == ~uint64_t{0} && !params_.cache.page_table.data;
+    return count_ >= kKeys && (seen_[0] & seen_[kWords - 1]) == ~uint64_t{0} &&
+           !params_.cache.page_table.data;
   }
 
   // `tensor` is the keys or the values.
   template <class Copy, class Tile>
   LANEWISE_DEVICE void start(Copy& copy, Tile tile, const HeadRows& tensor) const {
     if (!kIsPlain && params_.cache.page_table.data) {
-      start_lines(copy, tile, params_.head_size, [&](int line) { return paged_line(tensor, params_, work_.batch, first_ + line, work_.kv_head, line < count_); });
+      start_lines(copy, tile, params_.head_size, [&](int line) {
+        return paged_line(tensor, params_, work_.batch, first_ + line, work_.kv_head, line < count_);
+      });
     } else {
       uint16_t* next = address_of(tensor, work_.batch, first_ + gpu::unhoisted(Copy::line(0)), work_.kv_head);
       start_lines(copy, tile, params_.head_size, [&](uint32_t line) {

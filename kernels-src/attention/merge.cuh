@@ -29,12 +29,15 @@ __global__ void __launch_bounds__(kMaxMergeWarps* gpu::kLanes)
     for (int i = 0; i < kMergeBatch; ++i) {
       const int split = warp_id() * kMergeBatch + i;
       own[i] = split < splits ? sums[split] : ExpSum{};
-      parts[i] = split < splits ? *reinterpret_cast<const Run<float, 4>*>(outputs + split * params.head_size + channel) : Run<float, 4>{};
+      parts[i] = split < splits
+                     ? *reinterpret_cast<const Run<float, 4>*>(outputs + split * params.head_size + channel)
+                     : Run<float, 4>{};
     }
 
     ExpSum mine;
     LANEWISE_UNROLL
-    for (int split = 0; split < kMaxSplits; split += kLanes) mine.add(split + lane_id() < splits ? sums[split + lane_id()] : ExpSum{});
+    for (int split = 0; split < kMaxSplits; split += kLanes)
+      mine.add(split + lane_id() < splits ? sums[split + lane_id()] : ExpSum{});
     ExpSum total{reduce_lanes(mine.max, Max{})};
     total.sum = reduce_lanes(mine.sum * fast_exp2(mine.max - total.max), Sum{});
     total.add_sink(params.sinks, head);

@@ -15,12 +15,15 @@ struct Partials {
 
 // With kKeyWarps above 1, the block's warps hold parts of the same rows, and are summed here.
 template <class T, int kKeyWarps, int kChannelTiles>
-LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Partials partials, uint32_t slab, int first_line,
-                                const RunningSoftmax& softmax, const gpu::Accumulator (&output)[kChannelTiles]) {
+LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Partials partials, uint32_t slab,
+                                int first_line, const RunningSoftmax& softmax,
+                                const gpu::Accumulator (&output)[kChannelTiles]) {
   using namespace gpu;
   const AttentionParams& params = problem.params;
   const int splits = problem.grid.splits;
-  const auto number_of = [&](Row row) { return (int64_t{work.batch} * params.query_heads + row.head) * params.queries + row.token; };
+  const auto number_of = [&](Row row) {
+    return (int64_t{work.batch} * params.query_heads + row.head) * params.queries + row.token;
+  };
 
   float shares[Accumulator::kRowSlots];
   LANEWISE_UNROLL
@@ -47,16 +50,20 @@ LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Par
     }
   }
 
-  pass_through_slab<kKeyWarps>(slab, output, shares, work.lines - first_line, params.head_size, [&](int line, int channel, const PieceSums& sums) {
-    const Row row = work.row_at(work.first + first_line + line);
-    if (splits > 1) {
-      *reinterpret_cast<PieceSums*>(partials.outputs + (number_of(row) * splits + work.split) * params.head_size + channel) = sums;
-    } else {
-      store_piece<T>(address_of(params.out, work.batch, row.token, row.head) + channel, sums);
-    }
-  });
+  pass_through_slab<kKeyWarps>(
+      slab, output, shares, work.lines - first_line, params.head_size,
+      [&](int line, int channel, const PieceSums& sums) {
+        const Row row = work.row_at(work.first + first_line + line);
+        if (splits > 1) {
+          *reinterpret_cast<PieceSums*>(
+              partials.outputs + (number_of(row) * splits + work.split) * params.head_size + channel) = sums;
+        } else {
+          store_piece<T>(address_of(params.out, work.batch, row.token, row.head) + channel, sums);
+        }
+      });
 }
 
-Status launch_hopper_forward(const Problem& problem, const Plan& plan, Partials partials, const gpu::Context& context);
+Status launch_hopper_forward(const Problem& problem, const Plan& plan, Partials partials,
+                             const gpu::Context& context);
 
 }  // namespace lanewise::attention

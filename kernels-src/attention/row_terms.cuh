@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(kTermThreads) find_row_terms(BackwardProblem p
 }
 
 // A sink is a key whose value is 0, so its dS is -P delta. A block takes one head.
-__global__ void __launch_bounds__(kTermThreads) sum_sink_gradients(BackwardProblem problem, float* grad_sinks) {
+__global__ void __launch_bounds__(kTermThreads)
+    sum_sink_gradients(BackwardProblem problem, float* grad_sinks) {
   using namespace gpu;
   follow_previous_kernel();
   const AttentionParams& params = problem.params;

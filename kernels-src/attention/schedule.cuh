@@ -36,7 +36,9 @@ LANEWISE_DEVICE int take_digit(uint32_t& index, uint32_t radix) {
 // A cached sequence's keys, with the appended ones.
 LANEWISE_DEVICE int cached_keys(const AttentionParams& params, int batch) {
   const int64_t length = params.cache.lengths[batch];
-  return length < 0 ? 0 : static_cast<int>(lesser<int64_t>(lesser<int64_t>(length, params.keys) + params.cache.appended, params.keys));
+  return length < 0 ? 0
+                    : static_cast<int>(lesser<int64_t>(
+                          lesser<int64_t>(length, params.keys) + params.cache.appended, params.keys));
 }
 
 template <Side kOwn>
@@ -58,7 +60,8 @@ class BlockWork {
     if (kOwnsRows) tile = grid.tiles - 1 - tile;
     batch = block;
 
-    Range queries{0, params.queries}, keys{0, params.cache.lengths.data ? cached_keys(params, batch) : params.keys};
+    Range queries{0, params.queries},
+        keys{0, params.cache.lengths.data ? cached_keys(params, batch) : params.keys};
     if (params.query_offsets.data) tile = find_sequence(tile, tile_lines, queries, keys);
     const Range rows{queries.begin * group_, queries.end * group_}, own = kOwnsRows ? rows : keys;
     const int64_t skipped = int64_t{tile} * tile_lines;
@@ -82,7 +85,9 @@ class BlockWork {
   }
 
   // The tokens of a run of rows.
-  LANEWISE_DEVICE Range tokens_of(Range rows) const { return {row_at(rows.begin).token, row_at(rows.end - 1).token + 1}; }
+  LANEWISE_DEVICE Range tokens_of(Range rows) const {
+    return {row_at(rows.begin).token, row_at(rows.end - 1).token + 1};
+  }
 
   // An own line, counted from the block's first. Those past the last stand in for it.
   LANEWISE_DEVICE int own(int line) const { return first + lesser(line, lines - 1); }
@@ -95,7 +100,8 @@ class BlockWork {
     const auto within = [&](int64_t token) {
       return static_cast<int>(clamped<int64_t>(token * (kOwnsRows ? 1 : group_), others.begin, others.end));
     };
-    return {before < 0 ? others.begin : within(position - before), after < 0 ? others.end : within(position + after + 1)};
+    return {before < 0 ? others.begin : within(position - before),
+            after < 0 ? others.end : within(position + after + 1)};
   }
 
   // Whether position hides any of these other lines from some own line.
@@ -116,7 +122,9 @@ class BlockWork {
   // Sequence s owns the tiles from its first line / tile_lines + s, which leaves room for its part tile and
   // needs no prefix sum. Narrows the queries and keys to it, and returns the tile's number within it.
   LANEWISE_DEVICE int find_sequence(int tile, int tile_lines, Range& queries, Range& keys) const {
-    const auto first_tile = [&](int s) { return start_of(s, kOwnsRows) * (kOwnsRows ? group_ : 1) / tile_lines + s; };
+    const auto first_tile = [&](int s) {
+      return start_of(s, kOwnsRows) * (kOwnsRows ? group_ : 1) / tile_lines + s;
+    };
     int low = 0;
     for (int high = params_.batch + 1; low < high;) {
       const int middle = low + (high - low + 1) / 2;

@@ -22,7 +22,9 @@ struct ScoreScale {
     factor = needs_pass ? 1.0f : before;
   }
 
-  LANEWISE_DEVICE float tanh(float dot) const { return 1.0f - 2.0f * gpu::fast_reciprocal(gpu::fast_exp2(dot * before) + 1.0f); }
+  LANEWISE_DEVICE float tanh(float dot) const {
+    return 1.0f - 2.0f * gpu::fast_reciprocal(gpu::fast_exp2(dot * before) + 1.0f);
+  }
 };
 
 // What every attention kernel is given.
@@ -39,7 +41,8 @@ LANEWISE_DEVICE void for_each_value(gpu::Accumulator (&tiles)[kTiles], Change ch
   LANEWISE_UNROLL
   for (int tile = 0; tile < kTiles; ++tile) {
     LANEWISE_UNROLL
-    for (int i = 0; i < gpu::Accumulator::kValues; ++i) tiles[tile].values[i] = change(tiles[tile].values[i], tile, i);
+    for (int i = 0; i < gpu::Accumulator::kValues; ++i)
+      tiles[tile].values[i] = change(tiles[tile].values[i], tile, i);
   }
 }
 
@@ -55,7 +58,8 @@ LANEWISE_DEVICE void scale_scores(gpu::Accumulator (&scores)[kTiles], const Scor
 // The scores of a warp's 16 own lines from `line`, against the other side's from `first_other`.
 
 template <class Work, int kTiles>
-LANEWISE_DEVICE void hide_by_position(gpu::Accumulator (&scores)[kTiles], const Work& work, int line, int first_other) {
+LANEWISE_DEVICE void hide_by_position(gpu::Accumulator (&scores)[kTiles], const Work& work, int line,
+                                      int first_other) {
   using gpu::Accumulator;
   uint32_t skipped[Accumulator::kRowSlots], count[Accumulator::kRowSlots];
   LANEWISE_UNROLL
@@ -72,7 +76,8 @@ LANEWISE_DEVICE void hide_by_position(gpu::Accumulator (&scores)[kTiles], const 
 
 // A hidden score is replaced, not added to, in case it is NaN.
 template <class Work>
-LANEWISE_DEVICE void hide_by_content(gpu::Accumulator& scores, const Problem& problem, const Work& work, int line, int first_other) {
+LANEWISE_DEVICE void hide_by_content(gpu::Accumulator& scores, const Problem& problem, const Work& work,
+                                     int line, int first_other) {
   using namespace gpu;
   Row rows[Accumulator::kValues];
   int keys[Accumulator::kValues];
@@ -85,7 +90,8 @@ LANEWISE_DEVICE void hide_by_content(gpu::Accumulator& scores, const Problem& pr
   }
   const auto for_each_pair = [&](auto change) {
     LANEWISE_UNROLL
-    for (int i = 0; i < Accumulator::kValues; ++i) scores.values[i] = change(scores.values[i], rows[i], keys[i]);
+    for (int i = 0; i < Accumulator::kValues; ++i)
+      scores.values[i] = change(scores.values[i], rows[i], keys[i]);
   };
 
   const AttentionMask& mask = problem.params.mask;
@@ -98,9 +104,13 @@ LANEWISE_DEVICE void hide_by_content(gpu::Accumulator& scores, const Problem& pr
     return bias == -kInfinity ? bias : exponent < -FLT_MAX ? -FLT_MAX : exponent;
   };
   if (mask.data && mask.is_bool) {
-    for_each_pair([&](float score, Row row, int key) { return static_cast<const uint8_t*>(mask.data)[place(row, key)] ? score : -kInfinity; });
+    for_each_pair([&](float score, Row row, int key) {
+      return static_cast<const uint8_t*>(mask.data)[place(row, key)] ? score : -kInfinity;
+    });
   } else if (mask.data && mask.dtype == DType::kF32) {
-    for_each_pair([&](float score, Row row, int key) { return add(score, static_cast<const float*>(mask.data)[place(row, key)]); });
+    for_each_pair([&](float score, Row row, int key) {
+      return add(score, static_cast<const float*>(mask.data)[place(row, key)]);
+    });
   } else if (mask.data) {
     for_each_pair([&](float score, Row row, int key) {
       const uint32_t bits = static_cast<const uint16_t*>(mask.data)[place(row, key)];
@@ -109,13 +119,16 @@ LANEWISE_DEVICE void hide_by_content(gpu::Accumulator& scores, const Problem& pr
   }
   if (problem.map.ids) {
     const int64_t* ids = problem.map.ids + int64_t{work.batch} * problem.params.queries;
-    for_each_pair([&](float score, Row row, int key) { return ids[row.token] == ids[key] ? score : -kInfinity; });
+    for_each_pair(
+        [&](float score, Row row, int key) { return ids[row.token] == ids[key] ? score : -kInfinity; });
   }
 }
 
-// Registers cannot be indexed, so the tiles take turns at the front. Unrolled, this would dwarf the main loop.
+// Registers cannot be indexed, so the tiles take turns at the front. Unrolled, this would dwarf the main
+// loop.
 template <class Work, int kTiles>
-LANEWISE_DEVICE void hide_by_content(gpu::Accumulator (&scores)[kTiles], const Problem& problem, const Work& work, int line, int first_other) {
+LANEWISE_DEVICE void hide_by_content(gpu::Accumulator (&scores)[kTiles], const Problem& problem,
+                                     const Work& work, int line, int first_other) {
   LANEWISE_NO_UNROLL
   for (int turn = 0; turn < kTiles; ++turn) {
     gpu::Accumulator front = scores[0];

@@ -35,7 +35,8 @@ struct Rescale {
   template <int kTiles>
   LANEWISE_DEVICE void apply(gpu::Accumulator (&output)[kTiles]) const {
     if (!is_needed) return;
-    for_each_value(output, [&](float value, int, int i) { return value * factors[gpu::Accumulator::slot_of(i)]; });
+    for_each_value(output,
+                   [&](float value, int, int i) { return value * factors[gpu::Accumulator::slot_of(i)]; });
   }
 };
 

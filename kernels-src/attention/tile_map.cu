@@ -12,7 +12,8 @@ constexpr int kLaneKeys = 8, kWarpKeys = kLaneKeys * kLanes, kGranuleLanes = kGr
 __global__ void __launch_bounds__(kLanes) map_documents(AttentionParams params, TileMap map) {
   follow_previous_kernel();
   uint32_t batch = blockIdx.x;
-  const int token = lesser(take_digit(batch, map.token_granules) * kGranuleTokens + lane_id(), params.queries - 1);
+  const int token =
+      lesser(take_digit(batch, map.token_granules) * kGranuleTokens + lane_id(), params.queries - 1);
   const int64_t index = int64_t{batch} * params.queries + token, id = params.doc_ids[index];
   map.ids[index] = id;
   shared_at<int64_t>(0)[lane_id()] = id;
@@ -38,7 +39,10 @@ LANEWISE_DEVICE KeyBits read_keys(const AttentionMask& mask, int64_t start, int 
     LANEWISE_UNROLL
     for (int i = 0; i < kLaneKeys; ++i) run.values[i] = from[lesser(i, count - 1)];
   }
-  const uint32_t hidden = sizeof(Bits) == 1 ? 0 : sizeof(Bits) == 4 ? 0xFF800000u : mask.dtype == DType::kBF16 ? 0xFF80 : 0xFC00;
+  const uint32_t hidden = sizeof(Bits) == 1            ? 0
+                          : sizeof(Bits) == 4          ? 0xFF800000u
+                          : mask.dtype == DType::kBF16 ? 0xFF80
+                                                       : 0xFC00;
   KeyBits bits{};
   LANEWISE_UNROLL
   for (int i = 0; i < kLaneKeys; ++i) {
@@ -55,17 +59,20 @@ struct MapSizes {
 
 // A warp takes one granule of tokens by 256 keys.
 template <class Bits>
-__global__ void LANEWISE_BLOCKS_OF(kMapWarps * kLanes, 8) map_mask(AttentionParams params, TileMap map, MapSizes sizes) {
+__global__ void LANEWISE_BLOCKS_OF(kMapWarps* kLanes, 8)
+    map_mask(AttentionParams params, TileMap map, MapSizes sizes) {
   follow_previous_kernel();
   const AttentionMask& mask = params.mask;
   uint32_t batch = blockIdx.x;
-  const int key = (take_digit(batch, sizes.key_blocks) * kMapWarps + warp_id()) * kWarpKeys + lane_id() * kLaneKeys;
+  const int key =
+      (take_digit(batch, sizes.key_blocks) * kMapWarps + warp_id()) * kWarpKeys + lane_id() * kLaneKeys;
   const int granule = take_digit(batch, sizes.token_granules), kv_head = take_digit(batch, sizes.heads);
   const int group = mask.head_stride == 0 ? 1 : params.query_heads / params.kv_heads;
-  // A mask that all queries share gets one row of granules. Each key that it keeps is then seen by some query,
-  // unless it lies before every window, where no step reaches.
+  // A mask that all queries share gets one row of granules. Each key that it keeps is then seen by some
+  // query, unless it lies before every window, where no step reaches.
   const bool per_query = map.query_stride != 0, has_documents = per_query && map.ids;
-  const int first_token = granule * kGranuleTokens, tokens = per_query ? lesser(params.queries - first_token, kGranuleTokens) : 1;
+  const int first_token = granule * kGranuleTokens,
+            tokens = per_query ? lesser(params.queries - first_token, kGranuleTokens) : 1;
   const int64_t* ids = map.ids + int64_t{batch} * params.queries;
 
   uint32_t seen = 0, changed = 0;
@@ -75,12 +82,15 @@ __global__ void LANEWISE_BLOCKS_OF(kMapWarps * kLanes, 8) map_mask(AttentionPara
       const int64_t position = token + params.keys - params.queries - key;
       const int count = lesser(params.keys - key, kLaneKeys);
       const auto below = [&](int64_t end) { return (1u << clamped<int64_t>(end, 0, count)) - 1; };
-      uint32_t visible = below(per_query && params.window_right >= 0 ? position + params.window_right + 1 : count);
+      uint32_t visible =
+          below(per_query && params.window_right >= 0 ? position + params.window_right + 1 : count);
       if (per_query && params.window_left >= 0) visible &= ~below(position - params.window_left);
       if (visible == 0) continue;
-      const KeyBits bits = read_keys<Bits>(mask, batch * mask.batch_stride + head * mask.head_stride + token * mask.query_stride + key, count);
+      const KeyBits bits = read_keys<Bits>(
+          mask, batch * mask.batch_stride + head * mask.head_stride + token * mask.query_stride + key, count);
       changed |= bits.changed & visible;
-      for (int i = 0; has_documents && i < count; ++i) visible &= ~(uint32_t{ids[key + i] != ids[token]} << i);
+      for (int i = 0; has_documents && i < count; ++i)
+        visible &= ~(uint32_t{ids[key + i] != ids[token]} << i);
       seen |= bits.kept & visible;
     }
   }
@@ -91,7 +101,8 @@ __global__ void LANEWISE_BLOCKS_OF(kMapWarps * kLanes, 8) map_mask(AttentionPara
   const uint64_t all = half | uint64_t{shuffle_xor<kGranuleLanes / 2>(half)} << 32;
   changed = reduce_lanes<kGranuleLanes>(changed, either);
   if (place != 0 || key >= params.keys) return;
-  map.granules[batch * map.batch_stride + kv_head * map.head_stride + granule * map.query_stride + key / kGranuleKeys] = {all, changed == 0};
+  map.granules[batch * map.batch_stride + kv_head * map.head_stride + granule * map.query_stride +
+               key / kGranuleKeys] = {all, changed == 0};
 }
 
 Status map_tiles(const AttentionParams& params, const Context& context, TileMap& map) {
@@ -108,16 +119,19 @@ Status map_tiles(const AttentionParams& params, const Context& context, TileMap&
   if (!mask.data) return {};
   const bool per_query = mask.query_stride != 0 && params.queries > 1;
   const int64_t batches = mask.batch_stride != 0 || (per_query && map.ids) ? params.batch : 1;
-  const MapSizes sizes{mask.head_stride != 0 ? params.kv_heads : 1, per_query ? map.token_granules : 1, ceil_div(params.keys, kMapWarps * kWarpKeys)};
+  const MapSizes sizes{mask.head_stride != 0 ? params.kv_heads : 1, per_query ? map.token_granules : 1,
+                       ceil_div(params.keys, kMapWarps * kWarpKeys)};
   const int64_t row = ceil_div(params.keys, kGranuleKeys), head = sizes.token_granules * row;
   map.query_stride = per_query ? row : 0;
   map.head_stride = sizes.heads > 1 ? head : 0;
   map.batch_stride = batches > 1 ? sizes.heads * head : 0;
   map.granules = context.scratch.allocate<MaskGranule>(batches * sizes.heads * head);
-  const auto run = mask.is_bool                ? launch<map_mask<uint8_t>, AttentionParams, TileMap, MapSizes>
-                   : mask.dtype == DType::kF32 ? launch<map_mask<uint32_t>, AttentionParams, TileMap, MapSizes>
-                                               : launch<map_mask<uint16_t>, AttentionParams, TileMap, MapSizes>;
-  return run(context, batches * sizes.heads * sizes.token_granules * sizes.key_blocks, kMapWarps * kLanes, 0, params, map, sizes);
+  const auto run = mask.is_bool ? launch<map_mask<uint8_t>, AttentionParams, TileMap, MapSizes>
+                   : mask.dtype == DType::kF32
+                       ? launch<map_mask<uint32_t>, AttentionParams, TileMap, MapSizes>
+                       : launch<map_mask<uint16_t>, AttentionParams, TileMap, MapSizes>;
+  return run(context, batches * sizes.heads * sizes.token_granules * sizes.key_blocks, kMapWarps * kLanes, 0,
+             params, map, sizes);
 }
 
 }  // namespace lanewise::attention

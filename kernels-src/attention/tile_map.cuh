@@ -63,7 +63,8 @@ struct TileMap {
   LANEWISE_DEVICE uint64_t seen_keys(int batch, int kv_head, Range tokens, Range keys) const {
     const int column = keys.begin / kGranuleKeys, skew = keys.begin % kGranuleKeys;
     uint64_t seen = gather(batch, kv_head, tokens, column).seen >> skew;
-    if (skew != 0 && (column + 1) * kGranuleKeys < keys.end) seen |= gather(batch, kv_head, tokens, column + 1).seen << (kGranuleKeys - skew);
+    if (skew != 0 && (column + 1) * kGranuleKeys < keys.end)
+      seen |= gather(batch, kv_head, tokens, column + 1).seen << (kGranuleKeys - skew);
     return seen;
   }
 
@@ -72,7 +73,8 @@ struct TileMap {
     MaskGranule all{0, true};
     LANEWISE_NO_UNROLL
     for (int i = tokens.begin / kGranuleTokens; i * kGranuleTokens < tokens.end; ++i) {
-      const MaskGranule one = granules[batch * batch_stride + kv_head * head_stride + i * query_stride + column];
+      const MaskGranule one =
+          granules[batch * batch_stride + kv_head * head_stride + i * query_stride + column];
       all = {all.seen | one.seen, all.is_whole && one.is_whole};
     }
     return all;
@@ -81,7 +83,8 @@ struct TileMap {
   LANEWISE_DEVICE IdBounds bounds_of(int batch, Range tokens) const {
     IdBounds all{INT64_MAX, INT64_MIN};
     LANEWISE_NO_UNROLL
-    for (int i = tokens.begin / kGranuleTokens; i * kGranuleTokens < tokens.end; ++i) all.add(bounds[int64_t{batch} * token_granules + i]);
+    for (int i = tokens.begin / kGranuleTokens; i * kGranuleTokens < tokens.end; ++i)
+      all.add(bounds[int64_t{batch} * token_granules + i]);
     return all;
   }
 };
@@ -100,7 +103,8 @@ struct Step {
 template <class Work, int kStepLines, bool kUsesMap = true>
 class Steps {
  public:
-  LANEWISE_DEVICE Steps(const Work& work, const TileMap& map) : work_(work), map_(map), next_(work.others.begin) {}
+  LANEWISE_DEVICE Steps(const Work& work, const TileMap& map)
+      : work_(work), map_(map), next_(work.others.begin) {}
 
   LANEWISE_DEVICE bool has(Step step) const { return step.first < work_.others.end; }
 
@@ -121,12 +125,14 @@ class Steps {
     return {next_ - (gpu::kLanes - lane) * kStepLines, (mixed_ >> lane & 1) != 0};
   }
 
- LANEWISE_DEVICE void look_ahead() {
+  LANEWISE_DEVICE void look_ahead() {
     const int first = next_ + gpu::unhoisted(gpu::lane_id()) * kStepLines;
-    const Range own{work_.first, work_.first + work_.lines}, other{first, lesser(first + kStepLines, work_.others.end)};
+    const Range own{work_.first, work_.first + work_.lines},
+        other{first, lesser(first + kStepLines, work_.others.end)};
     Coverage coverage{false, false};
     if (other.size() > 0) {
-      coverage = map_.cover(work_.batch, work_.kv_head, work_.tokens_of(Work::kOwnsRows ? own : other), Work::kOwnsRows ? other : own);
+      coverage = map_.cover(work_.batch, work_.kv_head, work_.tokens_of(Work::kOwnsRows ? own : other),
+                            Work::kOwnsRows ? other : own);
     }
     busy_ = gpu::ballot(coverage.any);
     mixed_ = gpu::ballot(!coverage.whole);

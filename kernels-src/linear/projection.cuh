@@ -46,12 +46,15 @@ class PairWriter {
   static constexpr int kSums = 2 * kPairs;
 
   LANEWISE_DEVICE PairWriter(const Projection& projection, int expert, int first_pair, int split)
-      : projection_(projection), first_pair_(first_pair), first_row_(int64_t{split} * projection.groups.rows) {
+      : projection_(projection),
+        first_pair_(first_pair),
+        first_row_(int64_t{split} * projection.groups.rows) {
     if (!projection.bias.data || split != 0) return;
     LANEWISE_UNROLL
     for (int i = 0; i < kSums; ++i) {
       if (2 * first_pair + i >= projection.width) continue;
-      bias_[i] = gpu::load_float(projection.bias, int64_t{expert} * projection.width + projection.stored_index(first_pair + i / 2, i % 2));
+      bias_[i] = gpu::load_float(projection.bias, int64_t{expert} * projection.width +
+                                                      projection.stored_index(first_pair + i / 2, i % 2));
     }
   }
 

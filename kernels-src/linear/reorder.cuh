@@ -9,7 +9,8 @@ namespace lanewise::linear_gpu {
 inline constexpr int kReorderThreads = 128;
 
 template <class Order>
-__global__ void __launch_bounds__(kReorderThreads) reorder_inputs(const uint16_t* x, int64_t x_stride, int blocks, uint16_t* out) {
+__global__ void __launch_bounds__(kReorderThreads)
+    reorder_inputs(const uint16_t* x, int64_t x_stride, int blocks, uint16_t* out) {
   using namespace gpu;
   follow_previous_kernel();
   const uint32_t parts = ceil_div(blocks, kReorderThreads);
@@ -20,16 +21,20 @@ __global__ void __launch_bounds__(kReorderThreads) reorder_inputs(const uint16_t
   LANEWISE_UNROLL
   for (int i = 0; i < 4; ++i) pieces[i] = reinterpret_cast<const Piece*>(x + row * x_stride)[4 * block + i];
   LANEWISE_UNROLL
-  for (int i = 0; i < 4; ++i) reinterpret_cast<Piece*>(out)[4 * (row * blocks + block) + i] = Order::piece(pieces, i);
+  for (int i = 0; i < 4; ++i)
+    reinterpret_cast<Piece*>(out)[4 * (row * blocks + block) + i] = Order::piece(pieces, i);
 }
 
 // Points `x` at a reordered copy, where the vendor's decoder has an order of its own.
 template <class Order = gpu::Mxfp4InputOrder>
-Status reorder_for_mxfp4(const uint16_t*& x, int64_t& x_stride, int inputs, int depth, const gpu::Context& context) {
+Status reorder_for_mxfp4(const uint16_t*& x, int64_t& x_stride, int inputs, int depth,
+                         const gpu::Context& context) {
   if constexpr (!Order::kIsNatural) {
     uint16_t* copy = context.scratch.allocate<uint16_t>(int64_t{inputs} * depth);
     const int blocks = depth / 32;
-    LANEWISE_TRY(gpu::launch<reorder_inputs<Order>>(context, int64_t{inputs} * ceil_div(blocks, kReorderThreads), kReorderThreads, 0, x, x_stride, blocks, copy));
+    LANEWISE_TRY(gpu::launch<reorder_inputs<Order>>(context,
+                                                    int64_t{inputs} * ceil_div(blocks, kReorderThreads),
+                                                    kReorderThreads, 0, x, x_stride, blocks, copy));
     x = copy;
     x_stride = depth;
   }

@@ -14,7 +14,8 @@ struct Stages {
 
   using InputTile = gpu::RowTile<kInputs, kDepth>;
   using Weights = WeightStage<kLayout, kOutputs, kDepth>;
-  using Reader = std::conditional_t<is_mxfp4(kLayout), Mxfp4Reader<T, kLayout, kOutputs, kDepth>, DenseReader<T, kLayout, kOutputs, kDepth>>;
+  using Reader = std::conditional_t<is_mxfp4(kLayout), Mxfp4Reader<T, kLayout, kOutputs, kDepth>,
+                                    DenseReader<T, kLayout, kOutputs, kDepth>>;
   using Sums = gpu::Accumulator[2][kInputs / 16];
 
   static constexpr uint32_t kStageBytes = InputTile::kBytes + Weights::Tile::kBytes;
@@ -26,7 +27,9 @@ struct Stages {
     LANEWISE_DEVICE Feed(const Projection& projection, const BlockTile& block)
         : weights_(Weights::template feed<kCopyThreads>(projection, block)), inputs_(projection, block) {}
 
-    LANEWISE_DEVICE void start_weights(uint32_t stage, int k) { weights_.start(stage + InputTile::kBytes, k); }
+    LANEWISE_DEVICE void start_weights(uint32_t stage, int k) {
+      weights_.start(stage + InputTile::kBytes, k);
+    }
     LANEWISE_DEVICE void start_inputs(uint32_t stage, int k) { inputs_.start(stage, k); }
 
     LANEWISE_DEVICE void finish(uint32_t stage) {

@@ -29,7 +29,8 @@ struct RowCursor {
 
   LANEWISE_DEVICE RowCursor(const Projection& projection, Segment segment, int row, int piece) {
     const Weights& weights = projection.weights;
-    const int line = projection.stored_index(segment.first_tile * kSlicePairs + row / 2, row % 2), expert = segment.group.expert;
+    const int line = projection.stored_index(segment.first_tile * kSlicePairs + row / 2, row % 2),
+              expert = segment.group.expert;
     data = weights.data + expert * weights.expert_stride + line * weights.line_stride + piece * kPieceBytes;
     scales = weights.scales + expert * weights.scale_expert_stride + line * weights.scale_line_stride + piece;
   }
@@ -93,8 +94,12 @@ class SliceReader {
 class SlicePrefetcher {
  public:
   LANEWISE_DEVICE SlicePrefetcher(const Projection& projection, Segment segment, int first_k, int skip)
-      : projection_(projection), row_(projection, {segment.group, segment.first_tile + skip, 0}, lane_id() / 2, first_k / 32 + lane_id() % 2 * 4),
-        rows_left_(first_k + lane_id() % 2 * 128 < projection.depth ? rows_of(projection, segment) - lane_id() / 2 - skip * kSliceRows : 0) {}
+      : projection_(projection),
+        row_(projection, {segment.group, segment.first_tile + skip, 0}, lane_id() / 2,
+             first_k / 32 + lane_id() % 2 * 4),
+        rows_left_(first_k + lane_id() % 2 * 128 < projection.depth
+                       ? rows_of(projection, segment) - lane_id() / 2 - skip * kSliceRows
+                       : 0) {}
 
   LANEWISE_DEVICE void next() {
     if (rows_left_ > 0) {
@@ -120,7 +125,8 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
   const int count = segment.group.count;
 
   // Settled first: waiting for it later would also wait for the weights, and hold up the inputs.
-  const int input = unhoisted(shuffle(projection.input_index(projection.groups.row(segment.group, lane_id())), lane_id()));
+  const int input =
+      unhoisted(shuffle(projection.input_index(projection.groups.row(segment.group, lane_id())), lane_id()));
   SliceReader<Slice, kIsMxfp4> reader(projection, segment, first_k);
   Slice slices[kInFlight] = {};
   LANEWISE_UNROLL
@@ -128,11 +134,12 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
 
   follow_previous_kernel();
   Product product;
-  product.load_inputs([&](int member) { return projection.x + shuffle(input, member) * projection.x_stride + first_k; }, count,
-                      projection.depth - first_k, warp_id() * kWarpBytes);
+  product.load_inputs(
+      [&](int member) { return projection.x + shuffle(input, member) * projection.x_stride + first_k; },
+      count, projection.depth - first_k, warp_id() * kWarpBytes);
 
   float* sums = shared_at<float>(warp_id() * kWarpBytes);
-  #ifdef X_TOP
+#ifdef X_TOP
   if constexpr (kIsMxfp4) {
     LANEWISE_NO_UNROLL
     for (int tile = 0; tile < segment.tiles; tile += kInFlight) {

@@ -1,5 +1,5 @@
-// Feeds bring a tiled block's inputs and weights into shared memory, one step of the depth at a time, in order.
-// Whatever lies past the depth arrives as zeros.
+// Feeds bring a tiled block's inputs and weights into shared memory, one step of the depth at a time, in
+// order. Whatever lies past the depth arrives as zeros.
 #pragma once
 
 #include "linear/projection.cuh"
@@ -35,24 +35,28 @@ class AlongDepthFeed {
   using Tile = TileType;
 
   template <class LineStart>
-  LANEWISE_DEVICE AlongDepthFeed(const BlockTile& block, int lines, LineStart line_start) : depth_(block.depth), lines_(lines) {
+  LANEWISE_DEVICE AlongDepthFeed(const BlockTile& block, int lines, LineStart line_start)
+      : depth_(block.depth), lines_(lines) {
     LANEWISE_UNROLL
     for (int i = 0; i < Copy::kOwnLines; ++i) {
-      next_[i] = reinterpret_cast<const gpu::Piece*>(line_start(Copy::line(i * Copy::kPanels))) + block.first_k / kPieceDepth + Copy::piece(0);
+      next_[i] = reinterpret_cast<const gpu::Piece*>(line_start(Copy::line(i * Copy::kPanels))) +
+                 block.first_k / kPieceDepth + Copy::piece(0);
     }
   }
 
   // The group's inputs.
   LANEWISE_DEVICE AlongDepthFeed(const Projection& projection, const BlockTile& block)
       : AlongDepthFeed(block, block.group.count, [&](int line) {
-          return projection.x + projection.input_index(projection.groups.row(block.group, line)) * projection.x_stride;
+          return projection.x +
+                 projection.input_index(projection.groups.row(block.group, line)) * projection.x_stride;
         }) {}
 
   LANEWISE_DEVICE void start(uint32_t base, int k) {
     const auto copy_where = [&](auto present) {
       LANEWISE_UNROLL
       for (int i = 0; i < Copy::kPieces; ++i) {
-        copy_.start(Tile{{base}}, i, next_[i / Copy::kPanels] + i % Copy::kPanels * Copy::kAcross, present(i));
+        copy_.start(Tile{{base}}, i, next_[i / Copy::kPanels] + i % Copy::kPanels * Copy::kAcross,
+                    present(i));
       }
     };
     if (lines_ == Tile::kLines && k + static_cast<int>(Tile::kLinePieces) * kPieceDepth <= depth_) {
@@ -60,7 +64,8 @@ class AlongDepthFeed {
     } else {
       copy_where([&](int i) { return Copy::line(i) < lines_ && k + Copy::piece(i) * kPieceDepth < depth_; });
     }
-    // Each address has a register of its own. Through a shared one, each copy would wait for the last to read it.
+    // Each address has a register of its own. Through a shared one, each copy would wait for the last to read
+    // it.
     LANEWISE_UNROLL
     for (const gpu::Piece*& next : next_) next = gpu::unhoisted(next + Tile::kLinePieces);
   }
@@ -85,14 +90,16 @@ class AcrossDepthFeed {
   LANEWISE_DEVICE AcrossDepthFeed(const BlockTile& block, int64_t line_stride, PieceStart piece_start)
       : line_stride_(line_stride), depth_(block.depth) {
     LANEWISE_UNROLL
-    for (int i = 0; i < Copy::kPanels; ++i) first_[i] = piece_start(Copy::piece(i)) + (block.first_k + Copy::line(0)) * line_stride;
+    for (int i = 0; i < Copy::kPanels; ++i)
+      first_[i] = piece_start(Copy::piece(i)) + (block.first_k + Copy::line(0)) * line_stride;
   }
 
   LANEWISE_DEVICE void start(uint32_t base, int k) {
     LANEWISE_UNROLL
     for (int i = 0; i < Copy::kPieces; ++i) {
       const int ahead = k + i / Copy::kPanels * Copy::kLineStep;
-      copy_.start(Tile{{base}}, i, first_[i % Copy::kPanels] + ahead * line_stride_, ahead + Copy::line(0) < depth_);
+      copy_.start(Tile{{base}}, i, first_[i % Copy::kPanels] + ahead * line_stride_,
+                  ahead + Copy::line(0) < depth_);
     }
   }
 

@@ -21,9 +21,9 @@ class Engine : public Stages<T, kKernel, kLayout> {
       : feed_(projection, block), weights_(projection, block, warp_id()), count_(block.group.count) {}
 
   LANEWISE_DEVICE void start(uint32_t stage, int k) {
- feed_.start_weights(stage, k);
- feed_.start_inputs(stage, k);
- }
+    feed_.start_weights(stage, k);
+    feed_.start_inputs(stage, k);
+  }
   LANEWISE_DEVICE void finish(uint32_t stage) { feed_.finish(stage); }
 
   LANEWISE_DEVICE void multiply(typename Base::Sums& sums, uint32_t stage, int k) {

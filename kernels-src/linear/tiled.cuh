@@ -14,7 +14,8 @@ inline constexpr int kGroupsInBand = 4;
 
 inline int64_t count_tiles(const Projection& projection, int tile_outputs) {
   const int64_t groups = projection.groups.max_count;
-  return round_up(groups, lesser<int64_t>(groups, kGroupsInBand)) * projection.splits * ceil_div(projection.width, tile_outputs);
+  return round_up(groups, lesser<int64_t>(groups, kGroupsInBand)) * projection.splits *
+         ceil_div(projection.width, tile_outputs);
 }
 
 template <class Engine>
@@ -36,11 +37,13 @@ inline constexpr int kSlabBytes = kSlabInputs * kSlabStride * sizeof(float);
 
 // Turns the warp's sums around, so that neighbouring lanes write neighbouring outputs.
 template <class Outputs, int kInputTiles>
-LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& block, int warp, uint32_t slabs, const gpu::Accumulator (&sums)[2][kInputTiles]) {
+LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& block, int warp,
+                                uint32_t slabs, const gpu::Accumulator (&sums)[2][kInputTiles]) {
   using namespace gpu;
   float* slab = shared_at<float>(slabs + warp * kSlabBytes);
   const int first_pair = lane_id() % 4 * 4;
-  const PairWriter<4> writer(projection, block.group.expert, (block.first_output + warp * kWarpOutputs) / 2 + first_pair, block.split);
+  const PairWriter<4> writer(projection, block.group.expert,
+                             (block.first_output + warp * kWarpOutputs) / 2 + first_pair, block.split);
   // The lane's eight sums lie in two runs of four.
   const bool apart = projection.pairs_apart();
   const float* own = slab + lane_id() / 4 * kSlabStride + index_of(projection, first_pair, 0);
@@ -68,7 +71,8 @@ LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& b
       float runs[8], pairs[8];
       LANEWISE_UNROLL
       for (int i = 0; i < 8; i += 2) {
-        const float2 two = *reinterpret_cast<const float2*>(own + eight * kSlabStride + i + (apart && i >= 4 ? 4 : 0));
+        const float2 two =
+            *reinterpret_cast<const float2*>(own + eight * kSlabStride + i + (apart && i >= 4 ? 4 : 0));
         runs[i] = two.x;
         runs[i + 1] = two.y;
       }
@@ -117,7 +121,8 @@ Status launch_tiles(const Projection& projection, const gpu::Context& context) {
   constexpr int kSharedBytes =
       greater<int>(Engine::kStages * Engine::kStageBytes, Engine::kShape.warps * kSlabBytes);
   static_assert(kSharedBytes <= Engine::kShape.shared_bytes);
-  return gpu::launch<kKernel>(context, count_tiles(projection, Engine::kOutputs), Engine::kThreads, kSharedBytes, projection);
+  return gpu::launch<kKernel>(context, count_tiles(projection, Engine::kOutputs), Engine::kThreads,
+                              kSharedBytes, projection);
 }
 
 }  // namespace lanewise::linear_gpu

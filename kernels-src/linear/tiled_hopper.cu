@@ -67,17 +67,20 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
         wgmma::publish_shared();
         const InputTile inputs{{stage(turn)}};
         // bf16 sums never need rescaling.
-        weights.read(inputs.base + InputTile::kBytes, k, [](float) {}, [&](Lhs(&operands)[2][2], int depth) {
-          wgmma::begin(operands);
-          LANEWISE_UNROLL
-          for (int i = 0; i < 4; ++i) {
-            wgmma::multiply_add<BF16>(sums[i / 2], operands[i % 2][i / 2], wgmma::describe(inputs, depth + i % 2 * 16));
-          }
-          wgmma::commit();
-          // This batch stays in flight while the next is decoded.
-          wgmma::wait<1>();
-          if (depth == 32 && k > 0) ring.mark_free(turn - 1);
-        });
+        weights.read(
+            inputs.base + InputTile::kBytes, k, [](float) {},
+            [&](Lhs(&operands)[2][2], int depth) {
+              wgmma::begin(operands);
+              LANEWISE_UNROLL
+              for (int i = 0; i < 4; ++i) {
+                wgmma::multiply_add<BF16>(sums[i / 2], operands[i % 2][i / 2],
+                                          wgmma::describe(inputs, depth + i % 2 * 16));
+              }
+              wgmma::commit();
+              // This batch stays in flight while the next is decoded.
+              wgmma::wait<1>();
+              if (depth == 32 && k > 0) ring.mark_free(turn - 1);
+            });
       }
       wgmma::wait<0>(sums);
       ring.mark_free(turn - 1);
@@ -110,13 +113,17 @@ Status launch_hopper_tiles(const Projection& projection, const Context& context)
   using Tiles = HopperTiles<kKernel, kLayout>;
   const int64_t tiles = count_tiles(projection, Tiles::kOutputs);
   if (tiles > INT32_MAX) return {"the call has more tiles than the tiled kernel can count"};
-  return launch<linear_tile_hopper<kKernel, kLayout>>(context, lesser<int64_t>(tiles, context.device.processors), Tiles::kBlockThreads,
-                                                      Tiles::kSharedBytes, projection, static_cast<uint32_t>(tiles));
+  return launch<linear_tile_hopper<kKernel, kLayout>>(
+      context, lesser<int64_t>(tiles, context.device.processors), Tiles::kBlockThreads, Tiles::kSharedBytes,
+      projection, static_cast<uint32_t>(tiles));
 }
 
 Launch hopper_tiled_launch(Layout layout, Kernel kernel) {
-  if (kernel == Kernel::kHopperNarrowTile) return launch_hopper_tiles<Kernel::kHopperNarrowTile, Layout::kMxfp4Rows>;
-  return with_layout(layout, [](auto constant) -> Launch { return launch_hopper_tiles<Kernel::kHopperWideTile, decltype(constant)::value>; });
+  if (kernel == Kernel::kHopperNarrowTile)
+    return launch_hopper_tiles<Kernel::kHopperNarrowTile, Layout::kMxfp4Rows>;
+  return with_layout(layout, [](auto constant) -> Launch {
+    return launch_hopper_tiles<Kernel::kHopperWideTile, decltype(constant)::value>;
+  });
 }
 
 }  // namespace lanewise::linear_gpu

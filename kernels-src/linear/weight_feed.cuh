@@ -20,33 +20,40 @@ struct WeightStage {
 
   LANEWISE_DEVICE static int stored(const Projection& projection, const BlockTile& block, int output) {
     const int index = block.first_output + output;
-    return index < projection.width ? projection.stored_index(pair_of(projection, index), side_of(projection, index)) : 0;
+    return index < projection.width
+               ? projection.stored_index(pair_of(projection, index), side_of(projection, index))
+               : 0;
   }
 
   template <int kThreads>
-  using Feed = std::conditional_t<kHasRows, AlongDepthFeed<Tile, kThreads, kPieceWeights>, AcrossDepthFeed<Tile, kThreads>>;
+  using Feed = std::conditional_t<kHasRows, AlongDepthFeed<Tile, kThreads, kPieceWeights>,
+                                  AcrossDepthFeed<Tile, kThreads>>;
 
   template <int kThreads>
   LANEWISE_DEVICE static Feed<kThreads> feed(const Projection& projection, const BlockTile& block) {
     const int64_t line_stride = projection.weights.line_stride;
     const uint8_t* data = projection.weights.data + block.group.expert * projection.weights.expert_stride;
     if constexpr (kHasRows) {
-      return {block, kOutputs, [&](int line) { return data + stored(projection, block, line) * line_stride; }};
+      return {block, kOutputs,
+              [&](int line) { return data + stored(projection, block, line) * line_stride; }};
     } else {
       return {block, line_stride, [&](int piece) {
-                return data + stored(projection, block, piece * kPieceWeights) / kPieceWeights * gpu::kPieceBytes;
+                return data +
+                       stored(projection, block, piece * kPieceWeights) / kPieceWeights * gpu::kPieceBytes;
               }};
     }
   }
 };
 
-// read(base, k, rescale, use) calls use(operands, depth) for each 32 of a stage's depth. Stages come in order.
+// read(base, k, rescale, use) calls use(operands, depth) for each 32 of a stage's depth. Stages come in
+// order.
 template <class T, Layout kLayout, int kOutputs, int kDepth>
 class DenseReader {
  public:
   static constexpr float kUnit = 1.0f;
 
-  LANEWISE_DEVICE DenseReader(const Projection&, const BlockTile&, int warp) : first_line_(warp * kWarpOutputs) {}
+  LANEWISE_DEVICE DenseReader(const Projection&, const BlockTile&, int warp)
+      : first_line_(warp * kWarpOutputs) {}
 
   // Which of the warp's outputs a line of one of its two tiles is.
   LANEWISE_DEVICE static int output_of(int tile, int line) { return 16 * tile + line; }
@@ -73,7 +80,8 @@ class DenseReader {
 template <class T, Layout kLayout, int kOutputs, int kDepth>
 class Mxfp4Reader {
   using Stage = WeightStage<kLayout, kOutputs, kDepth>;
-  using Decoder = std::conditional_t<Stage::kHasRows, gpu::Mxfp4RowDecoder<T, kDepth>, gpu::Mxfp4ColumnDecoder<T, kDepth>>;
+  using Decoder = std::conditional_t<Stage::kHasRows, gpu::Mxfp4RowDecoder<T, kDepth>,
+                                     gpu::Mxfp4ColumnDecoder<T, kDepth>>;
   static constexpr int kScales = Decoder::kScales;
 
  public:
@@ -81,12 +89,15 @@ class Mxfp4Reader {
 
   LANEWISE_DEVICE Mxfp4Reader(const Projection& projection, const BlockTile& block, int warp)
       : warp_(warp), depth_(block.depth), scale_stride_(projection.weights.scale_line_stride) {
-    const uint8_t* scales = projection.weights.scales + block.group.expert * projection.weights.scale_expert_stride;
+    const uint8_t* scales =
+        projection.weights.scales + block.group.expert * projection.weights.scale_expert_stride;
     LANEWISE_UNROLL
     for (int i = 0; i < kScales; ++i) {
       if constexpr (Stage::kHasRows) {
-        scales_[i] = scales + Stage::stored(projection, block, warp * kWarpOutputs + Decoder::scale_line(i)) * scale_stride_ +
-                     block.first_k / mxfp4::kBlockSize + Decoder::scale_block(i);
+        scales_[i] =
+            scales +
+            Stage::stored(projection, block, warp * kWarpOutputs + Decoder::scale_line(i)) * scale_stride_ +
+            block.first_k / mxfp4::kBlockSize + Decoder::scale_block(i);
       } else {
         scales_[i] = scales + (block.first_k + Decoder::scale_line(i)) * scale_stride_ +
                      Stage::stored(projection, block, warp * kWarpOutputs) / mxfp4::kBlockSize;
@@ -106,7 +117,7 @@ class Mxfp4Reader {
     uint32_t scales[kScales];
     LANEWISE_UNROLL
     for (int i = 0; i < kScales; ++i) scales[i] = next_scales_[i];
-    gpu::ScaleBands<T>::for_each(scales, rescale, [&](const float(&factors)[kScales]) {
+    gpu::ScaleBands<T>::for_each(scales, rescale, [&](const float (&factors)[kScales]) {
       const Decoder decoder(tile, warp_, scales, factors);
       load_scales(k + kDepth);
       decoder.decode(use);
@@ -119,9 +130,11 @@ class Mxfp4Reader {
     for (int i = 0; i < kScales; ++i) {
       if constexpr (Stage::kHasRows) {
         const bool present = k + Decoder::scale_block(i) * mxfp4::kBlockSize < depth_;
-        next_scales_[i] = present ? gpu::load_byte(scales_[i] + static_cast<uint32_t>(k) / mxfp4::kBlockSize) : 0;
+        next_scales_[i] =
+            present ? gpu::load_byte(scales_[i] + static_cast<uint32_t>(k) / mxfp4::kBlockSize) : 0;
       } else {
-        next_scales_[i] = k + Decoder::scale_line(i) < depth_ ? gpu::load_byte(scales_[i] + k * scale_stride_) : 0;
+        next_scales_[i] =
+            k + Decoder::scale_line(i) < depth_ ? gpu::load_byte(scales_[i] + k * scale_stride_) : 0;
       }
     }
   }

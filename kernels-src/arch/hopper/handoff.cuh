@@ -21,7 +21,8 @@ LANEWISE_DEVICE void take_registers_up_to() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// A ring of stages, each with two barriers in shared memory: filled, and freed. Turn t uses stage t % kStages.
+// A ring of stages, each with two barriers in shared memory: filled, and freed. Turn t uses stage t %
+// kStages.
 template <int kStages>
 struct StageRing {
   static constexpr uint32_t kBytes = 2 * kStages * sizeof(uint64_t);
@@ -54,7 +55,10 @@ struct StageRing {
 
   // For a whole warp.
   LANEWISE_DEVICE void mark_free(uint32_t turn) const {
-    asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; @chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(freed(turn)) : "memory");
+    asm volatile(
+        "{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; @chosen mbarrier.arrive.shared::cta.b64 _, "
+        "[%0]; }" ::"r"(freed(turn))
+        : "memory");
   }
 
  private:

@@ -16,10 +16,12 @@ struct TensorMap {
   bool is_usable;  // TMA cannot describe every view.
 
   // Sizes and element strides are innermost first. A copy takes `box_lines` lines.
-  static TensorMap describe(void* data, std::array<int64_t, 4> sizes, std::array<int64_t, 3> strides, int box_lines) {
+  static TensorMap describe(void* data, std::array<int64_t, 4> sizes, std::array<int64_t, 3> strides,
+                            int box_lines) {
     static const auto encode = [] {
       void* function = nullptr;
-      if (cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr) != cudaSuccess) {
+      if (cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault,
+                                           nullptr) != cudaSuccess) {
         cudaGetLastError();
       }
       return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
@@ -32,22 +34,24 @@ struct TensorMap {
       steps[i] = sizes[i + 1] > 1 ? 2 * strides[i] : kPieceBytes;
     }
     const cuuint32_t box[4] = {64, 1, static_cast<cuuint32_t>(box_lines), 1}, dense[4] = {1, 1, 1, 1};
-    result.is_usable = encode && data &&
-                       encode(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, extents, steps, box, dense,
-                              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+    result.is_usable =
+        encode && data &&
+        encode(&result.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, extents, steps, box, dense,
+               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
     return result;
   }
 
   // For one thread, before it marks the turn filled. Columns past the tensor's arrive as zeros.
   template <class Tile, int kStages>
-  LANEWISE_DEVICE void copy(Tile tile, int outer, int first_line, int middle, StageRing<kStages> ring, uint32_t turn) const {
+  LANEWISE_DEVICE void copy(Tile tile, int outer, int first_line, int middle, StageRing<kStages> ring,
+                            uint32_t turn) const {
     const uint32_t barrier = ring.expect_bytes(turn, Tile::kBytes);
     LANEWISE_UNROLL
     for (int column = 0; column < Tile::kColumns; column += 64) {
       asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(
-              shared_address(tile.base + tile.place(0, column / 8))),
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, "
+          "%4, %5}], [%6];" ::"r"(shared_address(tile.base + tile.place(0, column / 8))),
           "l"(&map), "r"(column), "r"(middle), "r"(first_line), "r"(outer), "r"(barrier)
           : "memory");
     }

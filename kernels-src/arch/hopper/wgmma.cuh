@@ -1,5 +1,5 @@
-// Hopper's asynchronous multiply. Four warps issue it together, on 64 lines of the Lhs and a whole tile as the
-// Rhs. A warp's sums are laid out as a row of Accumulators.
+// Hopper's asynchronous multiply. Four warps issue it together, on 64 lines of the Lhs and a whole tile as
+// the Rhs. A warp's sums are laid out as a row of Accumulators.
 #pragma once
 
 #include "arch/nvidia/tiles.cuh"
@@ -59,7 +59,8 @@ struct Descriptor {
     static_assert(Tile::kPanelPieces == 8);
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightLinesApart = uint64_t{1024 / 16} << 32;
     constexpr uint32_t kPanelsApart = Tile::kLines * 128 / 16 << 16;
-    bits = kSwizzle128 | kEightLinesApart | ((shared_address(tile.base) & 0x3FFFF) / 16 + (place / 16 + kPanelsApart));
+    bits = kSwizzle128 | kEightLinesApart |
+           ((shared_address(tile.base) & 0x3FFFF) / 16 + (place / 16 + kPanelsApart));
   }
 };
 

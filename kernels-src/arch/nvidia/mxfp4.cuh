@@ -29,7 +29,9 @@ inline constexpr uint32_t kUndoSpread = kIsBF16<T> ? 0x7E807E80u : 0x74007400u;
 // Up to this scale, one bf16 factor can both undo the spread and apply the scale.
 inline constexpr uint32_t kMaxFoldedScale = 128;
 
-LANEWISE_DEVICE uint32_t fold_scales(uint32_t low, uint32_t high) { return low * 0x80u + high * 0x800000u + 0x3F003F00u; }
+LANEWISE_DEVICE uint32_t fold_scales(uint32_t low, uint32_t high) {
+  return low * 0x80u + high * 0x800000u + 0x3F003F00u;
+}
 
 // Eight inputs, paired as spread_codes pairs weights.
 LANEWISE_DEVICE Piece pair_four_apart(Piece x) {
@@ -79,20 +81,24 @@ class Mxfp4RowDecoder {
 
   // Fetches the whole stage at once: a warp has few others to hide its waits behind.
   template <class Tile>
-  LANEWISE_DEVICE Mxfp4RowDecoder(Tile codes, int warp, const uint32_t (&scales)[kScales], const float (&factors)[kScales]) {
+  LANEWISE_DEVICE Mxfp4RowDecoder(Tile codes, int warp, const uint32_t (&scales)[kScales],
+                                  const float (&factors)[kScales]) {
     uint32_t largest = 0, held[kScales / 2];
     LANEWISE_UNROLL
     for (int block = 0; block < kScales; ++block) {
-      load_quarters<false>(codes_[block], codes.offset(codes.place(32 * warp + lane_id(), 0), codes.place(0, block)));
+      load_quarters<false>(codes_[block],
+                           codes.offset(codes.place(32 * warp + lane_id(), 0), codes.place(0, block)));
       largest = greater(largest, scales[block]);
     }
     is_folded_ = kIsBF16<T> && !any_lane(largest > kMaxFoldedScale);
     LANEWISE_UNROLL
     for (int i = 0; i < kScales / 2; ++i) {
-      held[i] = is_folded_ ? fold_scales(scales[2 * i], scales[2 * i + 1]) : pack<T>(factors[2 * i], factors[2 * i + 1]);
+      held[i] = is_folded_ ? fold_scales(scales[2 * i], scales[2 * i + 1])
+                           : pack<T>(factors[2 * i], factors[2 * i + 1]);
     }
     LANEWISE_UNROLL
-    for (int i = 0; i < 2 * kScales; ++i) factors_[i / 2][i % 2] = __shfl_sync(kAllLanes, held[i / 4], i % 4, 4);
+    for (int i = 0; i < 2 * kScales; ++i)
+      factors_[i / 2][i % 2] = __shfl_sync(kAllLanes, held[i / 4], i % 4, 4);
   }
 
   // The choice is made for the whole stage, so that decoding and multiplying can interleave.
@@ -110,7 +116,8 @@ class Mxfp4RowDecoder {
       LANEWISE_UNROLL
       for (int line = 0; line < 4; ++line) {  // g, g + 8, g + 16 and g + 24.
         const uint32_t codes = codes_[block][line], factor = twice(factors_[block][line / 2], line % 2);
-        const Piece pairs = kIsFolded ? scale_pairs<T>(spread_codes<T>(codes), factor) : decode_codes<T>(codes, factor);
+        const Piece pairs =
+            kIsFolded ? scale_pairs<T>(spread_codes<T>(codes), factor) : decode_codes<T>(codes, factor);
         LANEWISE_UNROLL
         for (int j = 0; j < 4; ++j) operands[j / 2][line / 2].pairs[j % 2 * 2 + line % 2] = pairs.word[j];
       }
@@ -142,10 +149,12 @@ class Mxfp4ColumnDecoder {
   LANEWISE_DEVICE static int code_of(int tile, int line) { return line % 8 * 4 + 2 * tile + line / 8; }
 
   template <class Tile>
-  LANEWISE_DEVICE Mxfp4ColumnDecoder(Tile codes, int warp, const uint32_t (&)[kScales], const float (&factors)[kScales])
+  LANEWISE_DEVICE Mxfp4ColumnDecoder(Tile codes, int warp, const uint32_t (&)[kScales],
+                                     const float (&factors)[kScales])
       : factors_(pack<T>(factors[0], factors[1])) {
     LANEWISE_UNROLL
-    for (int i = 0; i < 2; ++i) load_quarters<true>(codes_[i], codes.offset(codes.place(lane_id(), warp), codes.place(32 * i, 0)));
+    for (int i = 0; i < 2; ++i)
+      load_quarters<true>(codes_[i], codes.offset(codes.place(lane_id(), warp), codes.place(32 * i, 0)));
   }
 
   template <class Use>
@@ -155,7 +164,8 @@ class Mxfp4ColumnDecoder {
       Lhs operands[2][2];
       LANEWISE_UNROLL
       for (int q = 0; q < 4; ++q) {
-        const Piece pairs = decode_codes<T>(codes_[half][q], shuffle(factors_, 16 * half + 4 * q + lane_id() % 4));
+        const Piece pairs =
+            decode_codes<T>(codes_[half][q], shuffle(factors_, 16 * half + 4 * q + lane_id() % 4));
         LANEWISE_UNROLL
         for (int j = 0; j < 4; ++j) operands[q / 2][j / 2].pairs[q % 2 * 2 + j % 2] = pairs.word[j];
       }

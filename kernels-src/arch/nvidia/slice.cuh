@@ -46,7 +46,8 @@ class SliceProduct {
     } else if (kIsBF16<T> && !any_lane(largest_scale(slice) > kMaxFoldedScale)) {
       accumulate(totals, [&](int row, int i) {
         const uint32_t scale = slice.scales[2 * row + i / 4];
-        return scale_pairs<T>(spread_codes<T>(slice.pieces[row][i / 4].word[i % 4]), fold_scales(scale, scale));
+        return scale_pairs<T>(spread_codes<T>(slice.pieces[row][i / 4].word[i % 4]),
+                              fold_scales(scale, scale));
       });
     } else {
       const auto rescale = [&](float factor) {
@@ -64,7 +65,8 @@ class SliceProduct {
     LANEWISE_UNROLL
     for (int i = 0; i < 2; ++i) {
       const int input = Accumulator::column(i);
-      if (input < count) *reinterpret_cast<float2*>(sums + input * kSliceRows + Slice::row(0)) = {totals[i], totals[i + 2]};
+      if (input < count)
+        *reinterpret_cast<float2*>(sums + input * kSliceRows + Slice::row(0)) = {totals[i], totals[i + 2]};
     }
   }
 

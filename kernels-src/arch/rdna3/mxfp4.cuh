@@ -58,7 +58,8 @@ struct Mxfp4RowDecoder {
   LANEWISE_DEVICE static int scale_block(int i) { return i; }
 
   template <class Tile>
-  LANEWISE_DEVICE Mxfp4RowDecoder(Tile tile, int warp, const uint32_t (&)[kScales], const float (&factors)[kScales])
+  LANEWISE_DEVICE Mxfp4RowDecoder(Tile tile, int warp, const uint32_t (&)[kScales],
+                                  const float (&factors)[kScales])
       : codes{{tile.base + tile.place(kLanes * warp, 0)}}, factors(factors) {}
 
   template <class Use>
@@ -98,7 +99,8 @@ struct Mxfp4ColumnDecoder {
   LANEWISE_DEVICE static int scale_line(int) { return lane_id(); }
   LANEWISE_DEVICE static int code_of(int tile, int line) { return 2 * line + tile; }
 
-  LANEWISE_DEVICE Mxfp4ColumnDecoder(RowTile<kDepth, 64> tile, int warp, const uint32_t (&)[kScales], const float (&factors)[kScales])
+  LANEWISE_DEVICE Mxfp4ColumnDecoder(RowTile<kDepth, 64> tile, int warp, const uint32_t (&)[kScales],
+                                     const float (&factors)[kScales])
       : codes(tile), own(tile.place(0, warp) + lane_id() % 16), factor(factors[0]) {}
 
   template <class Use>
@@ -111,7 +113,8 @@ struct Mxfp4ColumnDecoder {
     for (int depth = 0; depth < kDepth; depth += 4) {
       uint32_t bytes = 0;
       LANEWISE_UNROLL
-      for (int i = 0; i < 4; ++i) bytes |= uint32_t{*shared_at<uint8_t>(codes.offset(own, codes.place(depth + i, 0)))} << 8 * i;
+      for (int i = 0; i < 4; ++i)
+        bytes |= uint32_t{*shared_at<uint8_t>(codes.offset(own, codes.place(depth + i, 0)))} << 8 * i;
       uint32_t pairs[2];
       table.decode(bytes >> shift, pairs);
       LANEWISE_UNROLL

@@ -184,11 +184,13 @@ struct TileCopy<ColumnTile<kDepth, kLineCount>, kThreads> : StagedPieces<kDepth 
 };
 
 template <int kLineCount, int kColumnCount, int kThreads>
-struct TileCopy<TwoWayTile<kLineCount, kColumnCount>, kThreads> : TileCopy<ColumnTile<kLineCount, kColumnCount>, kThreads> {
+struct TileCopy<TwoWayTile<kLineCount, kColumnCount>, kThreads>
+    : TileCopy<ColumnTile<kLineCount, kColumnCount>, kThreads> {
   LANEWISE_DEVICE void finish(TwoWayTile<kLineCount, kColumnCount> tile) {
     const uint32_t own = unhoisted(tile.place(this->line(0), this->piece(0)));
     LANEWISE_UNROLL
-    for (int i = 0; i < this->kPieces; ++i) *shared_at<Piece>(tile.offset(own, tile.place(i, 0))) = this->staged[i];
+    for (int i = 0; i < this->kPieces; ++i)
+      *shared_at<Piece>(tile.offset(own, tile.place(i, 0))) = this->staged[i];
     TileCopy<ColumnTile<kLineCount, kColumnCount>, kThreads>::finish(tile.columns());
   }
 };
