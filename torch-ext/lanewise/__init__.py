@@ -1,5 +1,6 @@
 """Attention, mixture-of-experts, four-bit matmul and CPU Adam kernels for CPUs, NVIDIA and AMD RDNA3."""
 
+from . import layers
 from ._describe import describe
 from .attention import flash_attn_func, flash_attn_varlen_func
 from .convert import dequantize_, quantize_
@@ -23,6 +24,7 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "layers",
     "moe_experts",
     "moe_route",
     "mxfp4_dequantize",

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._progress import with_progress
 from .modules import MXFP4Experts, MXFP4Linear
 from .mxfp4 import BLOCK_SIZE, FLOAT_DTYPES
+from .saving import forget_packing, packed_names, record_packing
 
 _HEAD_NAMES = ("lm_head", "embed_out")
 _TOP_LEVEL_HEAD_NAMES = ("head", "output", "score", "classifier")
@@ -20,11 +22,11 @@ _ROUTER_NAMES = ("gate", "shared_expert_gate")
 _WEIGHT_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
-def quantize_(model: nn.Module, *, skip: Iterable[str] = ()) -> list[str]:
+def quantize_(model: nn.Module, *, skip: Iterable[str] = (), progress: bool = True) -> list[str]:
     """Packs the `nn.Linear` layers and transformers' experts modules of `model`. Gives the names swapped.
 
     It leaves alone routers, the output head, tied weights, any K that 32 does not divide, and names that
-    match a glob in `skip`, with all that lies under them.
+    match a glob in `skip`, with all that lies under them. `progress` is shown on stderr.
     """
     if type(model) is nn.Linear:
         raise RuntimeError(
@@ -32,17 +34,22 @@ def quantize_(model: nn.Module, *, skip: Iterable[str] = ()) -> list[str]:
         )
     globs = [glob + under for glob in ([skip] if isinstance(skip, str) else skip) for under in ("", ".*")]
     names = [name for name in _packable(model) if not any(fnmatchcase(name, glob) for glob in globs)]
-    for name in names:  # By name, so that each dense weight is freed before the next is packed.
-        module: Any = model.get_submodule(name)
-        is_linear = isinstance(module, nn.Linear)
-        model.set_submodule(
-            name, (MXFP4Linear.from_linear if is_linear else MXFP4Experts.from_experts)(module)
-        )
-    if names:
-        # Without this, transformers takes a layer's uint8 weight for the dtype to run attention in.
-        for config in _configs(model):
-            config._is_quantized = True
+    sizes = {name: sum(weight.nbytes for weight in model.get_submodule(name).parameters()) for name in names}
+    try:
+        # By name, so that each dense weight is freed before the next is packed.
+        for name in with_progress("quantize_", sizes) if progress else names:
+            pack_module(model, name)
+    finally:  # A model that was interrupted still saves as what it is.
+        if names and packed_names(model):
+            record_packing(model)
     return names
+
+
+def pack_module(model: nn.Module, name: str) -> nn.Module:
+    dense: Any = model.get_submodule(name)
+    packed = (MXFP4Linear.from_linear if isinstance(dense, nn.Linear) else MXFP4Experts.from_experts)(dense)
+    model.set_submodule(name, packed)
+    return packed
 
 
 def dequantize_(model: nn.Module, *, dtype: torch.dtype | None = None) -> list[str]:
@@ -50,17 +57,15 @@ def dequantize_(model: nn.Module, *, dtype: torch.dtype | None = None) -> list[s
     if getattr(model, "is_mxfp4", False):
         raise RuntimeError("dequantize_: model is one packed module, which has no parent; use its to_dense")
     names_by_module: dict[int, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if getattr(type(module), "is_mxfp4", False):
-            names_by_module.setdefault(id(module), []).append(name)
+    for name in packed_names(model):
+        names_by_module.setdefault(id(model.get_submodule(name)), []).append(name)
     for names in names_by_module.values():
         packed: Any = model.get_submodule(names[0])
         dense = packed.to_dense(dtype)
         for name in names:
             model.set_submodule(name, dense)
     if names_by_module:
-        for config in _configs(model):
-            vars(config).pop("_is_quantized", None)
+        forget_packing(model)
     return [name for names in names_by_module.values() for name in names]
 
 
@@ -110,9 +115,3 @@ def _has_a_special_role(model: nn.Module, name: str) -> bool:
         or name in _TOP_LEVEL_HEAD_NAMES
         or isinstance(parent, _WEIGHT_READERS)
     )
-
-
-def _configs(model: nn.Module) -> list[Any]:
-    """The transformers configs that the model's modules hold."""
-    configs = (vars(module).get("config") for module in model.modules())
-    return [config for config in configs if hasattr(config, "model_type")]

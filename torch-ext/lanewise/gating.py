@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+GPT_OSS_ALPHA = 1.702
+
 
 class Gating(NamedTuple):
     """The keywords of `moe_experts` that say what happens between an expert's two matrices."""
 
     activation: str = "swiglu"
     limit: float | None = None
-    alpha: float = 1.702
+    alpha: float = GPT_OSS_ALPHA
     interleaved: bool = False
 
     def apply(self, gate_up: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ def gating_of(experts: nn.Module) -> Gating | None:
     apply_gate: Any = getattr(experts, "_apply_gate", None)
     if apply_gate is None or not getattr(experts, "has_gate", True):
         return None
-    limit, alpha = _number(experts, "limit", "swiglu_limit"), _number(experts, "alpha", "swiglu_alpha")
+    limit, alpha = limit_and_alpha(experts)
     # Every pairing of small, clamped and huge values, whichever way gates and ups are laid out.
     values = torch.tensor([-1e4, -12.0, -1.5, -0.25, 0.5, 2.0, 12.0, 1e4], dtype=torch.float32, device="cpu")
     probe = torch.cartesian_prod(values, values, values).repeat(1, 2)[:, :4]
@@ -47,7 +49,7 @@ def gating_of(experts: nn.Module) -> Gating | None:
     for interleaved, clamp in itertools.product((False, True), (None, limit)):
         for candidate in (
             Gating("swiglu", clamp, interleaved=interleaved),
-            Gating("gpt_oss", clamp, alpha or Gating().alpha, interleaved),
+            Gating("gpt_oss", clamp, alpha, interleaved),
         ):
             expected = candidate.apply(probe)
             if observed.shape == expected.shape and torch.allclose(observed.float(), expected, 1e-5, 1e-6):
@@ -55,6 +57,16 @@ def gating_of(experts: nn.Module) -> Gating | None:
     return None
 
 
+def limit_and_alpha(experts: nn.Module) -> tuple[float | None, float]:
+    """What the module's attributes offer. Only `gating_of` can tell whether it uses them."""
+    return _number(experts, "limit", "swiglu_limit"), _number(
+        experts, "alpha", "swiglu_alpha"
+    ) or GPT_OSS_ALPHA
+
+
 def _number(module: nn.Module, *names: str) -> float | None:
-    values = (getattr(module, name, None) for name in names)
-    return next((float(value) for value in values if isinstance(value, (int, float))), None)
+    for name in names:
+        value = getattr(module, name, None)
+        if isinstance(value, (int, float)):
+            return float(value)
+    return None

@@ -187,4 +187,6 @@ def _quantize_by_expert(weight: Tensor) -> tuple[Tensor, Tensor]:
 def _without_parameters(module: nn.Module) -> nn.Module:
     shell = copy.copy(module)
     shell._parameters = dict.fromkeys(module._parameters)
+    # `kernelize` binds a forward to the module itself, which would keep its dense weights alive.
+    vars(shell).pop("forward", None)
     return shell

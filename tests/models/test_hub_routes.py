@@ -1,0 +1,110 @@
+"""The ways in that need no `register_transformers`: `kernelize`, and the repository's name."""
+
+import importlib
+import warnings
+
+import kernels
+import pytest
+import torch
+import transformers
+
+from tools.local import REPO_ID
+
+from .tiny import Pair, build
+
+ROUTERS = {
+    "gpt_oss": "GptOss",
+    "laguna": "Laguna",
+    "mixtral": "Mixtral",
+    "olmoe": "Olmoe",
+    "qwen2_moe": "Qwen2Moe",
+    "qwen3_moe": "Qwen3Moe",
+    "qwen3_next": "Qwen3Next",
+    "qwen3_5_moe": "Qwen3_5Moe",
+}
+
+
+@pytest.fixture
+def kernelize(native, monkeypatch):
+    """Gives our layers to the modules of a model whose class names end in "Experts" and "Router"."""
+    monkeypatch.setattr(
+        kernels.LayerRepository, "load", lambda self: getattr(native.lanewise.layers, self.layer_name)
+    )
+
+    def apply(model):
+        names = {"Experts": "Experts", "Router": "SoftmaxTopKRouter"}
+        for module in model.modules():
+            for ending, name in names.items():
+                if type(module).__name__.endswith(ending):
+                    monkeypatch.setattr(type(module), "kernel_layer_name", name, raising=False)
+        device = "rocm" if torch.version.hip and native.device != "cpu" else torch.device(native.device).type
+        mapping = {
+            name: {device: kernels.LayerRepository(REPO_ID, layer_name=name, version=1)}
+            for name in names.values()
+        }
+        with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+            return kernels.kernelize(
+                model, mode=kernels.Mode.TRAINING | kernels.Mode.TORCH_COMPILE, device=device
+            )
+
+    return apply
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_kernelize(native, kernelize, kind):
+    pair = Pair(native, kind)
+    pair.ours.set_experts_implementation("eager")
+    kernelize(pair.ours)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        pair.check(pair.tokens(2, 7))
+    ops = [event.name.partition("::")[2] for event in profile.events()]
+    assert (ops.count("moe_route"), ops.count("moe_experts")) == (2, 2)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("kind", ROUTERS)
+def test_each_router(native, kernelize, kind, normalize):
+    module = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+    config = transformers.AutoConfig.for_model(kind).get_text_config()
+    config.hidden_size, config.norm_topk_prob, config.moe_router_logit_softcapping = (
+        16,
+        normalize,
+        3.0 * normalize,
+    )
+    router = getattr(module, f"{ROUTERS[kind]}TopKRouter")(config).to(native.device)
+    for parameter in router.parameters():
+        parameter.normal_(std=0.3)
+    x = torch.randn(5, 16, device=native.device)
+    expected = router(x)
+    torch.testing.assert_close(kernelize(router)(x), expected)
+
+
+def test_a_router_that_we_do_not_know_is_refused_by_name(native, kernelize):
+    model = kernelize(build("granitemoe").to(native.device))
+    with pytest.raises(RuntimeError, match="does not support GraniteMoeTopKRouter"):
+        model(torch.ones(1, 3, dtype=torch.long, device=native.device))
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt_oss"])
+def test_the_repository_name_as_the_attention(native, monkeypatch, kind):
+    # transformers would ask for the build that suits torch, which need not be the one built here.
+    monkeypatch.setattr(transformers.integrations.hub_kernels, "get_kernel", lambda *_, **__: native.lanewise)
+    pair = Pair(native, kind)
+    pair.ours.set_attn_implementation(REPO_ID, allow_all_kernels=True)
+    assert pair.ours.config._attn_implementation == REPO_ID
+    pair.check(pair.tokens(1, 14), position_ids=pair.positions([7, 1, 6]), use_cache=False)
+    for rows in (["1111111"], ["0011111", "1111111"]):
+        pair.check_generation(pair.padding(*rows))
+
+
+@pytest.mark.parametrize(
+    ("version", "warns"), [("5.16.2", 1), ("5.17.0", 0), ("5.27.9", 0), ("5.28.0.dev0", 1)]
+)
+def test_an_untested_transformers_gets_a_warning(lanewise, monkeypatch, version, warns):
+    lanewise.register_transformers()
+    monkeypatch.setattr("transformers.__version__", version)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        lanewise.register_transformers()
+    expected = f"Lanewise is tested with transformers 5.17 to 5.27, but this is {version}."
+    assert [str(warning.message)[: len(expected)] for warning in caught] == [expected] * warns

@@ -1,0 +1,105 @@
+"""Tiny random models, and the comparison of ours with eager."""
+
+import copy
+
+import torch
+import transformers
+
+SMALL = {"vocab_size": 97, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+DECODER = {**SMALL, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
+WINDOW = 5
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+DECODERS = {
+    "llama": {},
+    "mistral": {"sliding_window": WINDOW},
+    "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
+    "llama4_text": {
+        "attention_chunk_size": WINDOW,
+        "moe_layers": [],
+        "intermediate_size_mlp": 64,
+        "no_rope_layers": [1, 0],
+    },
+    "qwen3": {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "gpt_oss": {"sliding_window": WINDOW, **_EXPERTS},
+    "zaya": {
+        "num_experts": 4,
+        "moe_intermediate_size": 32,
+        "router_hidden_size": 16,
+        "layer_types": ["hybrid_sliding", "hybrid"],
+        "sliding_window": WINDOW,
+    },
+    "granitemoe": {"attention_multiplier": 0.3, **_EXPERTS},
+}
+OURS = {"attn_implementation": "lanewise", "experts_implementation": "lanewise"}
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+def build(kind, settings=None, auto=transformers.AutoModelForCausalLM, **implementations):
+    """The same weights on every call. Biases and sinks are random too, since zeros would hide their loss."""
+    settings = DECODER | DECODERS[kind] if settings is None else settings
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.15, **copy.deepcopy(settings))
+    torch.manual_seed(0)
+    model = auto.from_config(config, **(EAGER | implementations))
+    for name, parameter in model.named_parameters():
+        if name.endswith(("bias", "sinks")):
+            parameter.data.normal_(std=0.3)
+    if model.can_generate():
+        model.generation_config.eos_token_id = None
+    return model.eval()
+
+
+def _route_without_near_ties(model):
+    """Sixteen bits may swap two experts whose scores nearly tie. With every expert chosen, none can be."""
+    for module in model.modules():
+        if "Router" in type(module).__name__ and getattr(module, "top_k", 1) > 1:
+            module.top_k = module.num_experts
+
+
+class Pair:
+    """One random model twice: with our attention and experts, and with eager ones in f32."""
+
+    def __init__(self, target, kind, settings=None, auto=transformers.AutoModelForCausalLM):
+        target.lanewise.register_transformers()
+        self.device = torch.device(target.device)
+        self.is_exact = self.device.type == "cpu"
+        self.tolerance = 1e-4 if self.is_exact else 2e-2
+        dtype = torch.float32 if self.is_exact else torch.float16
+        self.ours = build(kind, settings, auto, **OURS).to(self.device, dtype)
+        self.eager = build(kind, settings, auto).to(self.device)
+        self.eager.load_state_dict(self.ours.state_dict())
+        if not self.is_exact:
+            self.remove_near_ties()
+
+    def remove_near_ties(self):
+        for model in (self.ours, self.eager):
+            _route_without_near_ties(model)
+
+    def tokens(self, *shape):
+        return torch.randint(3, 97, shape).to(self.device)
+
+    def padding(self, *rows):
+        return torch.tensor([[int(digit) for digit in row] for row in rows], device=self.device)
+
+    def positions(self, *rows):
+        return torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows]).to(self.device)
+
+    def assert_close(self, ours, eager):
+        bound = self.tolerance * eager.abs().max().item()
+        torch.testing.assert_close(ours.float(), eager.float(), rtol=0, atol=bound)
+
+    def check(self, tokens, real=..., **inputs):
+        self.assert_close(*(model(tokens, **inputs)[0][real] for model in (self.ours, self.eager)))
+
+    def check_generation(self, mask, new_tokens=6, ours_options=None, **options):
+        """Greedy tokens and logits. In sixteen bits ours follows eager's tokens, past any near tie."""
+        prompt = self.tokens(*mask.shape)
+        options.update(attention_mask=mask, max_new_tokens=new_tokens, do_sample=False)
+        options.update(output_logits=True, return_dict_in_generate=True, disable_compile=True)
+        eager = self.eager.generate(prompt, **options)
+        if not self.is_exact:
+            rows = eager.sequences.tolist()
+            options["prefix_allowed_tokens_fn"] = lambda row, so_far: [rows[row][len(so_far)]]
+        ours = self.ours.generate(prompt, **(options | (ours_options or {})))
+        assert ours.sequences.tolist() == eager.sequences.tolist()
+        self.assert_close(torch.stack(ours.logits), torch.stack(eager.logits))

@@ -1,0 +1,76 @@
+"""The function for transformers' `ExpertsInterface`."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from ..experts import expert_matmul, moe_experts
+from ..gating import GPT_OSS_ALPHA, gating_of, limit_and_alpha
+
+_forms: WeakKeyDictionary[nn.Module, dict[bool, tuple[Any, ...]]] = WeakKeyDictionary()
+
+
+def _refuse(experts: nn.Module, reason: str) -> NoReturn:
+    raise RuntimeError(
+        f'experts_implementation="lanewise" does not support {type(experts).__name__}, because {reason}. '
+        'Use "grouped_mm" or "eager".'
+    )
+
+
+def _form(experts: nn.Module, _identity: int, has_limit: bool) -> tuple[Any, ...]:
+    """The activation, whether it clamps and whether it interleaves, or () if `moe_experts` has no such one.
+
+    `_identity` makes torch.compile tell one module from the next.
+    """
+    forms = _forms.setdefault(experts, {})
+    if has_limit not in forms:
+        gating = gating_of(experts)
+        forms[has_limit] = (gating.activation, gating.limit is not None, gating.interleaved) if gating else ()
+    return forms[has_limit]
+
+
+# What `torch.compiler.assume_constant_result` does, without its seconds of imports. The probe then runs
+# while torch.compile traces, and is no part of the graph.
+_form._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if not hasattr(experts, "is_transposed"):
+        _refuse(experts, "it does not say how it stores its weights")
+    if getattr(experts, "has_post_expert_norm", False):
+        _refuse(experts, "it has a norm after each expert")
+    first, down = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
+    if not first.is_floating_point() or first.element_size() == 1:
+        _refuse(experts, f"its weights are {first.dtype}")
+    if down.shape[1] % 8 or down.shape[2] % 8:
+        _refuse(experts, "its hidden and intermediate sizes are not both multiples of 8")
+    if experts.is_transposed:
+        first, down = first.mT, down.mT
+
+    limit, alpha = limit_and_alpha(experts)
+    if form := _form(experts, id(experts), limit is not None):
+        activation, clamps, interleaved = form
+        return moe_experts(
+            hidden_states,
+            top_k_index,
+            top_k_weights,
+            first,
+            down,
+            gate_up_bias=experts.gate_up_proj_bias if experts.has_bias else None,
+            down_bias=experts.down_proj_bias if experts.has_bias else None,
+            activation=activation,
+            limit=limit if clamps else None,
+            alpha=alpha if activation == "gpt_oss" else GPT_OSS_ALPHA,
+            interleaved=interleaved,
+        ).to(hidden_states.dtype)
+
+    # Any other activation is the module's own, between two of our matmuls.
+    if experts.has_bias:
+        _refuse(experts, 'it has biases, and its activation is neither "swiglu" nor "gpt_oss"')
+    activate = experts._apply_gate if experts.has_gate else experts.act_fn
+    inner = activate(expert_matmul(hidden_states, top_k_index, first).flatten(0, 1))
+    outputs = expert_matmul(inner.unflatten(0, top_k_index.shape), top_k_index, down)
+    return (outputs * top_k_weights[..., None].float()).sum(1).to(hidden_states.dtype)

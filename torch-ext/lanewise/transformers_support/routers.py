@@ -1,0 +1,43 @@
+"""transformers' router modules on `moe_route`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..routing import moe_route
+
+# Nothing in a router says how it scores, so these are known by class. Each takes the top k of a softmax.
+_SOFTMAX_ROUTERS = (
+    "GptOssTopKRouter",
+    "MixtralTopKRouter",
+    "OlmoeTopKRouter",
+    "Qwen2MoeTopKRouter",
+    "Qwen3MoeTopKRouter",
+    "Qwen3NextTopKRouter",
+    "Qwen3_5MoeTopKRouter",
+)
+# transformers files it under the layer name "SoftmaxTopKRouter" too, though it scores with a sigmoid.
+_SIGMOID_ROUTER = "LagunaTopKRouter"
+
+
+def run_router(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives the logits, the weights and the int64 ids, as the module's own forward does."""
+    name = type(router).__name__
+    if name not in (*_SOFTMAX_ROUTERS, _SIGMOID_ROUTER):
+        raise RuntimeError(
+            f"layers.SoftmaxTopKRouter does not support {name}, only {', '.join(_SOFTMAX_ROUTERS)} "
+            f"and {_SIGMOID_ROUTER}"
+        )
+    logits = F.linear(hidden_states.flatten(0, -2), router.weight, getattr(router, "bias", None))
+    if name == _SIGMOID_ROUTER:
+        logits, cap = logits.float(), router.router_logit_softcapping
+        if cap > 0:
+            logits = torch.tanh(logits / cap) * cap
+        ids, weights = moe_route(logits, router.top_k, scoring="sigmoid", bias=router.e_score_correction_bias)
+    else:
+        ids, weights = moe_route(logits, router.top_k, renormalize=getattr(router, "norm_topk_prob", True))
+    return logits, weights.to(hidden_states.dtype), ids.long()
