@@ -1,0 +1,80 @@
+"""Models at real shapes, with random weights that are made on the device."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+import torch
+import transformers
+
+from ..weights import Mxfp4
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 24,
+        "vocab_size": 201088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+    },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+    },
+}
+_TINY = {
+    "num_hidden_layers": 2,
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def shape_of(name: str, tiny: bool = False, layers: int | None = None) -> dict[str, Any]:
+    return SHAPES[name] | (_TINY if tiny else {}) | ({"num_hidden_layers": layers} if layers else {})
+
+
+def random_packed_model(lanewise: ModuleType, shape: dict[str, Any], device: torch.device) -> Any:
+    """It starts packed, so that after `dequantize_` every contender computes with the same values."""
+    config = transformers.AutoConfig.for_model(**shape)
+    with torch.device("meta"):
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    lanewise.quantize_(model, progress=False)
+    model.to_empty(device=device).eval().requires_grad_(False)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
+
+    torch.manual_seed(0)
+    parameters = dict(model.named_parameters())
+    for name, parameter in parameters.items():
+        if name.endswith("_scales"):
+            stem = name.removesuffix("_scales")
+            blocks = parameters.get(f"{stem}_blocks", parameters.get(stem))
+            weight = Mxfp4.random(*parameter.shape[:-1], parameter.shape[-1] * 32, device=device)
+            blocks.view_as(weight.blocks).copy_(weight.blocks)  # type: ignore[union-attr]
+            parameter.copy_(weight.scales)
+        elif "norm" in name:
+            parameter.fill_(1)
+        elif "embed_tokens" in name:  # Large enough that tokens stay distinct, and choose their own experts.
+            parameter.normal_(std=4)
+        elif parameter.is_floating_point():
+            parameter.normal_(std=parameter.shape[-1] ** -0.5)
+    return model
