@@ -21,20 +21,22 @@ float* state_of(const Call& call, const Argument& param, const char* name, const
   return static_cast<float*>(updated_in_place(call, state));
 }
 
-// Each list has an entry for every param, except that `masters` may be empty.
-void step(Tensors params, Tensors masters, Tensors grads, Tensors exp_avgs, Tensors exp_avg_sqs,
-          Integers steps, Integers seeds, Integers first_elements, double lr, double beta1, double beta2,
-          double eps, double weight_decay, double grad_scale, bool stochastic) {
+// Each list has an entry for every param, except that `masters` and `uploads` may be empty.
+void step(Tensors params, Tensors masters, Tensors uploads, Tensors grads, Tensors exp_avgs,
+          Tensors exp_avg_sqs, Integers steps, Integers seeds, Integers first_elements, double lr,
+          double beta1, double beta2, double eps, double weight_decay, double grad_scale, bool stochastic) {
   if (params.empty()) return;
   Call call("adamw_step", "param", params[0]);
   call.check(Location(params[0]).is_cpu(), "param is on ", Location(params[0]), ", but must be on the CPU");
-  for (const size_t size : {masters.empty() ? params.size() : masters.size(), grads.size(), exp_avgs.size(),
+  const auto optional = [&](const Tensors& list) { return list.empty() ? params.size() : list.size(); };
+  for (const size_t size : {optional(masters), optional(uploads), grads.size(), exp_avgs.size(),
                             exp_avg_sqs.size(), steps.size(), seeds.size(), first_elements.size()}) {
     call.check(size == params.size(), "a list has ", size, " entries, but there are ", params.size(),
                " params");
   }
 
   std::vector<AdamRun> runs;
+  runs.reserve(params.size());
   for (size_t i = 0; i < params.size(); ++i) {
     const Argument param = call.argument("param", params[i]), grad = call.argument("grad", grads[i]);
     call.check_shape(grad, param.sizes, "that of param");
@@ -47,6 +49,12 @@ void step(Tensors params, Tensors masters, Tensors grads, Tensors exp_avgs, Tens
     if (!masters.empty()) {
       call.check(run.param_dtype != DType::kF32, param, " must be bfloat16 or float16 to have a master");
       run.master = state_of(call, param, "master", masters[i]);
+    }
+    if (!uploads.empty()) {
+      const Argument upload = call.argument("upload", uploads[i]);
+      call.check_same_dtype(upload, param);
+      call.check_shape(upload, param.sizes, "that of param");
+      run.upload = updated_in_place(call, upload);
     }
     run.grad = contiguous(call, grad, 1);
     run.exp_avg = state_of(call, param, "exp_avg", exp_avgs[i]);
@@ -64,8 +72,9 @@ void step(Tensors params, Tensors masters, Tensors grads, Tensors exp_avgs, Tens
 }
 
 const Registration kOps = {
-    {"adamw_step(Tensor(a!)[] params, Tensor(b!)[] masters, Tensor[] grads, Tensor(c!)[] exp_avgs, "
-     "Tensor(d!)[] exp_avg_sqs, int[] steps, int[] seeds, int[] first_elements, float lr, float beta1, "
+    {"adamw_step(Tensor(a!)[] params, Tensor(b!)[] masters, Tensor(c!)[] uploads, Tensor[] grads, "
+     "Tensor(d!)[] exp_avgs, "
+     "Tensor(e!)[] exp_avg_sqs, int[] steps, int[] seeds, int[] first_elements, float lr, float beta1, "
      "float beta2, float eps, float weight_decay, float grad_scale, bool stochastic) -> ()",
      TORCH_BOX(&step)},
 };

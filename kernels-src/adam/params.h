@@ -10,6 +10,7 @@ struct AdamRun {
   DType param_dtype, grad_dtype;
   void* param;    // Written, and read too unless there is a master.
   float* master;  // The f32 value of a 16-bit param, or null.
+  void* upload;   // Gets the new param too, or is null. It or `param` may be the memory of `grad`.
   const void* grad;
   float* exp_avg;
   float* exp_avg_sq;

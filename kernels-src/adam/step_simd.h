@@ -50,6 +50,7 @@ LANEWISE_INLINE void update_vector(const AdamRun& run, const AdamScalars& s, int
                              noise_at(s.noise_key, static_cast<uint64_t>(run.first_element) + at));
   }
   store_floats(run.param_dtype, run.param, at, end, p);
+  if (run.upload) store_floats(run.param_dtype, run.upload, at, end, p);
 }
 
 // The hardware's own prefetchers stop at each page's end.

@@ -70,10 +70,11 @@ def test_an_interrupted_step_trusts_no_host_copy(lanewise, staging, monkeypatch)
     optimizer = lanewise.CPUAdamW([param], lr=0, mode="shadow")
     step(optimizer, [param], 0)
 
-    def interrupt(updates):
-        for update in updates:
-            update.param.fill_(7)
-            raise KeyboardInterrupt
+    run_on_host = staging.run_on_host
+
+    def interrupt(batches, inputs):
+        run_on_host(batches, inputs._replace(settings=[inputs.settings[0]._replace(lr=1.0)]))
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(staging, "run_on_host", interrupt)
@@ -103,8 +104,8 @@ def test_a_delayed_stream_gives_the_synchronous_result(lanewise, staging, monkey
     monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 1000)
     run_on_host = staging.run_on_host
 
-    def run_and_delay_the_upload(updates):
-        run_on_host(updates)
+    def run_and_delay_the_upload(*arguments):
+        run_on_host(*arguments)
         torch.cuda._sleep(2_000_000)
 
     monkeypatch.setattr(staging, "run_on_host", run_and_delay_the_upload)

@@ -83,15 +83,17 @@ def test_bad_options_are_refused_wherever_they_come_in(lanewise, bad):
 
 
 def test_other_refusals(lanewise):
-    class DTensor(torch.Tensor):
+    class Wrapper(torch.Tensor):
         @classmethod
         def __torch_dispatch__(cls, *_):
             raise AssertionError("no op may run")
 
     param = torch.ones(3)
-    with pytest.raises(RuntimeError, match=r"is a DTensor.*sharded"):
-        lanewise.CPUAdamW([torch.Tensor._make_wrapper_subclass(DTensor, (3,))])
+    with pytest.raises(RuntimeError, match=r"is a Wrapper.*plain tensor"):
+        lanewise.CPUAdamW([torch.Tensor._make_wrapper_subclass(Wrapper, (3,))])
     with pytest.raises(ValueError, match="max_grad_norm is 0"):
         lanewise.CPUAdamW([param], max_grad_norm=0)
+    with pytest.raises(ValueError, match="shard_over is 2"):
+        lanewise.CPUAdamW([param], shard_over=2)
     with pytest.raises(RuntimeError, match=r"not its \.data"):
         lanewise.CPUAdamW([param]).invalidate(param.data)

@@ -4,55 +4,17 @@ from __future__ import annotations
 
 import math
 import warnings
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._ops import ops
-from . import checks
-from .staging import Staged, run_staged
-from .update import Settings, Update, run_on_host
-
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and patternless, so that no two parameters round alike.
-
-
-class _Active(NamedTuple):
-    """A parameter that has a gradient."""
-
-    param: Tensor
-    grad: Tensor
-    position: int  # Its number in the state dict.
-    group: dict[str, Any]
-    hyperparameters: tuple[float, float, float, float, float]
-    steps_taken: int
-
-
-def _stamp(param: Tensor) -> tuple[Any, ...]:
-    """Changes whenever the parameter does, unless it is written through `.data`."""
-    storage = weakref.ref(param.untyped_storage())  # An address alone can be freed and handed out again.
-    return param._version, storage, param.data_ptr(), param.shape, param.stride(), param.dtype
-
-
-def _host_copy(param: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty(param.shape, dtype=dtype, device="cpu").copy_(param)
-
-
-def _total_norm(grads: Sequence[Tensor]) -> float:
-    norms: list[float] = []
-    on_gpus: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    for grad in grads:
-        if grad.is_cpu:  # torch's f32 sum depends on the SIMD width. Pieces bound the f64 temporary.
-            pieces = grad.reshape(-1).split(2**18)
-            norms += [torch.linalg.vector_norm(piece, dtype=torch.float64).item() for piece in pieces]
-        else:
-            on_gpus[grad.device, grad.dtype].append(grad)
-    for batch in on_gpus.values():
-        norms += torch.stack(torch._foreach_norm(batch, 2, dtype=torch.float32)).tolist()
-    return math.hypot(*norms)
+from . import checks, shards
+from .norm import total_norm
+from .plan import Active, Plan
+from .update import Inputs, Settings
 
 
 class CPUAdamW(torch.optim.Optimizer):
@@ -63,6 +25,9 @@ class CPUAdamW(torch.optim.Optimizer):
 
     `max_grad_norm` clips the gradients' global norm inside the step, and leaves it in `grad_norm`. If that
     norm is not finite, the step is skipped with a warning.
+
+    Each rank keeps the state of only its shard of a DTensor, as FSDP2 makes them. With `shard_over`, the
+    process group or 1-D mesh of a DDP model, it does the same for the rows of replicated parameters.
     """
 
     # GradScaler then hands us its scale, rather than dividing the gradients, which it cannot do in f16.
@@ -79,6 +44,7 @@ class CPUAdamW(torch.optim.Optimizer):
         mode: str = "master",
         max_grad_norm: float | None = None,
         seed: int = 0,
+        shard_over: Any = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -90,13 +56,16 @@ class CPUAdamW(torch.optim.Optimizer):
         }
         checks.hyperparameters(defaults)
         checks.check_max_grad_norm(max_grad_norm)
+        checks.check_shard_over(shard_over)
         super().__init__(params, defaults)
+        self._mesh = None if shard_over is None else shards.mesh_of(shard_over, self.param_groups)
         self.max_grad_norm = max_grad_norm
         self.grad_norm: float | None = None
         self.invalidate()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "max_grad_norm": self.max_grad_norm, "grad_norm": self.grad_norm}
+        ours = {name: getattr(self, name) for name in ("max_grad_norm", "grad_norm", "_mesh")}
+        return {**super().__getstate__(), **ours}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -115,10 +84,10 @@ class CPUAdamW(torch.optim.Optimizer):
     def invalidate(self, param: Tensor | None = None) -> None:
         """Makes the next step read `param` again, or every parameter. Call it after writing to `.data`."""
         if param is None:
-            self._stamps: dict[Tensor, tuple[Any, ...]] = {}
-            self._shadows: dict[Tensor, Tensor] = {}
+            self._plan: Plan | None = None
         elif any(param is ours for group in self.param_groups for ours in group["params"]):
-            self._stamps.pop(param, None)
+            if self._plan is not None:
+                self._plan.forget(param)
         else:
             raise checks.Refusal("invalidate takes one of this optimizer's parameters, and not its .data")
 
@@ -132,7 +101,9 @@ class CPUAdamW(torch.optim.Optimizer):
             for group, ours in zip(groups, self.param_groups):
                 for key, param in zip(group["params"], ours["params"]):
                     if saved["state"].get(key):
-                        state[param] = checks.restored_state(f"parameter {key}", param, saved["state"][key])
+                        state[param] = checks.restored_state(
+                            f"parameter {key}", param, saved["state"][key], self._mesh
+                        )
             return {"state": {}, "param_groups": groups}
 
         before = self.register_load_state_dict_pre_hook(take_state)
@@ -167,34 +138,58 @@ class CPUAdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        active = self._active()
-        grad_scale = self._gradient_factor(active)
-        if grad_scale is not None:
-            self._apply([self._prepare(entry, grad_scale) for entry in active])
-        return loss
 
-    def _active(self) -> list[_Active]:
-        """Everything that can refuse a step does so here."""
+        # Everything that can refuse a step comes first.
         ops.cpu_isa()
         checks.check_max_grad_norm(self.max_grad_norm)
-        active: dict[Tensor, _Active] = {}  # A parameter that is listed twice steps once.
-        first = 0
-        for group in self.param_groups:
-            hyperparameters = checks.hyperparameters(group)
-            for position, param in enumerate(group["params"], first):
-                if param.grad is None:
-                    continue
-                name, steps = f"parameter {position}", 0
-                checks.check_trainable(name, param, param.grad)
-                if state := self.state.get(param):
-                    checks.check_state(name, param, state)
-                    steps = checks.step_count(name, state)
-                active[param] = _Active(param, param.grad, position, group, hyperparameters, steps)
-            first += len(group["params"])
-        checks.check_disjoint({f"parameter {entry.position}": param for param, entry in active.items()})
-        return list(active.values())
+        options = [checks.hyperparameters(group) for group in self.param_groups]
+        active = Active.among(self.param_groups)
+        plan = self._plan if self._plan is not None and self._plan.fits(self, active) else None
+        if plan is None:
+            self._check(active)
+        steps = self._next_steps(active, plan)
 
-    def _gradient_factor(self, active: Sequence[_Active]) -> float | None:
+        grads = active.grads
+        if plan is None or not plan.is_plain:
+            grads = [shards.local_gradient(*pair) for pair in zip(active.params, grads)]
+        grad_scale = self._gradient_factor(active.params, grads)
+        if grad_scale is None or not active.params:
+            return loss
+        if self._mesh is not None:
+            grads = [
+                shards.rows_of(grad, self._mesh) if shards.is_dealt(param, self._mesh) else grad
+                for param, grad in zip(active.params, grads)
+            ]
+        if plan is None:
+            earlier, self._plan = self._plan, None
+            plan = self._plan = Plan(self, active, grads, earlier)
+        settings = [
+            Settings(*numbers, grad_scale, group["mode"] == "stochastic")
+            for numbers, group in zip(options, self.param_groups)
+        ]
+        plan.step(Inputs(active.params, grads, steps, settings))
+        return loss
+
+    def _check(self, active: Active) -> None:
+        names = [f"parameter {position}" for position in active.positions]
+        for name, param, grad in zip(names, active.params, active.grads):
+            checks.check_trainable(name, param, grad)
+            if state := self.state.get(param):
+                checks.check_state(name, param, state, self._mesh)
+        checks.check_disjoint(dict(zip(names, map(shards.local_part, active.params))))
+
+    def _next_steps(self, active: Active, plan: Plan | None) -> list[int]:
+        states = (
+            [self.state.get(param) or {"step": 0} for param in active.params] if plan is None else plan.states
+        )
+        steps = [state.get("step") for state in states]
+        return [
+            1
+            + (step if type(step) is int and step >= 0 else checks.step_count(f"parameter {position}", step))
+            for step, position in zip(steps, active.positions)
+        ]
+
+    def _gradient_factor(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> float | None:
         """What undoes loss scaling and clips, or None if the step is to be skipped."""
         if getattr(self, "found_inf", False):
             return None
@@ -202,7 +197,7 @@ class CPUAdamW(torch.optim.Optimizer):
         factor = 1.0 if loss_scale is None else 1 / float(loss_scale)
         if self.max_grad_norm is None:
             return factor
-        self.grad_norm = factor * _total_norm([entry.grad for entry in active])
+        self.grad_norm = factor * total_norm(params, grads)
         if not math.isfinite(self.grad_norm):
             warnings.warn(
                 f"CPUAdamW skipped a step: the gradient norm is {self.grad_norm}",
@@ -211,58 +206,3 @@ class CPUAdamW(torch.optim.Optimizer):
             )
             return None
         return factor * min(1.0, self.max_grad_norm / (self.grad_norm + 1e-6))
-
-    def _prepare(self, entry: _Active, grad_scale: float) -> Staged:
-        """Allocates a parameter's state, and brings its host copy up to date."""
-        param, mode = entry.param, entry.group["mode"]
-        if not self.state.get(param):
-            moments = {
-                key: torch.zeros(param.shape, dtype=torch.float32, device="cpu") for key in checks.MOMENTS
-            }
-            self.state[param] = {"step": 0, **moments}
-        state = self.state[param]
-        # The stamp comes back only when the step is complete, so an interrupted one trusts no host copy.
-        unchanged = self._stamps.pop(param, None) == _stamp(param)
-        shadow = self._shadows.pop(param, None)
-
-        if mode == "master" and param.dtype != torch.float32:
-            shadow = None
-            if "master" not in state:
-                state["master"] = _host_copy(param, torch.float32)
-            elif not unchanged:
-                # An element that still rounds to the weight was not changed, and keeps its low bits.
-                master, weights = state["master"], param.to("cpu")
-                torch.where(master.to(param.dtype) == weights, master, weights.float(), out=master)
-        else:
-            state.pop("master", None)
-            if _is_in_reach(param):
-                shadow = None
-            else:
-                shadow = shadow if unchanged and shadow is not None else _host_copy(param, param.dtype)
-                self._shadows[param] = shadow
-
-        seed = (entry.group["seed"] + entry.position * _SEED_STRIDE) % 2**63
-        settings = Settings(*entry.hyperparameters, grad_scale, mode == "stochastic")
-        tensors = param, entry.grad, state["exp_avg"], state["exp_avg_sq"], state.get("master")
-        return Staged(Update(*tensors, entry.steps_taken + 1, seed, settings), shadow)
-
-    def _apply(self, prepared: Sequence[Staged]) -> None:
-        params = [update.param for update, _ in prepared]
-        torch.autograd.graph.increment_version(params)
-        in_place: list[Update] = []
-        staged: dict[torch.device, list[Staged]] = defaultdict(list)
-        for param, item in zip(params, prepared):
-            self.state[param]["step"] = item.update.step
-            if _is_in_reach(param):
-                in_place.append(item.update)
-            else:
-                staged[param.device].append(item)
-        run_on_host(in_place)
-        for device, items in staged.items():
-            run_staged(items, device)
-        self._stamps.update((param, _stamp(param)) for param in params)
-
-
-def _is_in_reach(param: Tensor) -> bool:
-    """Whether the kernel can update the parameter where it lies."""
-    return param.is_cpu and param.is_contiguous()

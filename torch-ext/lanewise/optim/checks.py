@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import shards
+
 MODES = ("master", "shadow", "stochastic")
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -59,12 +61,15 @@ def check_max_grad_norm(value: Any) -> None:
         raise Refusal(f"max_grad_norm is {value!r}, but must be above 0, or None for no clipping")
 
 
+def check_shard_over(value: Any) -> None:
+    if value is not None and not shards.is_group_or_line(value):
+        raise Refusal(f"shard_over is {value!r}, but must be a process group, a 1-D DeviceMesh or None")
+
+
 def check_plain(name: str, tensor: Tensor) -> None:
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise Refusal(
-            f"{name} is a {type(tensor).__name__}, but must be a plain tensor: "
-            "sharded parameters (DTensor, FSDP2) and other tensor subclasses are not supported"
-        )
+    kind = type(shards.local_part(tensor))
+    if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise Refusal(f"{name} is a {kind.__name__}, but must be a plain tensor or a DTensor of one")
 
 
 def check_trainable(name: str, param: Tensor, grad: Tensor) -> None:
@@ -79,6 +84,11 @@ def check_trainable(name: str, param: Tensor, grad: Tensor) -> None:
             )
     if grad.shape != param.shape or grad.device != param.device:
         raise Refusal(f"{name} is {_summary(param)}, but its gradient is {_summary(grad)}")
+    if shards.is_distributed(param) != shards.is_distributed(grad):
+        raise Refusal(f"{name} and its gradient must both be DTensors, or neither")
+    if any(place.is_partial() for place in getattr(param, "placements", ())):
+        raise Refusal(f"{name} is a partial sum, but must be sharded or replicated")
+    param = shards.local_part(param)
     if not param.is_contiguous() and any(n > 1 and not step for n, step in zip(param.shape, param.stride())):
         raise Refusal(f"{name} is an expanded view, but each element must have its own memory")
 
@@ -100,14 +110,19 @@ def _tensor_keys(state: Mapping[str, Any]) -> tuple[str, ...]:
     return (*MOMENTS, "master") if "master" in state else MOMENTS
 
 
-def step_count(name: str, state: Mapping[str, Any]) -> int:
-    step = _number(f"the step of {name}", state.get("step"))
+def step_count(name: str, value: Any) -> int:
+    step = _number(f"the step of {name}", value)
     if not step.is_integer():
         raise Refusal(f"the step of {name} is {step}, but must be whole")
     return int(step)
 
 
-def check_state(name: str, param: Tensor, state: Mapping[str, Any]) -> None:
+def _check_sharding(name: str, tensor: Tensor, expected: tuple[Any, ...] | None) -> None:
+    if (sharding := shards.sharding_of(tensor)) != expected:
+        raise Refusal(f"{name} has the sharding {sharding}, but its parameter calls for {expected}")
+
+
+def check_state(name: str, param: Tensor, state: Mapping[str, Any], mesh: Any) -> None:
     for key in _tensor_keys(state):
         value = state.get(key)
         is_host_f32 = isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32
@@ -116,15 +131,22 @@ def check_state(name: str, param: Tensor, state: Mapping[str, Any]) -> None:
                 f"{key} of {name} is {_summary(value)}, "
                 f"but must be contiguous float32 {list(param.shape)} on the CPU"
             )
+        _check_sharding(f"{key} of {name}", state[key], shards.sharding_of(param, mesh))
 
 
-def restored_state(name: str, param: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Our own copy of a saved state, whichever optimizer, device and dtype it comes from."""
-    state = {**saved, "step": step_count(name, saved)}
+def restored_state(name: str, param: Tensor, saved: Mapping[str, Any], mesh: Any) -> dict[str, Any]:
+    """Our own copy of this rank's part of a saved state, from any optimizer, device and dtype."""
+    state = {**saved, "step": step_count(name, saved.get("step"))}
     for key in _tensor_keys(saved):
         value = saved.get(key)
-        if isinstance(value, Tensor) and value.is_floating_point() and not value.is_meta:
-            check_plain(f"{key} of {name}", value)
-            state[key] = torch.empty(value.shape, dtype=torch.float32, device="cpu").copy_(value.detach())
-    check_state(name, param, state)
+        is_floats = isinstance(value, Tensor) and value.is_floating_point() and not value.is_meta
+        if not (is_floats and saved[key].shape == param.shape):
+            raise Refusal(
+                f"{key} of {name} is {_summary(value)}, but must be floats of shape {list(param.shape)}"
+            )
+        check_plain(f"{key} of {name}", saved[key])
+        if shards.is_distributed(value):
+            _check_sharding(f"{key} of {name}", saved[key], shards.sharding_of(param, mesh))
+        state[key] = shards.new_state(param, mesh)
+        shards.local_part(state[key]).copy_(shards.own_part_of(saved[key].detach(), state[key]))
     return state

@@ -1,56 +1,71 @@
-"""Steps parameters that the kernel cannot reach, a chunk at a time through two pairs of pinned buffers.
+"""Steps parameters that the kernel cannot reach, a chunk at a time through two pinned buffers.
 
     stream   down 0 | down 1 |      up 0 | down 2 |      up 1 | down 3 |
     CPU             | step 0      | step 1             | step 2
 
-Every copy goes on the current stream. The CPU is slower than both directions together, so a second stream
-would gain nothing. And once a chunk's gradients are down, the upload that last used its buffers is over.
+The step writes the new weights over the gradients that it has just read, which are still in its cache. Every
+copy goes on the current stream, so a chunk's upload is over before the next download into its buffer begins.
+The CPU is slower than both directions together, so a second stream would gain nothing.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from .update import Update, run_on_host
+from .update import Inputs, Run, batches_of, run_on_host
 
 CHUNK_ELEMENTS = 2**23
 
-
-class Staged(NamedTuple):
-    update: Update
-    shadow: Tensor | None  # The parameter's value on the host, unless the update has a master.
+Index = tuple[Union[int, slice], ...]
 
 
 class _Piece(NamedTuple):
-    """The part of a parameter that is in one chunk. Every tensor is flat."""
+    """`param[place]`, which is the elements `span` of the flattened parameter."""
 
-    source: Staged
+    run: Run
+    place: Index
     span: slice
-    grad: Tensor
-    weights: Tensor  # The whole parameter, or a contiguous stand-in for it.
-    offset: int  # In the chunk.
+
+    @property
+    def size(self) -> int:
+        return self.span.stop - self.span.start
 
 
-def _chunks(staged: Sequence[Staged]) -> Iterator[list[_Piece]]:
-    chunk: list[_Piece] = []
-    filled = 0
-    for source in staged:
-        param, grad = source.update.param, source.update.grad.reshape(-1)
-        weights = param.view(-1) if param.is_contiguous() else param.new_empty(len(grad))
-        start = 0
-        while start < len(grad):
-            stop = min(len(grad), start + CHUNK_ELEMENTS - filled)
-            chunk.append(_Piece(source, slice(start, stop), grad[start:stop], weights, filled))
-            filled, start = filled + stop - start, stop
-            if filled == CHUNK_ELEMENTS:
-                yield chunk
-                chunk, filled = [], 0
-    if chunk:
-        yield chunk
+def _parts(shape: Sequence[int], first: int = 0) -> Iterator[tuple[Index, slice]]:
+    """Cuts a tensor between rows, which works for any strides, into parts that each fit a chunk."""
+    size = math.prod(shape)
+    if size <= CHUNK_ELEMENTS:
+        yield (), slice(first, first + size)
+        return
+    row = size // shape[0]
+    if row > CHUNK_ELEMENTS:
+        for number in range(shape[0]):
+            yield from (((number, *index), span) for index, span in _parts(shape[1:], first + number * row))
+        return
+    rows = CHUNK_ELEMENTS // row
+    for start in range(0, shape[0], rows):
+        stop = min(start + rows, shape[0])
+        yield (slice(start, stop),), slice(first + start * row, first + stop * row)
+
+
+def _filled(runs: Sequence[Run]) -> list[list[_Piece]]:
+    chunks: list[list[_Piece]] = []
+    room = 0
+    for run in runs:
+        for index, span in _parts(run.exp_avg.shape):
+            piece = _Piece(run, index, span)
+            if piece.size > room:
+                chunks.append([])
+                room = CHUNK_ELEMENTS
+            chunks[-1].append(piece)
+            room -= piece.size
+    return chunks
 
 
 def _host_buffer(size: int, pinned: bool) -> Tensor:
@@ -60,64 +75,99 @@ def _host_buffer(size: int, pinned: bool) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
-class _Slot:
-    """One chunk's buffers. They come from torch's cache of pinned memory, and go back to it."""
+class _Layout(NamedTuple):
+    """Where a chunk lies in its buffer."""
 
-    def __init__(self, elements: int, width: int, device: torch.device) -> None:
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._width = width
-        self._grads, self._weights = (_host_buffer(elements * width, device.type == "cuda") for _ in range(2))
-        self._pieces: list[_Piece] = []
+    size: int
+    param_dtype: torch.dtype
+    grad_dtype: torch.dtype
 
-    def _place(self, buffer: Tensor, piece: _Piece, dtype: torch.dtype) -> Tensor:
-        start = piece.offset * self._width
-        return buffer[start : start + len(piece.grad) * dtype.itemsize].view(dtype)
+    @property
+    def weights_start(self) -> int:
+        """Weights can take the place only of gradients that are as wide."""
+        if self.param_dtype.itemsize == self.grad_dtype.itemsize:
+            return 0
+        return math.ceil(self.size * self.grad_dtype.itemsize / 64) * 64
 
-    def download(self, pieces: list[_Piece]) -> None:
-        self._pieces = pieces
-        for piece in pieces:
-            self._place(self._grads, piece, piece.grad.dtype).copy_(piece.grad, non_blocking=True)
-        self._downloaded = None if self._stream is None else self._stream.record_event()
-
-    def _host_update(self, piece: _Piece) -> Update:
-        update, shadow = piece.source
-
-        def part(tensor: Tensor) -> Tensor:
-            return tensor.view(-1)[piece.span]
-
-        return update._replace(
-            param=self._place(self._weights, piece, update.param.dtype) if shadow is None else part(shadow),
-            grad=self._place(self._grads, piece, piece.grad.dtype),
-            exp_avg=part(update.exp_avg),
-            exp_avg_sq=part(update.exp_avg_sq),
-            master=None if update.master is None else part(update.master),
-            first_element=update.first_element + piece.span.start,
-        )
-
-    def step_and_upload(self) -> None:
-        pieces, self._pieces = self._pieces, []
-        updates = [self._host_update(piece) for piece in pieces]
-        if pieces and self._downloaded is not None:
-            self._downloaded.synchronize()
-        run_on_host(updates)
-        for piece, update in zip(pieces, updates):
-            param, stepped = piece.source.update.param, update.param
-            if update.master is None:
-                stepped = self._place(self._weights, piece, param.dtype).copy_(stepped)
-            piece.weights[piece.span].copy_(stepped, non_blocking=True)
-            if piece.span.stop == param.numel() and not param.is_contiguous():
-                param.copy_(piece.weights.view(param.shape))
+    @property
+    def end(self) -> int:
+        return self.weights_start + self.size * self.param_dtype.itemsize
 
 
-def run_staged(staged: Sequence[Staged], device: torch.device) -> None:
-    """The parameters are all on `device`. Their new values are there on return, for every stream."""
-    elements = min(CHUNK_ELEMENTS, sum(update.param.numel() for update, _ in staged))
-    width = max(max(update.param.itemsize, update.grad.itemsize) for update, _ in staged)
-    ahead, behind = _Slot(elements, width, device), _Slot(elements, width, device)
-    for chunk in _chunks(staged):
-        ahead.download(chunk)
-        behind.step_and_upload()
-        ahead, behind = behind, ahead
-    behind.step_and_upload()
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+class _Chunk:
+    """Pieces of one pair of dtypes. They are joined on their device, and cross in one copy each way."""
+
+    def __init__(self, pieces: Sequence[_Piece], layout: _Layout, buffer: Tensor) -> None:
+        self._places = [(piece.run.number, piece.place) for piece in pieces]
+        self._grads = buffer[: layout.size * layout.grad_dtype.itemsize].view(layout.grad_dtype)
+        self._weights = buffer[layout.weights_start : layout.end].view(layout.param_dtype)
+        sizes = [piece.size for piece in pieces]
+        runs = [_host_run(piece, upload) for piece, upload in zip(pieces, self._weights.split(sizes))]
+        self.batches = batches_of(runs, self._grads.split(sizes))
+
+    def _pieces_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensors[number][index] if index else tensors[number] for number, index in self._places]
+
+    def download(self, inputs: Inputs) -> None:
+        self._grads.copy_(_flatten_dense_tensors(self._pieces_of(inputs.grads)), non_blocking=True)
+
+    def upload(self, inputs: Inputs) -> None:
+        targets = self._pieces_of(inputs.params)
+        if len(targets) == 1:
+            targets[0].copy_(self._weights.view(targets[0].shape), non_blocking=True)
+        else:
+            joined = self._weights.to(targets[0].device, non_blocking=True)
+            torch._foreach_copy_(targets, _unflatten_dense_tensors(joined, targets))
+
+
+def _host_run(piece: _Piece, upload: Tensor) -> Run:
+    def part(tensor: Tensor) -> Tensor:
+        return tensor.view(-1)[piece.span]
+
+    run = piece.run
+    return run._replace(
+        weights=upload if run.weights is None else part(run.weights),
+        master=None if run.master is None else part(run.master),
+        upload=None if run.weights is None else upload,
+        exp_avg=part(run.exp_avg),
+        exp_avg_sq=part(run.exp_avg_sq),
+        first_element=run.first_element + piece.span.start,
+    )
+
+
+class Pipeline:
+    """The chunks of one device's parameters. Each run has either a master or a shadow as its `weights`."""
+
+    def __init__(self, runs: Sequence[Run], params: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+        self._device = params[runs[0].number].device
+        kinds: dict[tuple[torch.dtype, torch.dtype], list[Run]] = {}
+        for run in runs:
+            kinds.setdefault((params[run.number].dtype, grads[run.number].dtype), []).append(run)
+        chunks = [
+            (pieces, _Layout(sum(piece.size for piece in pieces), *dtypes))
+            for dtypes, alike in kinds.items()
+            for pieces in _filled(alike)
+        ]
+        size = max(layout.end for _, layout in chunks)
+        buffers = [_host_buffer(size, self._device.type == "cuda") for _ in chunks[:2]]
+        self._chunks = [_Chunk(*chunk, buffers[index % 2]) for index, chunk in enumerate(chunks)]
+
+    def step(self, inputs: Inputs) -> None:
+        """The new weights are there on return, for every stream."""
+        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+
+        def download(chunk: _Chunk) -> torch.cuda.Event | None:
+            chunk.download(inputs)
+            return None if stream is None else stream.record_event()
+
+        try:
+            arrivals = [download(chunk) for chunk in self._chunks[:2]]
+            for index, chunk in enumerate(self._chunks):
+                if (arrival := arrivals[index]) is not None:
+                    arrival.synchronize()
+                run_on_host(chunk.batches, inputs)
+                chunk.upload(inputs)
+                arrivals += map(download, self._chunks[index + 2 : index + 3])
+        finally:
+            if stream is not None:
+                stream.synchronize()

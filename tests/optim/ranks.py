@@ -1,0 +1,235 @@
+"""What each of two gloo processes runs for test_distributed.py: python -m tests.optim.ranks RANK FOLDER"""
+
+import datetime
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.support.targets import native_build
+
+from .helpers import BF16, F32, MODES, OPTIONS, assert_same, randoms, step
+
+WORLD = 2
+WRAPPERS = ("ddp", "sharded ddp", "fsdp")
+
+
+class Job:
+    """Its rows divide unevenly, and the last layer's one row leaves a rank with nothing."""
+
+    def __init__(self, wrapper, dtype=F32, seed=0, optimizer_type=None, **options):
+        torch.manual_seed(seed)
+        self.model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 4), nn.Linear(4, 1)).to(dtype)
+        if wrapper == "fsdp":
+            mesh = init_device_mesh("cpu", (WORLD,))
+            for module in (self.model[0], self.model):
+                fully_shard(module, mesh=mesh)
+        elif wrapper:
+            self.model = DistributedDataParallel(self.model)
+        if wrapper == "sharded ddp":
+            options["shard_over"] = dist.group.WORLD
+        self.wrapper, self.dtype = wrapper, dtype
+        self.optimizer = (optimizer_type or native_build().CPUAdamW)(
+            self.model.parameters(), **OPTIONS, **options
+        )
+
+    def backward(self, seed):
+        (x,) = randoms(seed, self.dtype, [(4 * WORLD, 6)])
+        self.optimizer.zero_grad()
+        self.model(x.chunk(WORLD)[dist.get_rank()] if self.wrapper else x).square().mean().backward()
+
+    def train(self, seeds):
+        for seed in seeds:
+            self.backward(seed)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return self
+
+    def snapshot(self):
+        params = list(self.model.parameters())
+        states = [{key: whole(value) for key, value in self.optimizer.state[p].items()} for p in params]
+        return [whole(param.detach()) for param in params], states
+
+    def state_dicts(self, **options):
+        dicts = get_state_dict(self.model, self.optimizer, options=StateDictOptions(**options))
+        return dict(zip(("model_state_dict", "optim_state_dict"), dicts, strict=True))
+
+
+def whole(value):
+    if isinstance(value, DTensor):
+        return value.full_tensor()
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def trains_as_one_process_does(folder):
+    for wrapper in WRAPPERS:
+        ours, reference = Job(wrapper, max_grad_norm=0.05), Job(None, optimizer_type=torch.optim.AdamW)
+        for seed in range(4):
+            ours.train([seed])
+            reference.backward(seed)
+            norm = nn.utils.clip_grad_norm_(reference.model.parameters(), 0.05).item()
+            reference.optimizer.step()
+            assert norm > 0.05 and ours.optimizer.grad_norm == pytest.approx(norm, rel=1e-5)
+        torch.testing.assert_close(ours.snapshot()[0], reference.snapshot()[0])
+
+
+def each_rank_holds_only_its_shard(folder):
+    for wrapper in WRAPPERS[1:]:
+        job = Job(wrapper, BF16).train([0])
+        for key in ("exp_avg", "exp_avg_sq", "master"):
+            parts = [state[key].to_local() for state in job.optimizer.state.values()]
+            rows = [[4, 4, 2, 2, 1, 1], [3, 3, 2, 2, 0, 0]][dist.get_rank()]
+            assert [len(part) for part in parts] == rows
+            assert all(part.is_cpu and part.untyped_storage().nbytes() == 4 * part.numel() for part in parts)
+
+
+def sharding_changes_no_bit(folder):
+    mesh, optimizer_type = init_device_mesh("cpu", (WORLD,)), native_build().CPUAdamW
+    for mode in MODES:
+        values = randoms(0, BF16, [(9, 40), (1, 3), (), (5, 6)])
+        values[-1] = values[-1].T
+        alone, dealt = ([value.clone() for value in values] for _ in range(2))
+        sharded = [
+            distribute_tensor(value, mesh, [Shard(0) if value.dim() else Replicate()]) for value in values
+        ]
+        optimizers = [optimizer_type(alone, mode=mode), optimizer_type(dealt, mode=mode, shard_over=mesh)]
+        of_shards = optimizer_type(sharded, mode=mode)
+        for seed in range(3):
+            for optimizer, params in zip(optimizers, (alone, dealt), strict=True):
+                step(optimizer, params, seed)
+            for param, model in zip(sharded, alone, strict=True):
+                param.grad = distribute_tensor(model.grad, mesh, param.placements)
+            of_shards.step()
+        assert_same(dealt, alone)
+        assert_same([whole(param) for param in sharded], alone)
+
+
+def the_norm_counts_each_element_once(folder):
+    """Replicas, columns, partial sums and plain tensors, on a mesh of two dimensions."""
+    for shape in ((1, WORLD), (WORLD, 1)):
+        mesh = init_device_mesh("cpu", shape)
+        placements = [Replicate(), Shard(1)], [Shard(0), Replicate()], [Replicate(), Replicate()]
+        params = [distribute_tensor(torch.zeros(4, 6), mesh, each) for each in placements] + [
+            torch.zeros(4, 6)
+        ]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        params[2].grad = DTensor.from_local(torch.ones(4, 6) / WORLD, mesh, [Partial(), Partial()])
+        optimizer = native_build().CPUAdamW(params, max_grad_norm=1.0)
+        optimizer.step()
+        assert optimizer.grad_norm == pytest.approx((4 * 24) ** 0.5)
+        assert_same([whole(param) for param in params[:3]], [params[3]] * 3)
+
+
+def one_rank_s_overflow_skips_the_step_on_all(folder):
+    job = Job("fsdp", max_grad_norm=1.0).train([0])
+    before = job.snapshot()
+    job.backward(1)
+    if dist.get_rank() == 1:
+        job.model[0].weight.grad.to_local()[0, 0] = torch.inf
+    with pytest.warns(RuntimeWarning, match="skipped a step"):
+        job.optimizer.step()
+    assert_same(job.snapshot(), before)
+
+
+def a_change_from_outside_wins(folder):
+    for change in (lambda param: param.fill_(3), lambda param: param.to_local().fill_(3)):
+        job = Job("fsdp", BF16).train([0])
+        with torch.no_grad():
+            change(job.model[0].weight)
+        assert (job.train([1]).snapshot()[0][0] - 3).abs().max() < 0.05
+
+
+def a_checkpoint_resumes_bit_for_bit(folder):
+    for wrapper in WRAPPERS:
+        for mode in ("master", "stochastic"):
+            job = Job(wrapper, BF16, mode=mode, max_grad_norm=0.05).train(range(3))
+            dcp.save(job.state_dicts(), checkpoint_id=folder / f"{wrapper}-{mode}")
+            resumed = Job(wrapper, BF16, seed=1, mode=mode, max_grad_norm=0.05)
+            loaded = resumed.state_dicts()
+            dcp.load(loaded, checkpoint_id=folder / f"{wrapper}-{mode}")
+            set_state_dict(resumed.model, resumed.optimizer, **loaded)
+            assert_same(resumed.train(range(3, 6)).snapshot(), job.train(range(3, 6)).snapshot())
+
+
+def a_checkpoint_moves_between_shardings(folder):
+    job = Job("fsdp", BF16).train(range(3))
+    dcp.save(job.state_dicts(), checkpoint_id=folder / "moved")
+    for wrapper in (None, "sharded ddp"):
+        other = Job(wrapper, BF16, seed=1)
+        loaded = other.state_dicts()
+        dcp.load(loaded, checkpoint_id=folder / "moved")
+        set_state_dict(other.model, other.optimizer, **loaded)
+        assert_same(other.snapshot(), job.snapshot())
+    gathered, other = job.state_dicts(full_state_dict=True), Job("fsdp", BF16, seed=1)
+    set_state_dict(other.model, other.optimizer, **gathered, options=StateDictOptions(full_state_dict=True))
+    assert_same(other.snapshot(), job.snapshot())
+
+
+def whole_state_is_cut_and_a_shard_is_not_taken_for_it(folder):
+    alone = Job(None).train([0])
+    for wrapper in WRAPPERS[1:]:
+        job = Job(wrapper)
+        job.optimizer.load_state_dict(alone.optimizer.state_dict())
+        before = alone.snapshot()
+        assert_same(job.snapshot()[1], before[1])
+        with pytest.raises(RuntimeError, match="exp_avg of parameter 0 has the sharding"):
+            alone.optimizer.load_state_dict(job.optimizer.state_dict())
+        assert_same(alone.snapshot(), before)
+
+
+def the_fused_loss_trains_under_fsdp(folder):
+    from tests.test_fused_loss import assert_close, batch, loss_and_gradients, new_model
+
+    mesh = init_device_mesh("cpu", (WORLD,))
+    for tied in (True, False):
+        model = native_build().fuse_loss_(new_model(tie_word_embeddings=tied))
+        for module in (*model.model.layers, *([] if tied else [model.lm_head]), model):
+            fully_shard(module, mesh=mesh)
+        for _ in range(2):
+            loss, gradients = loss_and_gradients(model, **batch())
+            ours = loss, {name: whole(gradient) for name, gradient in gradients.items()}
+            assert_close(ours, loss_and_gradients(new_model(tie_word_embeddings=tied), **batch()))
+
+
+SCENARIOS = [
+    trains_as_one_process_does,
+    each_rank_holds_only_its_shard,
+    sharding_changes_no_bit,
+    the_norm_counts_each_element_once,
+    one_rank_s_overflow_skips_the_step_on_all,
+    a_change_from_outside_wins,
+    a_checkpoint_resumes_bit_for_bit,
+    a_checkpoint_moves_between_shardings,
+    whole_state_is_cut_and_a_shard_is_not_taken_for_it,
+    the_fused_loss_trains_under_fsdp,
+]
+
+
+def main(rank, folder):
+    store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", store, timeout, WORLD, rank)
+    outcomes = {}
+    for scenario in SCENARIOS:
+        try:
+            scenario(folder)
+            outcomes[scenario.__name__] = "passed"
+        except Exception:
+            outcomes[scenario.__name__] = traceback.format_exc()
+        (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,115 @@
+"""The part of each parameter that this rank steps. The state of a sharded one is a DTensor on the host."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_distributed(tensor: object) -> bool:
+    # Importing DTensor takes a second, and some builds lack it. Whoever has one has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_distributed(tensor) else tensor
+
+
+def mesh_of(ranks: Any, groups: Sequence[Any]) -> Any:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    device_type = next((param.device.type for group in groups for param in group["params"]), "cpu")
+    return ranks if isinstance(ranks, DeviceMesh) else DeviceMesh.from_group(ranks, device_type)
+
+
+def is_group_or_line(ranks: Any) -> bool:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+    return isinstance(ranks, ProcessGroup) or (isinstance(ranks, DeviceMesh) and ranks.ndim == 1)
+
+
+def is_dealt(param: Tensor, mesh: Any) -> bool:
+    """Whether every rank of `mesh` holds the parameter, but steps only some of its rows."""
+    return mesh is not None and param.dim() > 0 and not is_distributed(param)
+
+
+def rows_of(tensor: Tensor, mesh: Any, rank: int | None = None) -> Tensor:
+    """As FSDP2 deals them, so that the two read each other's checkpoints."""
+    rank = mesh.get_local_rank() if rank is None else rank
+    rows = -(-len(tensor) // mesh.size())
+    return tensor[rank * rows : (rank + 1) * rows]
+
+
+def own_weights(param: Tensor, mesh: Any) -> Tensor:
+    return rows_of(param, mesh) if is_dealt(param, mesh) else local_part(param)
+
+
+def local_gradient(param: Any, grad: Any) -> Tensor:
+    if is_distributed(grad) and grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)  # Tensor parallelism leaves partial sums.
+    return local_part(grad)
+
+
+def new_state(param: Tensor, mesh: Any) -> Tensor:
+    """Uninitialized f32 on the host, for this rank's part."""
+    model = param.detach()
+    if is_dealt(param, mesh):
+        from torch.distributed.tensor import DTensor, Shard
+
+        whole = torch.empty(param.shape, device="meta")
+        model = DTensor.from_local(
+            rows_of(whole, mesh), mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
+        )
+    return torch.empty_like(model, dtype=torch.float32, device="cpu", memory_format=torch.contiguous_format)
+
+
+def sharding_of(tensor: Any, mesh: Any = None) -> tuple[Any, ...] | None:
+    """The mesh and placements of a state tensor, or of the state that a parameter calls for."""
+    if is_dealt(tensor, mesh):
+        from torch.distributed.tensor import Shard
+
+        return mesh, (Shard(0),)
+    return (tensor.device_mesh, tuple(tensor.placements)) if is_distributed(tensor) else None
+
+
+def own_part_of(saved: Tensor, state: Any) -> Tensor:
+    """Of a saved tensor, which is either whole or sharded as `state` is."""
+    if is_distributed(saved) or not is_distributed(state):
+        return local_part(saved)
+    from torch.distributed.tensor import distribute_tensor
+
+    return local_part(distribute_tensor(saved, state.device_mesh, state.placements, src_data_rank=None))
+
+
+def first_element(state: Any) -> int:
+    """Where this rank's part starts in the flattened whole."""
+    index = 0
+    if is_distributed(state):
+        for offset, size in zip(state.__create_chunk_list__()[0].offsets, state.shape):
+            index = index * size + offset
+    return index
+
+
+def exchange_rows(params: Sequence[Tensor], mesh: Any) -> None:
+    """Gives every rank the rows that the others stepped."""
+    import torch.distributed as dist
+
+    group, pending = mesh.get_group(), []
+    for param in params:
+        for rank in range(mesh.size()):
+            rows = rows_of(param.detach(), mesh, rank)
+            if rows.numel():
+                packed = rows.contiguous()
+                work = dist.broadcast(packed, dist.get_global_rank(group, rank), group, async_op=True)
+                pending.append(work)
+                if packed is not rows:
+                    work.wait()
+                    rows.copy_(packed)
+    for work in pending:
+        work.wait()
