@@ -142,6 +142,14 @@ def _q4_0(lanewise, dtype, *, m, int4):
     return Call(partial(lanewise.q4_0_matmul, x, raw, int4_activations=int4))
 
 
+def _loss(lanewise, dtype):
+    hidden, weight = (
+        HOST.randn(4, 64, dtype=dtype).requires_grad_(),
+        HOST.randn(49152, 64, dtype=dtype, std=0.3),
+    )
+    return Call(lambda: (lanewise.vocab_ce_loss(hidden, weight, torch.arange(4)) * 2).backward())
+
+
 def _workload(prepare, processors=1, **sizes) -> Workload:
     return Workload(partial(prepare, **sizes), processors)
 
@@ -200,6 +208,7 @@ OTHERS = {
     "dense matmul, 1 token": _workload(_dense_matmul, m=1, weight_format="dense"),
     "experts backward": _workload(_experts, tokens=4, hidden=256, inner=256, top_k=2, backward=True),
     "routing and its backward": _workload(_route),
+    "vocabulary loss and its backward": _workload(_loss),
     "mxfp4 conversions": _workload(_convert),
     "q4_0 matmul, 1 token": _workload(_q4_0, m=1, int4=False),
 }

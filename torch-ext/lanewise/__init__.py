@@ -5,7 +5,9 @@ from ._describe import describe
 from .attention import flash_attn_func, flash_attn_varlen_func
 from .convert import dequantize_, quantize_
 from .experts import expert_matmul, moe_experts
+from .fused_loss import fuse_loss_
 from .kvcache import flash_attn_with_kvcache
+from .loss import vocab_ce, vocab_ce_loss
 from .matmul import mxfp4_matmul, q4_0_matmul
 from .modules import MXFP4Experts, MXFP4Linear
 from .mxfp4 import MXFP4, mxfp4_dequantize, mxfp4_from_gguf, mxfp4_quantize, mxfp4_to_gguf
@@ -24,7 +26,11 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+<<<<<<< Updated upstream
     "layers",
+=======
+    "fuse_loss_",
+>>>>>>> Stashed changes
     "moe_experts",
     "moe_route",
     "mxfp4_dequantize",
@@ -35,4 +41,6 @@ __all__ = [
     "q4_0_matmul",
     "quantize_",
     "register_transformers",
+    "vocab_ce",
+    "vocab_ce_loss",
 ]

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "arch/context.h"
+
+namespace lanewise {
+
+// The cross-entropy of each row of logits = logit_scale * hidden weight^T, which the caller has multiplied.
+// Rows of all three matrices start on 16-byte boundaries and can be read up to a multiple of 8 elements.
+// Past `features`, hidden and weight hold zeros. Past `vocabulary`, the logits may hold anything.
+struct CrossEntropyParams {
+  DType dtype;
+  int rows, vocabulary, features;
+  void* logits;  // Overwritten with *gradient_gain times their gradient, unless that is null.
+  const void* hidden;
+  const void* weight;
+  int64_t logits_stride, hidden_stride, weight_stride;  // In elements.
+  Indices labels;  // One that is out of range makes the row's loss and gradient NaN.
+  int64_t ignore_index;
+  float logit_scale, z_loss_weight;
+  const float* gradient_gain;
+  float* losses;  // [rows]
+};
+
+Status cross_entropy(const CrossEntropyParams& params, const cpu::Context& context);
+Status cross_entropy(const CrossEntropyParams& params, const gpu::Context& context);
+
+// values *= *factor, rounded once. The values are contiguous, from a 16-byte boundary.
+// A factor of 1, the usual one, touches no memory.
+struct RescaleParams {
+  DType dtype;
+  int64_t count;
+  void* values;
+  const float* factor;
+};
+
+Status rescale(const RescaleParams& params, const cpu::Context& context);
+Status rescale(const RescaleParams& params, const gpu::Context& context);
+
+}  // namespace lanewise
