@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..workload import Row
-from . import adamw, attention, attention_decode, attention_packed, attention_training, experts, matmul
+from . import adamw, attention, attention_decode, attention_packed, attention_training, experts, loss, matmul
 
 
 def rows(device: torch.device) -> list[Row]:
@@ -19,6 +19,7 @@ def rows(device: torch.device) -> list[Row]:
             matmul,
             experts,
             adamw,
+            loss,
         )
         for row in family.rows(device)
     ]
