@@ -26,11 +26,8 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
-<<<<<<< Updated upstream
-    "layers",
-=======
     "fuse_loss_",
->>>>>>> Stashed changes
+    "layers",
     "moe_experts",
     "moe_route",
     "mxfp4_dequantize",
