@@ -8,6 +8,10 @@ namespace {
 using Tensors = std::vector<Tensor>;
 using Integers = std::vector<int64_t>;
 
+void check_on_cpu(const Call& call, const char* name, const Tensor& tensor) {
+  call.check(Location(tensor).is_cpu(), name, " is on ", Location(tensor), ", but must be on the CPU");
+}
+
 // A copy would take the update with it, so what is written must be contiguous already.
 void* updated_in_place(const Call& call, const Argument& argument) {
   call.check(argument.tensor.is_contiguous(), argument, " must be contiguous");
@@ -27,7 +31,7 @@ void step(Tensors params, Tensors masters, Tensors uploads, Tensors grads, Tenso
           double beta1, double beta2, double eps, double weight_decay, double grad_scale, bool stochastic) {
   if (params.empty()) return;
   Call call("adamw_step", "param", params[0]);
-  call.check(Location(params[0]).is_cpu(), "param is on ", Location(params[0]), ", but must be on the CPU");
+  check_on_cpu(call, "param", params[0]);
   const auto optional = [&](const Tensors& list) { return list.empty() ? params.size() : list.size(); };
   for (const size_t size : {optional(masters), optional(uploads), grads.size(), exp_avgs.size(),
                             exp_avg_sqs.size(), steps.size(), seeds.size(), first_elements.size()}) {
@@ -71,10 +75,29 @@ void step(Tensors params, Tensors masters, Tensors uploads, Tensors grads, Tenso
   call.launch_on_cpu([&](const cpu::Context& context) { return adamw_step(adam, context); });
 }
 
+double sum_gradients_squares(Tensors grads) {
+  double total = 0;
+  if (grads.empty()) return total;
+  Call call("sum_of_squares", "grad", grads[0]);
+  check_on_cpu(call, "grad", grads[0]);
+  std::vector<Floats> tensors;
+  Integers counts;
+  for (const Tensor& tensor : grads) {
+    const Argument grad = call.argument("grad", tensor);
+    const DType dtype = call.float_dtype(grad);
+    tensors.push_back({contiguous(call, grad, 1), dtype});
+    counts.push_back(tensor.numel());
+  }
+  const SquaresParams params{tensors.data(), counts.data(), static_cast<int64_t>(grads.size()), &total};
+  call.launch_on_cpu([&](const cpu::Context& context) { return sum_of_squares(params, context); });
+  return total;
+}
+
 const Registration kOps = {
+    {"sum_of_squares(Tensor[] grads) -> float", TORCH_BOX(&sum_gradients_squares)},
     {"adamw_step(Tensor(a!)[] params, Tensor(b!)[] masters, Tensor(c!)[] uploads, Tensor[] grads, "
-     "Tensor(d!)[] exp_avgs, "
-     "Tensor(e!)[] exp_avg_sqs, int[] steps, int[] seeds, int[] first_elements, float lr, float beta1, "
+     "Tensor(d!)[] exp_avgs, Tensor(e!)[] exp_avg_sqs, int[] steps, int[] seeds, int[] first_elements, float "
+     "lr, float beta1, "
      "float beta2, float eps, float weight_decay, float grad_scale, bool stochastic) -> ()",
      TORCH_BOX(&step)},
 };

@@ -99,6 +99,11 @@ def _small_tensors(lanewise: ModuleType, _: torch.device) -> Workload:
     return _on_host(lanewise, _Problem(_SMALL_TENSORS, _SMALL_ELEMENTS), _F32)
 
 
+def _many_tensors(lanewise: ModuleType, _: torch.device) -> Workload:
+    """As many elements as in the f32 row."""
+    return _on_host(lanewise, _Problem(_SMALL_TENSORS, _TENSORS * _ELEMENTS // _SMALL_TENSORS), _F32)
+
+
 def _offloaded(gpu: torch.device, lanewise: ModuleType, _: torch.device) -> Workload:
     """Each call is a backward pass that only delivers the gradients, and a step."""
     problem, shadow = _Problem(_TENSORS, _ELEMENTS), partial(lanewise.CPUAdamW, mode="shadow")
@@ -112,6 +117,7 @@ def rows(device: torch.device) -> list[Row]:
     builds: dict[str, Callable[[ModuleType, torch.device], Workload]] = {
         "f32": _adamw,
         "shadow": partial(_adamw, dtype=_BF16),
+        "many-tensors": _many_tensors,
         "small-tensors": _small_tensors,
     }
     if device.type == "cuda":

@@ -30,4 +30,14 @@ struct AdamParams {
 
 Status adamw_step(const AdamParams& params, const cpu::Context& context);
 
+// Over every element of some contiguous host tensors, in f64.
+struct SquaresParams {
+  const Floats* tensors;
+  const int64_t* counts;
+  int64_t tensor_count;
+  double* total;
+};
+
+Status sum_of_squares(const SquaresParams& params, const cpu::Context& context);
+
 }  // namespace lanewise

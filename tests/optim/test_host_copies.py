@@ -1,5 +1,7 @@
 """The host's copies of the weights, and the transfers that keep them."""
 
+import gc
+
 import pytest
 import torch
 
@@ -63,6 +65,43 @@ def test_weights_are_not_read_back_while_the_host_copy_is_valid(lanewise, place,
     step(optimizer, [param], 1)
     has_host_copy = not (param.is_cpu and param.is_contiguous()) or "master" in optimizer.state[param]
     assert param.isfinite().all() if has_host_copy else param.isnan().all()
+
+
+def host_bytes(root):
+    """Of every host tensor that can be reached from `root` through containers and our own objects."""
+    storages, seen, pending = {}, set(), [root]
+    while pending:
+        each = pending.pop()
+        if isinstance(each, torch.Tensor):
+            if each.is_cpu:
+                storages[each.untyped_storage().data_ptr()] = each.untyped_storage().nbytes()
+        elif id(each) not in seen and not callable(each):
+            seen.add(id(each))
+            pending += gc.get_referents(each)
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize(("mode", "bytes_each"), [("shadow", 10), ("master", 12)])
+def test_the_host_holds_only_the_state_and_two_buffers(native, staging, monkeypatch, mode, bytes_each):
+    monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 1000)
+    param = torch.ones(50_000, 2, dtype=BF16, device=native.device)[:, 0]
+    param.grad = torch.ones_like(param)
+    optimizer = native.lanewise.CPUAdamW([param], mode=mode)
+    for _ in range(2):
+        optimizer.step()
+    assert host_bytes(optimizer) - host_bytes(param) == 50_000 * bytes_each + 2 * 2000
+
+
+def test_a_missing_gradient_reads_no_weight_back(lanewise, place):
+    busy, idle = params = place(randoms(0, BF16, [(50,), (50,)]))
+    optimizer = lanewise.CPUAdamW(params)
+    step(optimizer, params, 0)
+    optimizer.zero_grad()
+    for stepping in ([busy], params):
+        for param in params:
+            param.data.fill_(torch.nan)
+        step(optimizer, stepping, 1)
+    assert busy.isfinite().all() and idle.isfinite().all()
 
 
 def test_an_interrupted_step_trusts_no_host_copy(lanewise, staging, monkeypatch):

@@ -77,7 +77,7 @@ def test_bits_do_not_depend_on_the_isa_or_threads(lanewise, monkeypatch, mode, d
         optimizer = lanewise.CPUAdamW(params, mode=mode, max_grad_norm=1.0, **OPTIONS)
         for seed in range(2):
             step(optimizer, params, seed)
-        return snapshot(optimizer)
+        return snapshot(optimizer), optimizer.grad_norm
 
     expected, threads = run(), torch.get_num_threads()
     try:
@@ -175,6 +175,19 @@ def test_clipping_leaves_the_gradients_alone(lanewise, place, limit):
         torch.testing.assert_close(optimizer.state[param]["exp_avg"].double(), expected, rtol=2e-6, atol=0)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+def test_the_host_s_norm_follows_float64(lanewise, scale):
+    grads = [grad * scale for grad in randoms(0, shapes=[(0,), (2**16,), (0, 3), (300, 701), (17,)])]
+    grads += [grads[3].T, grads[3].to(BF16), randoms(1, F16, [(33,)])[0] * (scale == 1)]
+    params = [torch.zeros_like(grad) for grad in grads]
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    optimizer = lanewise.CPUAdamW(params, max_grad_norm=1.0)
+    optimizer.step()
+    expected = torch.cat([grad.double().flatten() for grad in grads]).norm().item()
+    assert optimizer.grad_norm == pytest.approx(expected, rel=1e-12, abs=0)
+
+
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
 def test_a_norm_that_is_not_finite_skips_the_step(lanewise, place, bad):
     params = place(randoms(0, BF16))
@@ -213,8 +226,10 @@ def test_a_step_is_an_in_place_write_to_autograd(lanewise, place):
         loss.backward()
 
 
-def test_the_transformers_trainer_saves_and_resumes(lanewise, tmp_path):
+def test_the_transformers_trainer_saves_and_resumes(native, tmp_path):
     import transformers
+
+    lanewise = native.lanewise
 
     def train(optimizer_type, resume_from=None):
         torch.manual_seed(0)
@@ -226,10 +241,10 @@ def test_the_transformers_trainer_saves_and_resumes(lanewise, tmp_path):
             max_steps=4,
             save_steps=2,
             per_device_train_batch_size=4,
-            use_cpu=True,
+            use_cpu=native.device == "cpu",
             report_to=[],
         )
-        optimizers = optimizer_type(model.parameters(), **OPTIONS), None
+        optimizers = optimizer_type(model.to(native.device).parameters(), **OPTIONS), None
         transformers.Trainer(model, options, train_dataset=rows, optimizers=optimizers).train(resume_from)
         return model.state_dict()
 

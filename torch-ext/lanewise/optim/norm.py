@@ -10,24 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._ops import ops
 from .shards import is_distributed
-
-_PIECE_ELEMENTS = 2**18  # Bounds the f64 temporary.
 
 
 def _norm_of(grads: Sequence[Tensor]) -> float:
-    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    on_host: list[Tensor] = []
+    on_gpus: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
     for grad in grads:
-        if grad.is_cpu and grad.numel() > _PIECE_ELEMENTS:
-            kinds[grad.device, grad.dtype] += grad.reshape(-1).split(_PIECE_ELEMENTS)
+        if grad.is_cpu:
+            on_host.append(grad)
         elif grad.numel():
-            kinds[grad.device, grad.dtype].append(grad)
-    norms: list[float] = []
-    for (device, _), alike in kinds.items():
-        # On the CPU, torch's f32 sum depends on the SIMD width.
-        dtype = torch.float64 if device.type == "cpu" else torch.float32
-        norms += torch.stack(torch._foreach_norm(alike, 2, dtype=dtype)).tolist()
-    return math.hypot(*norms)
+            on_gpus[grad.get_device(), grad.dtype].append(grad)
+    # Every GPU starts before the first is waited for.
+    pending = [torch.stack(torch._foreach_norm(alike, 2, dtype=torch.float32)) for alike in on_gpus.values()]
+    host_norm = math.sqrt(ops.sum_of_squares(on_host)) if on_host else 0.0
+    return math.hypot(host_norm, *(norm for norms in pending for norm in norms.tolist()))
 
 
 def _over_ranks(norm: float, mesh: Any, is_sharded: Sequence[bool]) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,12 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import checks, shards
+from . import checks, marks, shards
 from .staging import Pipeline
 from .update import Inputs, Run, batches_of, run_on_host
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and patternless, so that no two parameters round alike.
-_PLAIN = (Tensor, torch.nn.Parameter)
 _NO_STATE: dict[str, Any] = {}
 
 
@@ -29,17 +27,13 @@ class Active(NamedTuple):
 
     @classmethod
     def among(cls, groups: Sequence[Mapping[str, Any]]) -> Active:
-        active, seen, first = cls([], [], [], []), set(), 0
-        for number, group in enumerate(groups):
-            for position, param in enumerate(group["params"], first):
-                if (grad := param.grad) is not None and id(param) not in seen:
-                    seen.add(id(param))
-                    active.params.append(param)
-                    active.grads.append(grad)
-                    active.positions.append(position)
-                    active.groups.append(number)
-            first += len(group["params"])
-        return active
+        listed = [param for group in groups for param in group["params"]]
+        numbers = [number for number, group in enumerate(groups) for _ in group["params"]]
+        grads = [param.grad for param in listed]
+        firsts = dict(zip(map(id, reversed(listed)), reversed(range(len(listed)))))
+        positions = [position for position in sorted(firsts.values()) if grads[position] is not None]
+        params, grads, numbers = ([column[i] for i in positions] for column in (listed, grads, numbers))
+        return cls(params, grads, positions, numbers)
 
 
 class Stamp(NamedTuple):
@@ -48,34 +42,9 @@ class Stamp(NamedTuple):
     version: Any
     memory: tuple[Any, ...]
 
-
-def version_of(param: Tensor) -> Any:
-    return param._version if type(param) in _PLAIN else (param._version, shards.local_part(param)._version)
-
-
-def memory_of(param: Tensor) -> tuple[Any, ...]:
-    local = param if type(param) in _PLAIN else shards.local_part(param)
-    storage = weakref.ref(local.untyped_storage())  # An address alone can be freed and handed out again.
-    return storage, local.data_ptr(), local.shape, local.stride(), local.dtype
-
-
-def _address(value: Any) -> int | None:
-    if type(value) is Tensor:
-        return value.data_ptr()
-    return shards.local_part(value).data_ptr() if isinstance(value, Tensor) else None
-
-
-def _state_marks(states: Sequence[Mapping[str, Any]]) -> list[Any]:
-    """A plan holds the state's memory, so no other tensor can come to have these addresses."""
-    return [[_address(state.get(key)) for state in states] for key in (*checks.MOMENTS, "master")]
-
-
-def _gradient_marks(grads: Sequence[Tensor]) -> list[Any]:
-    return [(type(grad), grad.layout, grad.dtype, grad.device, grad.shape) for grad in grads]
-
-
-def _group_marks(groups: Sequence[Mapping[str, Any]]) -> list[Any]:
-    return [(group["mode"], group["seed"]) for group in groups]
+    @classmethod
+    def of(cls, param: Tensor) -> Stamp:
+        return cls(*marks.versions([param]), *zip(*marks.memories([param])))
 
 
 def _is_in_reach(weights: Tensor) -> bool:
@@ -103,15 +72,15 @@ class Plan:
         self._in_place = batches_of([run for run, own in zip(runs, weights) if _is_in_reach(own)])
 
         self._params, self._shadows = active.params, [run.weights for run in runs]
-        self._memories = list(map(memory_of, active.params))
+        self._memories = marks.memories(active.params)
         self._versions: list[Any] = []
         self._marks = self._marks_of(optimizer, active)
-        self._state_marks = _state_marks(self.states)
+        self._state_marks = marks.states(self.states)
 
     @staticmethod
     def _marks_of(optimizer: Any, active: Active) -> list[Any]:
         places = list(map(id, active.params)), active.positions, active.groups
-        return [places, _group_marks(optimizer.param_groups), _gradient_marks(active.grads)]
+        return [places, marks.groups(optimizer.param_groups), marks.gradients(active.grads)]
 
     def fits(self, optimizer: Any, active: Active) -> bool:
         """Whether all that was checked and laid out still holds, the host copies included."""
@@ -119,9 +88,9 @@ class Plan:
             return False
         self.states = [optimizer.state.get(param, _NO_STATE) for param in active.params]
         return (
-            self._versions == list(map(version_of, active.params))
-            and self._memories == list(map(memory_of, active.params))
-            and self._state_marks == _state_marks(self.states)
+            self._versions == marks.versions(active.params)
+            and self._memories == marks.memories(active.params)
+            and self._state_marks == marks.states(self.states)
         )
 
     def forget(self, param: Tensor) -> None:
@@ -144,7 +113,7 @@ class Plan:
             shards.exchange_rows(
                 [param for param in params if shards.is_dealt(param, self._mesh)], self._mesh
             )
-        self._versions = list(map(version_of, params))
+        self._versions = marks.versions(params)
 
     def _own_weights(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
         return params if self.is_plain else [shards.own_weights(param, self._mesh) for param in params]
@@ -153,7 +122,7 @@ class Plan:
         """Hands on the host copies, with those of parameters that were idle under this plan."""
         copies = self._copies
         for param, version, memory, shadow in zip(
-            self._params, self._versions, self._memories, self._shadows
+            self._params, self._versions, zip(*self._memories), self._shadows
         ):
             copies[param] = Stamp(version, memory), shadow
         vars(self).clear()
@@ -166,7 +135,7 @@ class Plan:
             optimizer.state[param] = {"step": 0, **moments}
         state = optimizer.state[param]
         stamp, shadow = self._copies.pop(param, (None, None))
-        is_unchanged = stamp == Stamp(version_of(param), memory_of(param))
+        is_unchanged = stamp == Stamp.of(param)
 
         master = None
         if group["mode"] == "master" and param.dtype != torch.float32:

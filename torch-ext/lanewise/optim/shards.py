@@ -10,10 +10,14 @@ import torch
 from torch import Tensor
 
 
-def is_distributed(tensor: object) -> bool:
+def is_distributed_type(kind: type) -> bool:
     # Importing DTensor takes a second, and some builds lack it. Whoever has one has imported it.
     module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    return module is not None and issubclass(kind, module.DTensor)
+
+
+def is_distributed(tensor: object) -> bool:
+    return is_distributed_type(type(tensor))
 
 
 def local_part(tensor: Any) -> Tensor:

@@ -1,0 +1,65 @@
+"""What is compared from step to step, to notice a change from outside.
+
+A model may have thousands of tensors, so each property is read by one `map`, which runs no Python per tensor.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from operator import add, attrgetter, methodcaller
+from typing import Any
+
+from torch import Tensor
+
+from . import checks, shards
+
+Columns = list[list[Any]]  # One for each property, with an entry for each tensor.
+
+_version, _shape, _dtype, _layout, _device = map(
+    attrgetter, ("_version", "shape", "dtype", "layout", "device")
+)
+
+
+def _columns(tensors: Sequence[Tensor], *properties: Any) -> Columns:
+    return [list(map(read, tensors)) for read in properties]
+
+
+def _local_parts(tensors: Sequence[Any]) -> Sequence[Any]:
+    has_shards = any(map(shards.is_distributed_type, set(map(type, tensors))))
+    return list(map(shards.local_part, tensors)) if has_shards else tensors
+
+
+def versions(params: Sequence[Tensor]) -> list[Any]:
+    """Each changes with every write in place, unless that goes through `.data`."""
+    # Neither counter ever falls, so their sum moves when either does.
+    return list(map(add, map(_version, params), map(_version, _local_parts(params))))
+
+
+def memories(params: Sequence[Tensor]) -> Columns:
+    parts = _local_parts(params)
+    # An address alone can be freed and handed out again.
+    storages = list(map(weakref.ref, map(Tensor.untyped_storage, parts)))
+    return [storages, *_columns(parts, Tensor.data_ptr, _shape, Tensor.stride, _dtype)]
+
+
+def gradients(grads: Sequence[Tensor]) -> Columns:
+    return _columns(grads, type, _layout, _dtype, _device, _shape)
+
+
+def _addresses(values: Sequence[Any]) -> list[int | None]:
+    if set(map(type, values)) == {Tensor}:
+        return list(map(Tensor.data_ptr, values))
+    return [
+        shards.local_part(value).data_ptr() if value is not None and isinstance(value, Tensor) else None
+        for value in values
+    ]
+
+
+def states(entries: Sequence[Mapping[str, Any]]) -> Columns:
+    """A plan holds the state's memory, so no other tensor can come to have these addresses."""
+    return [_addresses(list(map(methodcaller("get", key), entries))) for key in (*checks.MOMENTS, "master")]
+
+
+def groups(param_groups: Iterable[Mapping[str, Any]]) -> list[Any]:
+    return [(group["mode"], group["seed"]) for group in param_groups]
