@@ -100,6 +100,30 @@ def test_the_trainer_accumulates_and_evaluates_as_with_stock(lanewise, tmp_path,
     assert_close(train(lanewise.fuse_loss_(new_model(name))), train(new_model(name)))
 
 
+def test_the_trainer_in_mixed_precision_with_our_optimizer(native, tmp_path):
+    rows = [{"input_ids": row, "labels": row} for row in batch(8)["input_ids"]]
+    options = transformers.TrainingArguments(
+        str(tmp_path),
+        max_steps=6,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        bf16=True,
+        logging_steps=1,
+        save_strategy="no",
+        use_cpu=native.device == "cpu",
+        report_to=[],
+    )
+
+    def losses(model, optimizer_type):
+        choice = optimizer_type, {"lr": 0.01}
+        trainer = transformers.Trainer(model, options, train_dataset=rows, optimizer_cls_and_kwargs=choice)
+        trainer.train()
+        return [entry["loss"] for entry in trainer.state.log_history[:6]]
+
+    ours = losses(native.lanewise.fuse_loss_(new_model()), native.lanewise.CPUAdamW)
+    assert ours == pytest.approx(losses(new_model(), torch.optim.AdamW), abs=0.05) and ours[-1] < ours[0] - 1
+
+
 def test_everything_but_the_loss_is_as_before(lanewise):
     stock, fused, inputs = new_model(), lanewise.fuse_loss_(new_model()), batch()
     assert inspect.signature(fused.forward) == inspect.signature(stock.forward)

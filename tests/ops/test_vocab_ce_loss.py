@@ -8,7 +8,9 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support import layouts
 from tests.support.bounds import Estimate, assert_same, assert_within, product, rounding_error
+from tests.support.calls import captured
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -112,12 +114,18 @@ def test_many_equal_logits_at_the_top(target, equals):
     check(target, hidden, weight, labels)
 
 
-@pytest.mark.parametrize(("tokens", "chunks"), [(257, 2), (700, 3), (20_000, 16)])
+@pytest.mark.parametrize(("tokens", "chunks"), [(257, 2), (700, 3), (20_000, 32)])
 def test_chunks_add_up(native, dtype, tokens, chunks):
     hidden, weight, labels = problem(native, dtype, tokens, 16, 100)
     labels[::5] = -100
     ours = check(native, hidden + 1, weight, labels, chunks=chunks, z_loss_weight=1e-3)
     assert_gradients_near(ours, hidden + 1, weight, labels, 0.015, z_loss_weight=1e-3)
+
+
+@pytest.mark.few_processors
+def test_an_upstream_factor_reaches_every_element(target, dtype):
+    """Neither gradient is a whole number of vectors."""
+    check(target, *problem(target, dtype, 3, 71, 999), upstream=-300.0)
 
 
 def test_f16_holds_small_probabilities_under_a_loss_scale(native):
@@ -248,16 +256,23 @@ def test_compiles_whole(native):
         assert_same(run(compiled, *inputs, **options), run(native.lanewise.vocab_ce_loss, *inputs, **options))
 
 
+def test_the_weight_is_read_in_place(native):
+    hidden, weight, labels = problem(native, BF16, 5, 16, 77)
+    view = torch.cat([weight, weight], 1)[:, 16:]
+    assert [77, 16] not in layouts.copied_shapes(lambda: native.lanewise.vocab_ce_loss(hidden, view, labels))
+
+
 def test_replays_in_a_graph_with_no_sync(gpu):
-    inputs, graph = problem(gpu, BF16, 300, 64, 5000), torch.cuda.CUDAGraph()
-    run(gpu.lanewise.vocab_ce_loss, *inputs)
-    with torch.cuda.graph(graph):
-        replayed = run(gpu.lanewise.vocab_ce_loss, *inputs)
+    inputs = problem(gpu, BF16, 300, 64, 5000)
+    options = {"num_items_in_batch": gpu.tensor(123), "upstream": 3.0}
+    run(gpu.lanewise.vocab_ce_loss, *inputs, **options)
+    graph, replayed = captured(lambda: run(gpu.lanewise.vocab_ce_loss, *inputs, **options))
     for tensor, fresh in zip(inputs, problem(gpu, BF16, 300, 64, 5000), strict=True):
         tensor.copy_(fresh)
     inputs[2][::2] = -100
+    options["num_items_in_batch"].fill_(150)
     graph.replay()
-    assert_same(replayed, run(gpu.lanewise.vocab_ce_loss, *inputs))
+    assert_same(replayed, run(gpu.lanewise.vocab_ce_loss, *inputs, **options))
 
 
 BAD = {

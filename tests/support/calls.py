@@ -114,6 +114,11 @@ _ARGUMENTS = {
     "expert_matmul": _expert_matmul("dense"),
     "expert_matmul:mxfp4": _expert_matmul("mxfp4"),
     "moe_route": lambda target, dtype, tokens: {"logits": target.randn(tokens, 16, dtype=dtype), "top_k": 4},
+    "vocab_ce_loss": lambda target, dtype, tokens: {
+        "hidden": target.randn(tokens, 64, dtype=dtype),
+        "weight": target.randn(96, 64, dtype=dtype, std=0.2),
+        "labels": target.randint(0, 96, tokens, dtype=torch.int64),
+    },
     "mxfp4_quantize": lambda target, dtype, tokens: {"weight": target.randn(tokens, 64, dtype=dtype)},
     "mxfp4_dequantize": lambda target, dtype, tokens: {
         "weight": random_mxfp4(target, tokens, 64),
@@ -137,6 +142,7 @@ GRADIENTS = {
     "expert_matmul": ["x"],
     "expert_matmul:mxfp4": ["x"],
     "moe_route": ["logits"],
+    "vocab_ce_loss": ["hidden"],
 }
 
 
@@ -150,7 +156,7 @@ def good_call(target, name, tokens=3, dtype=torch.bfloat16):
 
 def loss_of(result):
     """A scalar that depends on each element of an op's differentiable result in its own way."""
-    out = next(leaf for leaf in pytree.tree_leaves(result) if leaf.is_floating_point())
+    out = torch.atleast_1d(next(leaf for leaf in pytree.tree_leaves(result) if leaf.is_floating_point()))
     return (out.float() * torch.arange(out.shape[-1], device=out.device).cos()).sum()
 
 

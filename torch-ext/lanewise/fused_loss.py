@@ -45,8 +45,12 @@ class _UnbuiltLogits:
     def __add__(self, _: object) -> NoReturn:
         _refuse("the model adds to its logits")
 
-    def __getitem__(self, _: object) -> NoReturn:
+    __radd__ = __sub__ = __rsub__ = __add__
+
+    def __getitem__(self, *_: object) -> NoReturn:
         _refuse("the model indexes its logits")
+
+    __setitem__ = __getitem__
 
     def __getattr__(self, name: str) -> Any:
         if name in ("float", "contiguous", "to"):

@@ -17,7 +17,7 @@ _OP = "vocab_ce_loss"
 # That leaves room for both a probability of 1e-6 and a gradient of 255.
 _F16_GAIN = 256.0
 _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS = 256, 2048
-_MAX_CHUNKS = 16  # Each rounds the weight's gradient once.
+_MAX_CHUNKS = 32  # Each rounds the weight's gradient once.
 _ROW_ALIGNMENT = 64
 
 
