@@ -110,11 +110,8 @@ def show_model(lanewise: ModuleType, device: torch.device, options: argparse.Nam
 
     # This is all that it takes.
     model = copy.deepcopy(stock)
-    lanewise.register_transformers()
-    model.set_attn_implementation("lanewise")
+    lanewise.register_transformers(model=model)
     swapped = lanewise.quantize_(model, skip=options.skip)
-    if model.config._attn_implementation != "lanewise":  # transformers only warns.
-        sys.exit(f"{type(model).__name__} cannot change its attention.")
 
     for name, variant in (
         ("stock transformers, bf16", stock),

@@ -86,9 +86,7 @@ def main(arguments: list[str] | None = None) -> None:
     comparison = Comparison(tokenizer, prompts, options.tokens)
     comparison.add("stock, bf16", model)
 
-    lanewise.register_transformers()
-    model.set_attn_implementation("lanewise")
-    model.set_experts_implementation("lanewise")
+    lanewise.register_transformers(model=model)
     comparison.add("Lanewise, bf16", model)
     lanewise.quantize_(model, skip=["*.self_attn"])
     comparison.add("Lanewise, MXFP4 experts", model)

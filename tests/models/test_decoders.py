@@ -60,29 +60,12 @@ def test_a_prompt_in_pieces_with_no_mask(decoder, static):
 
 @pytest.mark.parametrize("kind", NAMED)
 def test_autocast(native, kind):
-    pair = Pair(native, kind)
-    pair.remove_near_ties()
-    pair.ours.float()
-    pair.tolerance, mask = 2e-2, pair.padding("0011111", "1111111")
-    tokens = pair.tokens(*mask.shape)
-    with torch.autocast(pair.device.type, torch.float16):
-        ours = pair.ours(tokens, attention_mask=mask).logits
-    assert ours.dtype == torch.float16
-    pair.assert_close(ours[mask.bool()], pair.eager(tokens, attention_mask=mask).logits[mask.bool()])
+    Pair(native, kind).check_autocast()
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gpt_oss"])
 def test_gradients_over_packed_rows(native, kind):
-    pair = Pair(native, kind)
-    tokens, positions = pair.tokens(2, 14), pair.positions([7, 1, 6], [2, 12])
-    for model in (pair.ours, pair.eager):
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(".experts." not in name)
-        with torch.enable_grad():
-            model(tokens, position_ids=positions, labels=tokens, use_cache=False).loss.backward()
-    for ours, eager in zip(pair.ours.parameters(), pair.eager.parameters(), strict=True):
-        if eager.requires_grad:
-            pair.assert_close(ours.grad, eager.grad + 1e-30)
+    Pair(native, kind).check_gradients()
 
 
 def test_training_the_experts_is_refused_with_the_remedy(cpu):
@@ -121,18 +104,7 @@ def test_a_padded_decode_step_reads_nothing_back(cpu, kind, cache):
 
 @pytest.mark.parametrize("kind", NAMED)
 def test_generate_compiles_its_decode_step_as_one_graph(cpu, kind):
-    torch.compiler.reset()
-    pair, graphs = Pair(cpu, kind), []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    compiling = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
-    compiling._compile_all_devices = True
-    options = {"compile_config": compiling, "disable_compile": False}
-    pair.check_generation(pair.padding("0011111", "1111111"), 3, options, cache_implementation="static")
-    calls = " ".join(str(node.target) for node in graphs[0].graph.nodes)
+    calls = Pair(cpu, kind).compiled_decode_step()
     assert calls.count("flash_attn_func") == 2
     assert calls.count("moe_experts") == (0 if kind == "qwen3" else 2)
 

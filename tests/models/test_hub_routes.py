@@ -10,7 +10,7 @@ import transformers
 
 from tools.local import REPO_ID
 
-from .tiny import Pair, build
+from .tiny import Pair, build, our_ops
 
 ROUTERS = {
     "gpt_oss": "GptOss",
@@ -26,21 +26,24 @@ ROUTERS = {
 
 @pytest.fixture
 def kernelize(native, monkeypatch):
-    """Gives our layers to the modules of a model whose class names end in "Experts" and "Router"."""
+    """Gives our layers to the modules of a model, by the ends of their class names."""
     monkeypatch.setattr(
         kernels.LayerRepository, "load", lambda self: getattr(native.lanewise.layers, self.layer_name)
     )
 
     def apply(model):
-        names = {"Experts": "Experts", "Router": "SoftmaxTopKRouter"}
+        names = {"Experts": "Experts", "Router": "SoftmaxTopKRouter", "RMSNorm": "RMSNorm"}
         for module in model.modules():
             for ending, name in names.items():
                 if type(module).__name__.endswith(ending):
                     monkeypatch.setattr(type(module), "kernel_layer_name", name, raising=False)
         device = "rocm" if torch.version.hip and native.device != "cpu" else torch.device(native.device).type
         mapping = {
-            name: {device: kernels.LayerRepository(REPO_ID, layer_name=name, version=1)}
-            for name in names.values()
+            name: {device: kernels.LayerRepository(REPO_ID, layer_name=layer, version=1)}
+            for name, layer in [
+                *zip(names.values(), names.values(), strict=True),
+                ("rotary_pos_emb", "Rotary"),
+            ]
         }
         with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
             return kernels.kernelize(
@@ -55,10 +58,8 @@ def test_kernelize(native, kernelize, kind):
     pair = Pair(native, kind)
     pair.ours.set_experts_implementation("eager")
     kernelize(pair.ours)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        pair.check(pair.tokens(2, 7))
-    ops = [event.name.partition("::")[2] for event in profile.events()]
-    assert (ops.count("moe_route"), ops.count("moe_experts")) == (2, 2)
+    ops = our_ops(lambda: pair.check(pair.tokens(2, 7)))
+    assert (ops["moe_route"], ops["moe_experts"], ops["rotary"], ops["rms_norm"] >= 5) == (2, 2, 2, True)
 
 
 @pytest.mark.parametrize("normalize", [False, True])

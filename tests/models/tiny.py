@@ -1,6 +1,7 @@
 """Tiny random models, and the comparison of ours with eager."""
 
 import copy
+from collections import Counter
 
 import torch
 import transformers
@@ -47,6 +48,14 @@ def build(kind, settings=None, auto=transformers.AutoModelForCausalLM, **impleme
     if model.can_generate():
         model.generation_config.eos_token_id = None
     return model.eval()
+
+
+def our_ops(run):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run()
+    return Counter(
+        event.name.partition("::")[2] for event in profile.events() if event.name.startswith("_lanewise")
+    )
 
 
 def _route_without_near_ties(model):
@@ -103,3 +112,39 @@ class Pair:
         ours = self.ours.generate(prompt, **(options | (ours_options or {})))
         assert ours.sequences.tolist() == eager.sequences.tolist()
         self.assert_close(torch.stack(ours.logits), torch.stack(eager.logits))
+
+    def check_autocast(self):
+        self.remove_near_ties()
+        self.ours.float()
+        self.tolerance, mask = 2e-2, self.padding("0011111", "1111111")
+        tokens = self.tokens(*mask.shape)
+        with torch.autocast(self.device.type, torch.float16):
+            ours = self.ours(tokens, attention_mask=mask).logits
+        assert ours.dtype == torch.float16
+        self.assert_close(ours[mask.bool()], self.eager(tokens, attention_mask=mask).logits[mask.bool()])
+
+    def check_gradients(self):
+        tokens, positions = self.tokens(2, 14), self.positions([7, 1, 6], [2, 12])
+        for model in (self.ours, self.eager):
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_(".experts." not in name)
+            with torch.enable_grad():
+                model(tokens, position_ids=positions, labels=tokens, use_cache=False).loss.backward()
+        for ours, eager in zip(self.ours.parameters(), self.eager.parameters(), strict=True):
+            if eager.requires_grad:
+                self.assert_close(ours.grad, eager.grad + 1e-30)
+
+    def compiled_decode_step(self):
+        """What the one graph that `generate` compiles calls."""
+        torch.compiler.reset()
+        graphs = []
+
+        def backend(graph, _):
+            graphs.append(graph)
+            return graph
+
+        compiling = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
+        compiling._compile_all_devices = True
+        options = {"compile_config": compiling, "disable_compile": False}
+        self.check_generation(self.padding("0011111", "1111111"), 3, options, cache_implementation="static")
+        return " ".join(str(node.target) for node in graphs[0].graph.nodes)

@@ -137,6 +137,13 @@ def _convert(lanewise, dtype):
     return Call(run)
 
 
+def _norm_and_rotary(lanewise, dtype):
+    x, weight = HOST.randn(8, 2880, dtype=dtype), HOST.randn(2880, dtype=dtype)
+    heads, angles = HOST.randn(2, 8, 8, 1, 64, dtype=dtype), HOST.randn(2, 8, 1, 64, dtype=dtype)
+    ops = lanewise._tokenwise
+    return Call(lambda: (ops.rms_norm(x, weight, 1e-6, 0.0), ops.rotary(*heads, *angles)))
+
+
 def _q4_0(lanewise, dtype, *, m, int4):
     x, raw = HOST.randn(m, 4096, dtype=dtype), random_q4_0(HOST, 256, 4096)
     return Call(partial(lanewise.q4_0_matmul, x, raw, int4_activations=int4))
@@ -209,6 +216,7 @@ OTHERS = {
     "experts backward": _workload(_experts, tokens=4, hidden=256, inner=256, top_k=2, backward=True),
     "routing and its backward": _workload(_route),
     "vocabulary loss and its backward": _workload(_loss),
+    "norm and rotary": _workload(_norm_and_rotary),
     "mxfp4 conversions": _workload(_convert),
     "q4_0 matmul, 1 token": _workload(_q4_0, m=1, int4=False),
 }

@@ -5,9 +5,11 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from .transformers_support.experts import run_experts
+from .transformers_support.norms import run_norm
+from .transformers_support.rotary import run_rotary
 from .transformers_support.routers import run_router
 
-__all__ = ["Experts", "SoftmaxTopKRouter"]
+__all__ = ["Experts", "RMSNorm", "Rotary", "SoftmaxTopKRouter"]
 
 
 class Experts(nn.Module):
@@ -28,3 +30,25 @@ class SoftmaxTopKRouter(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return run_router(self, hidden_states)
+
+
+class RMSNorm(nn.Module):
+    """For RMS norms that scale by weight, or by 1 + weight. Training and compiling use the module's own."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return run_norm(self, hidden_states)
+
+
+class Rotary(nn.Module):
+    """For `apply_rotary_pos_emb`. Training and compiling use the model's own."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        return run_rotary(self, q, k, cos, sin, unsqueeze_dim)

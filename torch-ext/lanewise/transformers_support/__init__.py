@@ -2,16 +2,21 @@
 
 import re
 import warnings
+from typing import Any
 
 from .attention import attend
 from .experts import run_experts
 from .masks import make_mask
+from .switching import switch
 
 _OLDEST_TESTED, _NEWEST_TESTED = (5, 17), (5, 27)
 
 
-def register_transformers() -> None:
-    """Makes "lanewise" an attention and an experts implementation, and keeps MXFP4 checkpoints packed."""
+def register_transformers(*, model: Any = None) -> None:
+    """Makes "lanewise" an attention and an experts implementation, and keeps MXFP4 checkpoints packed.
+
+    Given a loaded `model`, it also switches that to both, and to our routers, norms and rotary embedding.
+    """
     import transformers
 
     _warn_if_untested(transformers.__version__)  # First, so that it explains an import that fails.
@@ -25,6 +30,8 @@ def register_transformers() -> None:
     ALL_EXPERTS_FUNCTIONS.register("lanewise", run_experts)
     checkpoints.register()
     batching.register()
+    if model is not None:
+        switch(model)
 
 
 def _warn_if_untested(version: str) -> None:

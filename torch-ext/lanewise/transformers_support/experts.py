@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from ..experts import expert_matmul, moe_experts
 from ..gating import GPT_OSS_ALPHA, gating_of, limit_and_alpha
-
-_forms: WeakKeyDictionary[nn.Module, dict[bool, tuple[Any, ...]]] = WeakKeyDictionary()
 
 
 def _refuse(experts: nn.Module, reason: str) -> NoReturn:
@@ -20,21 +18,29 @@ def _refuse(experts: nn.Module, reason: str) -> NoReturn:
     )
 
 
-def _form(experts: nn.Module, _identity: int, has_limit: bool) -> tuple[Any, ...]:
+def _probe(experts: nn.Module, _identity: int, _has_limit: bool) -> tuple[Any, ...]:
     """The activation, whether it clamps and whether it interleaves, or () if `moe_experts` has no such one.
 
-    `_identity` makes torch.compile tell one module from the next.
+    The other arguments make torch.compile probe again when they change.
     """
-    forms = _forms.setdefault(experts, {})
-    if has_limit not in forms:
-        gating = gating_of(experts)
-        forms[has_limit] = (gating.activation, gating.limit is not None, gating.interleaved) if gating else ()
-    return forms[has_limit]
+    gating = gating_of(experts)
+    return (gating.activation, gating.limit is not None, gating.interleaved) if gating else ()
 
 
 # What `torch.compiler.assume_constant_result` does, without its seconds of imports. The probe then runs
 # while torch.compile traces, and is no part of the graph.
-_form._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_probe._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _form(experts: nn.Module, has_limit: bool) -> tuple[Any, ...]:
+    """Kept on the module as plain values, so that modules which agree can share compiled code."""
+    name = "_lanewise_form_with_limit" if has_limit else "_lanewise_form"
+    form = getattr(experts, name, None)
+    if form is None:
+        form = _probe(experts, id(experts), has_limit)
+        if not torch.compiler.is_compiling():
+            setattr(experts, name, form)
+    return form
 
 
 def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -51,7 +57,7 @@ def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
         first, down = first.mT, down.mT
 
     limit, alpha = limit_and_alpha(experts)
-    if form := _form(experts, id(experts), limit is not None):
+    if form := _form(experts, limit is not None):
         activation, clamps, interleaved = form
         return moe_experts(
             hidden_states,

@@ -22,12 +22,25 @@ _SOFTMAX_ROUTERS = (
 )
 # transformers files it under the layer name "SoftmaxTopKRouter" too, though it scores with a sigmoid.
 _SIGMOID_ROUTER = "LagunaTopKRouter"
+ROUTERS = (*_SOFTMAX_ROUTERS, _SIGMOID_ROUTER)
 
 
 def run_router(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Gives the logits, the weights and the int64 ids, as the module's own forward does."""
+    logits, weights, ids = _route(router, hidden_states)
+    return logits, weights.to(hidden_states.dtype), ids.long()
+
+
+def run_router_for_our_experts(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """They take f32 weights and int32 ids, which saves two casts. Other experts get the module's own."""
+    if router._model_config._experts_implementation == "lanewise":
+        return _route(router, hidden_states)
+    return type(router).forward(router, hidden_states)
+
+
+def _route(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     name = type(router).__name__
-    if name not in (*_SOFTMAX_ROUTERS, _SIGMOID_ROUTER):
+    if name not in ROUTERS:
         raise RuntimeError(
             f"layers.SoftmaxTopKRouter does not support {name}, only {', '.join(_SOFTMAX_ROUTERS)} "
             f"and {_SIGMOID_ROUTER}"
@@ -40,4 +53,4 @@ def run_router(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tens
         ids, weights = moe_route(logits, router.top_k, scoring="sigmoid", bias=router.e_score_correction_bias)
     else:
         ids, weights = moe_route(logits, router.top_k, renormalize=getattr(router, "norm_topk_prob", True))
-    return logits, weights.to(hidden_states.dtype), ids.long()
+    return logits, weights, ids

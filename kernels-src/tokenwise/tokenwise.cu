@@ -1,0 +1,123 @@
+// RMS norm and rotary embedding on the GPU. When decoding, each costs a launch and one trip to memory.
+#include "arch/gpu.cuh"
+#include "tokenwise/params.h"
+
+namespace lanewise {
+namespace tokenwise {
+
+using namespace gpu;
+
+constexpr int kNarrowRowsPerBlock = 8, kMaxNormWarps = 16, kRotaryThreads = 128;
+
+using Eight = Run<float, kPieceElements>;
+
+template <class T>
+LANEWISE_DEVICE Eight load_eight(const void* data, int64_t at) {
+  const Piece piece = load_global<Piece>(static_cast<const uint16_t*>(data) + at);
+  Eight eight;
+  LANEWISE_UNROLL
+  for (int i = 0; i < kPieceElements / 2; ++i) {
+    const float2 pair = unpack<T>(piece.word[i]);
+    eight.values[2 * i] = pair.x;
+    eight.values[2 * i + 1] = pair.y;
+  }
+  return eight;
+}
+
+template <class T>
+LANEWISE_DEVICE void store_eight(void* data, int64_t at, const Eight& eight) {
+  store_floats(data, kIsBF16<T> ? DType::kBF16 : DType::kF16, at, eight.values);
+}
+
+// A block takes one row, or gives each of its warps a row if `row_warps` is 1.
+template <class T>
+__global__ void __launch_bounds__(kMaxNormWarps* kLanes) normalize_rows(RmsNormParams params, int row_warps) {
+  const bool is_narrow = row_warps == 1;
+  const int64_t row = is_narrow ? int64_t{blockIdx.x} * kNarrowRowsPerBlock + warp_id() : blockIdx.x;
+  const int first = (is_narrow ? lane_id() : thread_id()) * kPieceElements;
+  const int step = row_warps * kLanes * kPieceElements;
+  if (first < params.width) prefetch(static_cast<const uint16_t*>(params.weight) + first);
+  follow_previous_kernel();
+  if (row >= params.rows) return;
+
+  float squares = 0.0f;
+  for (int i = first; i < params.width; i += step) {
+    const Eight x = load_eight<T>(params.x, row * params.x_stride + i);
+    LANEWISE_UNROLL
+    for (int j = 0; j < kPieceElements; ++j) squares = fmaf(x.values[j], x.values[j], squares);
+  }
+  squares = reduce_lanes(squares, Sum{});
+  if (!is_narrow) {
+    float* warp_sums = shared_at<float>(0);
+    if (lane_id() == 0) warp_sums[warp_id()] = squares;
+    sync_block();
+    squares = reduce_lanes(lane_id() < row_warps ? warp_sums[lane_id()] : 0.0f, Sum{});
+  }
+
+  const float scale = rsqrtf(squares / params.width + params.epsilon);
+  for (int i = first; i < params.width; i += step) {
+    Eight x = load_eight<T>(params.x, row * params.x_stride + i);
+    const Eight weight = load_eight<T>(params.weight, i);
+    LANEWISE_UNROLL
+    for (int j = 0; j < kPieceElements; ++j) {
+      x.values[j] = x.values[j] * scale * (weight.values[j] + params.weight_offset);
+    }
+    store_eight<T>(params.out, row * params.width + i, x);
+  }
+}
+
+// A thread takes eight channels from each half of one head. `token_blocks` blocks cover a token's heads.
+template <class T>
+__global__ void __launch_bounds__(kRotaryThreads) rotate_heads(RotaryParams params, uint32_t token_blocks) {
+  const int half = params.head_size / 2;
+  const uint32_t row = blockIdx.x / token_blocks, head_threads = half / kPieceElements;
+  const uint32_t place = blockIdx.x % token_blocks * kRotaryThreads + threadIdx.x;
+  const int batch = row / params.tokens, token = row % params.tokens;
+  const int line = place / head_threads, channel = place % head_threads * kPieceElements;
+  const bool is_query = line < params.q.heads;
+  const RotatedHeads heads = is_query ? params.q : params.k;
+  const int head = is_query ? line : line - params.q.heads;
+  follow_previous_kernel();
+  if (head >= heads.heads) return;
+
+  const auto load = [&](TokenLines lines, int offset) {
+    return load_eight<T>(lines.data, lines.start(batch, token, head) + channel + offset);
+  };
+  const Eight a = load(heads.in, 0), b = load(heads.in, half);
+  const Eight cos_a = load(params.cos, 0), cos_b = load(params.cos, params.second_angles);
+  const Eight sin_a = load(params.sin, 0), sin_b = load(params.sin, params.second_angles);
+  Eight low, high;
+  LANEWISE_UNROLL
+  for (int j = 0; j < kPieceElements; ++j) {
+    low.values[j] = a.values[j] * cos_a.values[j] - b.values[j] * sin_a.values[j];
+    high.values[j] = b.values[j] * cos_b.values[j] + a.values[j] * sin_b.values[j];
+  }
+  const int64_t at = (int64_t{row} * heads.heads + head) * params.head_size + channel;
+  store_eight<T>(heads.out, at, low);
+  store_eight<T>(heads.out, at + half, high);
+}
+
+}  // namespace tokenwise
+
+Status rms_norm(const RmsNormParams& params, const gpu::Context& context) {
+  using namespace tokenwise;
+  const int row_warps = lesser(ceil_div(params.width, kLanes * kPieceElements), kMaxNormWarps);
+  const int block_rows = row_warps == 1 ? kNarrowRowsPerBlock : 1;
+  return with_element_type(params.dtype, [&](auto type) {
+    return launch<normalize_rows<decltype(type)>>(context, ceil_div(int64_t{params.rows}, block_rows),
+                                                  block_rows * row_warps * kLanes,
+                                                  kMaxNormWarps * sizeof(float), params, row_warps);
+  });
+}
+
+Status rotary(const RotaryParams& params, const gpu::Context& context) {
+  using namespace tokenwise;
+  const int token_threads = (params.q.heads + params.k.heads) * (params.head_size / 2 / kPieceElements);
+  const uint32_t token_blocks = ceil_div(token_threads, kRotaryThreads);
+  return with_element_type(params.dtype, [&](auto type) {
+    return launch<rotate_heads<decltype(type)>>(context, int64_t{params.batch} * params.tokens * token_blocks,
+                                                kRotaryThreads, 0, params, token_blocks);
+  });
+}
+
+}  // namespace lanewise

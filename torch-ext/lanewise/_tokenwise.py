@@ -1,0 +1,35 @@
+"""The ops behind the norm and rotary layers. They have no gradients, so they are not public."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._dispatch import fake, wants_gradient
+from ._ops import ops
+
+rms_norm = ops.rms_norm.default
+rotary = ops.rotary.default
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def suit_kernels(*tensors: Tensor) -> bool:
+    """Whether these are plain activations of one dtype, with no gradient to record."""
+    first = tensors[0]
+    dtype = first.dtype
+    for tensor in tensors:
+        if tensor.dtype is not dtype or type(tensor) not in _PLAIN_TYPES:
+            return False
+    is_taken = dtype is torch.bfloat16 or dtype is torch.float16 or (dtype is torch.float32 and first.is_cpu)
+    return is_taken and not wants_gradient(*tensors)
+
+
+@fake("rms_norm")
+def _(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@fake("rotary")
+def _(q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return tuple(heads.new_empty(heads.transpose(1, 2).shape).transpose(1, 2) for heads in (q, k))

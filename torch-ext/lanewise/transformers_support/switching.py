@@ -1,0 +1,41 @@
+"""Moves a loaded model onto everything that Lanewise has for it, as `kernelize` would with a mapping."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any, Callable
+
+from torch import nn
+
+from .norms import form_of_norm, run_norm
+from .rotary import channels_for_each_angle, run_rotary
+from .routers import ROUTERS, run_router_for_our_experts
+
+
+def switch(model: Any) -> None:
+    if not hasattr(model, "set_attn_implementation"):
+        raise RuntimeError(
+            f"register_transformers: model is a {type(model).__name__}, but must be a transformers model"
+        )
+    model.set_attn_implementation("lanewise")
+    if model.config._attn_implementation != "lanewise":  # transformers only warns.
+        raise RuntimeError(f"register_transformers: {type(model).__name__} cannot change its attention")
+    model.set_experts_implementation("lanewise")
+    for module, forward in _replacements(model):
+        if "forward" not in vars(module):  # accelerate's offloading and other kernels keep theirs.
+            module.forward = MethodType(forward, module)
+            if forward is run_router_for_our_experts:
+                vars(module)["_model_config"] = model.config
+
+
+def _replacements(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+    for module in model.modules():
+        name = type(module).__name__
+        if name in ROUTERS:
+            yield module, run_router_for_our_experts
+        elif name.endswith("RMSNorm") and form_of_norm(module):
+            yield module, run_norm
+        for wrapper in vars(module).get("_kernel_funcs", {}).values():
+            if channels_for_each_angle(wrapper.__class__):
+                yield wrapper, run_rotary
