@@ -25,7 +25,8 @@ def calls(lanewise: ModuleType, device: torch.device) -> dict[str, Callable[[], 
     q, k, v = (
         random_dense(1, *shape, 128, device=device) for shape in ((1, heads), *[(keys, heads // 4)] * 2)
     )
-    by_head = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+    q_heads, k_heads, v_heads = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    lengths = torch.full((1,), keys, device=device)
     mask = torch.ones(1, 1, 1, keys, dtype=torch.bool, device=device)
     x, logits = random_dense(1, size, device=device), random_dense(1, 8, device=device)
     weight, gate_up, down = (
@@ -33,9 +34,10 @@ def calls(lanewise: ModuleType, device: torch.device) -> dict[str, Callable[[], 
     )
     ids, weights = lanewise.moe_route(logits, 2)
     return {
-        _SDPA: lambda: F.scaled_dot_product_attention(*by_head, enable_gqa=True),  # type: ignore[call-arg]
+        _SDPA: lambda: F.scaled_dot_product_attention(q_heads, k_heads, v_heads, enable_gqa=True),
         "flash_attn_func": lambda: lanewise.flash_attn_func(q, k, v, causal=True),
         "flash_attn_func, with a mask": lambda: lanewise.flash_attn_func(q, k, v, attn_mask=mask),
+        "flash_attn_with_kvcache": lambda: lanewise.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths),
         "mxfp4_matmul": lambda: lanewise.mxfp4_matmul(x, weight),
         "moe_route": lambda: lanewise.moe_route(logits, 2),
         "moe_experts": lambda: lanewise.moe_experts(x, ids, weights, gate_up, down),

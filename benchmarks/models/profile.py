@@ -14,9 +14,10 @@ from ..workload import Call
 _KINDS = {
     "Lanewise attention": r"lanewise.*(attention|attn|merge)",
     "Lanewise router": r"lanewise.*route",
+    "Lanewise norms and rotary": r"lanewise.*(tokenwise|rms_norm|rotary)",
     "Lanewise experts and MXFP4 matmuls": r"lanewise",
     "torch matmuls": r"nvjet|gemm|gemv|cublas|cutlass|Cijk|splitK|aten::(add|b)?mm",
-    "torch's small kernels (norms, rotary, residuals, cache)": r"",
+    "torch's small kernels (residuals, cache, and any norms and rotary)": r"",
 }
 _LONGEST_SHOWN = 5
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import statistics
+import time
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
-from transformers.cache_utils import StaticSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, StaticSlidingWindowLayer
 from transformers.masking_utils import create_masks_for_generate
 
 from ..workload import Call
 
 _SPARE_SLOTS = 64
+_UNGRAPHED_LAPS = 5
 
 
 class _FullWindow(StaticSlidingWindowLayer):
@@ -42,30 +45,50 @@ def _random_cache(model: Any, batch: int, context: int) -> Any:
     return cache
 
 
-def _cache_keyword(model: Any) -> str:
+def cache_keyword(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
 
 
-def decode(model: Any, forward: Any, batch: int, context: int) -> Call:
+def decode(model: Any, batch: int, context: int) -> Call:
     """One token for each row, on a static cache. The masks are made ahead, as `generate` makes them."""
     torch.manual_seed(1)
     tokens = torch.randint(model.config.vocab_size, (batch, 1), device=model.device)
     cache, positions = _random_cache(model, batch, context), torch.full_like(tokens, context)
     masks = create_masks_for_generate(model.config, model.model.embed_tokens(tokens), None, cache, positions)
-    inputs = {"attention_mask": masks, "position_ids": positions, _cache_keyword(model): cache}
+    inputs = {"attention_mask": masks, "position_ids": positions, cache_keyword(model): cache}
     lengths = [layer.cumulative_length for layer in cache.layers if not layer.is_sliding]
 
     def step() -> Tensor:
-        logits = forward(tokens, **inputs).logits
+        logits = model(tokens, **inputs).logits
         torch._foreach_sub_(lengths, 1)
         return logits
 
     return step
 
 
-def prefill(model: Any, forward: Any, batch: int, context: int) -> Call:
+def prefill(model: Any, batch: int, context: int) -> Call:
     """A whole prompt into an empty cache, up to the last token's logits."""
     torch.manual_seed(1)
     tokens = torch.randint(model.config.vocab_size, (batch, context), device=model.device)
-    keyword = _cache_keyword(model)
-    return lambda: forward(tokens, logits_to_keep=1, **{keyword: transformers.DynamicCache()}).logits
+    positions, keyword = torch.arange(context, device=model.device)[None], cache_keyword(model)
+
+    def empty_cache() -> Any:
+        cache = transformers.DynamicCache()  # Its own sliding layers copy a size from the host.
+        cache.layers = [DynamicLayer() for _ in model.model.layers]
+        return cache
+
+    embeddings = model.model.embed_tokens(tokens)
+    masks = create_masks_for_generate(model.config, embeddings, None, empty_cache(), positions)
+    inputs = {"attention_mask": masks, "position_ids": positions, "logits_to_keep": 1}
+    return lambda: model(tokens, **inputs, **{keyword: empty_cache()}).logits
+
+
+def wall_milliseconds(step: Call, device: torch.device) -> float:
+    """With no graph, as `generate` runs a model by default."""
+    laps = []
+    for _ in range(_UNGRAPHED_LAPS):
+        start = time.perf_counter()
+        step()
+        torch.get_device_module(device).synchronize()
+        laps.append(time.perf_counter() - start)
+    return statistics.median(laps) * 1e3
