@@ -54,6 +54,8 @@ class Call final : public Scratch {
     if (on_gpu_) guard_.emplace(location_.index);
   }
 
+  bool on_gpu() const { return on_gpu_; }
+
   // Checks. The parts of a message become text only if the check fails.
 
   template <class... Parts>

@@ -11,6 +11,12 @@ inline bool is_aligned(const void* data, int64_t bytes) {
   return reinterpret_cast<uintptr_t>(data) % bytes == 0;
 }
 
+// The CPU loads vectors from anywhere. It must, because weights that are mapped from a safetensors file are
+// aligned to 8 bytes, and a copy would cost far more than the call.
+inline int64_t weight_alignment(const Call& call, const Argument& weight) {
+  return call.on_gpu() ? kVectorBytes : element_bytes(weight.dtype);
+}
+
 inline Tensor restrided(const Tensor& tensor, Sizes sizes, Sizes strides) {
   AtenTensorHandle handle;
   TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), static_cast<int64_t>(sizes.size()),

@@ -23,7 +23,7 @@ Tensor normalize(Tensor x_tensor, Tensor weight_tensor, double epsilon, double w
   const Rows rows = vector_rows(call, x);
   params.x = rows.data;
   params.x_stride = rows.stride;
-  params.weight = contiguous(call, weight, kVectorBytes);
+  params.weight = contiguous(call, weight, weight_alignment(call, weight));
   params.out = output_data(out);
   call.launch([&](const auto& context) { return rms_norm(params, context); });
   return out;

@@ -66,7 +66,7 @@ class WeightArgument {
     weights.k = k;
     if (scales_) {
       weights.format = WeightFormat::kMxfp4;
-      locate(aligned_lines(call, data_, row_dim_ + 1, kVectorBytes), k / 2, weights.data,
+      locate(aligned_lines(call, data_, row_dim_ + 1, weight_alignment(call, data_)), k / 2, weights.data,
              weights.expert_stride, weights.line_stride);
       locate(aligned_lines(call, *scales_, row_dim_ + 1, 1), k / mxfp4::kBlockSize, weights.scales,
              weights.scale_expert_stride, weights.scale_line_stride);
@@ -75,8 +75,8 @@ class WeightArgument {
       locate(*transposed, n, weights.data, weights.expert_stride, weights.line_stride);
     } else {
       weights.format = WeightFormat::kDense;
-      locate(aligned_lines(call, data_, row_dim_ + 1, kVectorBytes), k, weights.data, weights.expert_stride,
-             weights.line_stride);
+      locate(aligned_lines(call, data_, row_dim_ + 1, weight_alignment(call, data_)), k, weights.data,
+             weights.expert_stride, weights.line_stride);
     }
     return weights;
   }
@@ -89,7 +89,7 @@ class WeightArgument {
     std::swap(sizes[row_dim_], sizes[row_dim_ + 1]);
     std::swap(strides[row_dim_], strides[row_dim_ + 1]);
     const Argument transposed(data_.name, call.keep(restrided(data_.tensor, sizes, strides)));
-    if (!has_aligned_lines(transposed, row_dim_ + 1, kVectorBytes)) return std::nullopt;
+    if (!has_aligned_lines(transposed, row_dim_ + 1, weight_alignment(call, data_))) return std::nullopt;
     return transposed;
   }
 

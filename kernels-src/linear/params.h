@@ -16,8 +16,8 @@ enum class WeightFormat : int32_t {
   kMxfp4,            // Two codes a byte along k, and a scale byte for each 32.
 };
 
-// [experts, n, k], with n and k above 0. A line is a run along the contiguous dimension, and starts on a
-// 16-byte boundary. Scales have no alignment. Strides count bytes, and may be 0.
+// [experts, n, k], with n and k above 0. A line is a run along the contiguous dimension. On a GPU it
+// starts on a 16-byte boundary. Scales have no alignment. Strides count bytes, and may be 0.
 struct Weights {
   WeightFormat format;
   int experts, n, k;  // k is a multiple of 8, or of 32 for MXFP4.

@@ -13,7 +13,7 @@ struct RmsNormParams {
   int rows, width;     // Both above 0; width is a multiple of 8.
   const void* x;       // Each row on a 16-byte boundary.
   int64_t x_stride;    // In elements.
-  const void* weight;  // [width], in x's dtype and 16-byte aligned.
+  const void* weight;  // [width], in x's dtype. On a GPU it is 16-byte aligned.
   float epsilon, weight_offset;
   void* out;  // [rows, width], contiguous.
 };

@@ -73,6 +73,23 @@ def test_gpt_oss_loads_onto_a_device_and_generates(native, gpt_oss):
     assert model.generate(TOKENS.to(native.device), max_new_tokens=3, min_new_tokens=3).shape == (1, 11)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_weights_at_a_files_alignment_are_not_copied(lanewise, kind, packed):
+    model = build(kind).bfloat16()
+    if packed:
+        lanewise.quantize_(model)
+    lanewise.register_transformers(model=model)
+    expected = model(TOKENS).logits
+    for weight in model.parameters():
+        shift = 8 // weight.element_size()
+        weight.data = weight.new_empty(weight.numel() + shift)[shift:].view_as(weight).copy_(weight)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert torch.equal(model(TOKENS).logits, expected)
+    inner = {child.name for op in profile.events() if "_lanewise" in op.name for child in op.cpu_children}
+    assert inner and "aten::copy_" not in inner
+
+
 def test_gpt_oss_saves_in_the_format_that_it_came_in(gpt_oss, tmp_path):
     load(gpt_oss, dtype=torch.bfloat16).save_pretrained(tmp_path / "again")
     first, again = (load_file(folder / "model.safetensors") for folder in (gpt_oss, tmp_path / "again"))
