@@ -1,0 +1,64 @@
+// The GPU kernels' choosers, built for the host so that tests can ask about cards that are not here.
+#include "attention/choose.h"
+#include "linear/choose.h"
+
+using namespace lanewise;
+
+extern "C" {
+
+struct Card {
+  int is_rdna3, processors, shared_bytes, has_wgmma;
+
+  gpu::Vendor vendor() const { return is_rdna3 ? gpu::Vendor::kRdna3 : gpu::Vendor::kNvidia; }
+  gpu::Device device() const { return {processors, shared_bytes, has_wgmma != 0, false}; }
+};
+
+struct Choice {
+  int is_built, needs_wgmma, streams, threads, shared_bytes, splits, blocks;
+};
+
+Choice attention_forward_plan(Card card, int batch, int queries, int keys, int head_size, int is_masked) {
+  AttentionParams params{};
+  params.batch = batch, params.queries = queries, params.keys = keys;
+  params.query_heads = 32, params.kv_heads = 8, params.head_size = head_size;
+  params.window_left = params.window_right = -1;
+  params.mask.data = is_masked ? &params : nullptr;
+  const attention::Plan plan = attention::choose(params, card.vendor(), card.device());
+  return {attention::exists(plan.kernel, card.vendor(), plan.shape.channels),
+          plan.kernel == attention::Kernel::kHopper,
+          plan.kernel == attention::Kernel::kFewRows,
+          plan.shape.threads(),
+          plan.shape.shared_bytes(),
+          plan.splits,
+          static_cast<int>(plan.blocks)};
+}
+
+Choice attention_backward_plan(Card card, int head_size) {
+  AttentionParams params{};
+  params.head_size = head_size;
+  const bool wgmma = attention::backward_uses_wgmma(params, card.device());
+  const auto shape = attention::backward_shape(card.vendor(), attention::channels_for(head_size), wgmma);
+  return {true, wgmma, false, shape.warps * gpu::kLanes, shape.shared_bytes, 1, 1};
+}
+
+Choice linear_plan(Card card, int layout, int tokens, int top_k, int experts, int width, int depth) {
+  using namespace linear_gpu;
+  const Workload work{DType::kBF16, static_cast<Layout>(layout), tokens * top_k, experts, top_k};
+  const Plan plan = choose(work, card.vendor(), card.device());
+  if (plan.kernel == Kernel::kStream) {
+    const StreamShape shape = stream_shape(card.vendor(), depth);
+    const int blocks = card.processors * shape.blocks_per_processor;
+    return {true, false, true, shape.warps * gpu::kLanes, shape.shared_bytes, 1, blocks};
+  }
+  const TileShape shape = tile_shape(card.vendor(), plan.kernel, work.layout);
+  const int splits = choose_depth_splits(shape, plan.max_groups, width, depth, card.device());
+  const int blocks = static_cast<int>(plan.max_groups * ceil_div(width, shape.outputs()) * splits);
+  return {true, is_hopper(plan.kernel), false, shape.threads(), shape.shared_bytes, splits, blocks};
+}
+
+Choice q4_0_plan(Card card, int int4_inputs) {
+  const linear_gpu::TileShape shape = linear_gpu::q4_0_tile_shape(card.vendor(), int4_inputs);
+  return {true, false, false, shape.threads(), shape.shared_bytes, 1, 1};
+}
+
+}  // extern "C"

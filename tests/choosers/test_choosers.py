@@ -1,0 +1,123 @@
+"""Every card gets a kernel that it can launch, and a grid that keeps it busy."""
+
+import ctypes
+import itertools
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from kernels._internals.archs import _check_arch_incompatibility
+from kernels._rust import Backend
+
+from tools import compilers, config, target
+from tools.errors import output_of
+
+KIB = 1024
+MXFP4_ROWS = 2  # Of the four in linear_gpu::Layout.
+
+
+def structure(*names):
+    return type("Ints", (ctypes.Structure,), {"_fields_": [(name, ctypes.c_int) for name in names]})
+
+
+Card = structure("is_rdna3", "processors", "shared_bytes", "has_wgmma")
+Choice = structure("is_built", "needs_wgmma", "streams", "threads", "shared_bytes", "splits", "blocks")
+
+CARDS = {
+    "thor_11.0": Card(processors=20, shared_bytes=227 * KIB),
+    "geforce_12.0": Card(processors=170, shared_bytes=99 * KIB),
+    "unknown_later": Card(processors=500, shared_bytes=99 * KIB),
+    "hopper": Card(processors=132, shared_bytes=227 * KIB, has_wgmma=True),
+    "gfx1100": Card(is_rdna3=True, processors=48, shared_bytes=64 * KIB),
+    "gfx1151": Card(is_rdna3=True, processors=20, shared_bytes=64 * KIB),
+}
+each_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+
+
+@pytest.fixture(scope="module")
+def plans(tmp_path_factory):
+    path = tmp_path_factory.mktemp("choosers") / "plans.so"
+    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{config.ROOT / 'kernels-src'}", "-o", path]
+    compiler = compilers.host_compiler(target.select("cpu"))
+    output_of(*compiler.program, *flags, Path(__file__).with_name("plans.cpp"))
+    library = ctypes.CDLL(str(path))
+    for name in ("attention_forward_plan", "attention_backward_plan", "linear_plan", "q4_0_plan"):
+        getattr(library, name).restype = Choice
+    return library
+
+
+def assert_launches(card, choice, case):
+    assert choice.is_built, case
+    assert card.has_wgmma or not choice.needs_wgmma, case
+    assert 0 < choice.shared_bytes <= card.shared_bytes, case
+    assert 0 < choice.threads <= 1024 and choice.splits > 0 and choice.blocks > 0, case
+
+
+@each_card
+def test_every_attention_shape_fits(plans, card):
+    for case in itertools.product([1, 8], [1, 8, 9, 4096], [0, 1, 262144], range(8, 257, 8), [0, 1]):
+        assert_launches(card, plans.attention_forward_plan(card, *case), case)
+    for head_size in range(8, 257, 8):
+        assert_launches(card, plans.attention_backward_plan(card, head_size), head_size)
+
+
+@each_card
+def test_every_linear_shape_fits(plans, card):
+    routings = [(1, 0), (1, 16), (4, 32), (8, 128)]
+    sizes = [(33, 32), (5760, 2880), (4096, 3584), (14336, 4096), (4096, 28672)]
+    for layout, tokens, routing, size in itertools.product(range(4), [1, 8, 9, 64, 4096], routings, sizes):
+        case = (layout, tokens, *routing, *size)
+        assert_launches(card, plans.linear_plan(card, *case), case)
+    for int4_inputs in (0, 1):
+        assert_launches(card, plans.q4_0_plan(card, int4_inputs), int4_inputs)
+
+
+@each_card
+def test_one_token_occupies_every_processor(plans, card):
+    attention = plans.attention_forward_plan(card, 1, 1, 32768, 128, 0)
+    matmul = plans.linear_plan(card, MXFP4_ROWS, 1, 1, 0, 14336, 4096)
+    for choice in (attention, matmul):
+        assert choice.streams and not choice.needs_wgmma
+        assert card.processors <= choice.blocks <= 16 * card.processors
+
+
+def test_a_small_card_splits_the_keys_less(plans):
+    thor, hopper = (
+        plans.attention_forward_plan(CARDS[name], 1, 1, 32768, 128, 0) for name in ("thor_11.0", "hopper")
+    )
+    assert 1 < thor.splits < hopper.splits
+
+
+def test_hopper_uses_wgmma_for_prefill(plans):
+    card = CARDS["hopper"]
+    assert plans.attention_forward_plan(card, 1, 4096, 4096, 128, 0).needs_wgmma
+    assert plans.attention_backward_plan(card, 128).needs_wgmma
+    assert plans.linear_plan(card, MXFP4_ROWS, 512, 1, 0, 14336, 4096).needs_wgmma
+
+
+@pytest.mark.parametrize("card", [CARDS["gfx1100"], CARDS["gfx1151"]], ids=["gfx1100", "gfx1151"])
+def test_streaming_keeps_four_waves_on_each_simd_at_any_depth(plans, card):
+    for depth in range(32, 32769, 32):
+        choice = plans.linear_plan(card, MXFP4_ROWS, 1, 1, 0, 4096, depth)
+        assert choice.blocks // card.processors * choice.threads // 32 >= 16, depth
+
+
+@pytest.mark.parametrize(
+    ("machine", "capability"),
+    [("aarch64", (11, 0)), ("x86_64", (8, 6)), ("x86_64", (11, 0)), ("x86_64", (12, 0)), ("x86_64", (15, 3))],
+)
+def test_get_kernel_accepts_the_card_and_a_local_build_targets_it(monkeypatch, machine, capability):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    released = target.select("cuda", machine=machine, portable=True).archs
+    backend = types.SimpleNamespace(archs=list(released), backend_type=Backend.CUDA)
+    metadata = types.SimpleNamespace(backend=backend, name="lanewise")
+    _check_arch_incompatibility(metadata, "variant")
+
+    arch = "{}.{}".format(*capability)
+    assert target.select("cuda", [arch], portable=True).archs == (arch,)
+    backend.archs = ["9.0a"]
+    with pytest.raises(RuntimeError, match="not supported"):
+        _check_arch_incompatibility(metadata, "variant")
