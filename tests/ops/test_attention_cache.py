@@ -254,6 +254,7 @@ def test_autocast_appends_in_the_caches_own_dtype(native, stored):
 def test_compiled_decoding_appends_to_the_callers_cache(native, backend):
     torch.compiler.reset()
     cache = Cache(native, torch.bfloat16, [14, 3], 32, 16)
+    cache.k, cache.v = cache.k.clone(), cache.v.clone()
     attend = torch.compile(native.lanewise.flash_attn_with_kvcache, fullgraph=True, backend=backend)
     for stance in ("default", "fail_on_recompile", "fail_on_recompile"):
         (q, k, v), version = cache.tokens(1), cache.k._version
@@ -271,6 +272,19 @@ def test_compiled_decoding_appends_to_the_callers_cache(native, backend):
         cache.assert_step(results, q, k, v)
         assert cache.k._version > version
         cache.lengths += 1
+
+
+def test_compiled_appending_to_views_of_one_tensor_is_right_or_refused(native):
+    torch.compiler.reset()
+    cache = Cache(native, torch.bfloat16, [14, 3], 32)
+    attend = torch.compile(native.lanewise.flash_attn_with_kvcache, fullgraph=True)
+    q, k, v = cache.tokens(1)
+    if torch.__version__ < "2.13":
+        with pytest.raises(RuntimeError, match="views of one tensor"):
+            attend(q, cache.k, cache.v, k, v, cache_seqlens=cache.lengths)
+    else:
+        results = attend(q, cache.k, cache.v, k, v, cache_seqlens=cache.lengths, return_lse=True)
+        cache.assert_step(results, q, k, v)
 
 
 def test_a_growing_int_length_compiles_once(cpu):

@@ -107,5 +107,11 @@ class _NoBackward(torch.autograd.Function):
 
 
 @fake("flash_attn_append")
-def _(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+def _(q: Tensor, k_cache: Tensor, v_cache: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    # Older Inductors copy the second of two written views, and then read the copy at the wrong offset.
+    if torch.__version__ < "2.13" and k_cache.untyped_storage() is v_cache.untyped_storage():
+        raise RuntimeError(
+            f"{_OP}: k_cache and v_cache are views of one tensor; to append under torch.compile, "
+            "allocate them apart or use torch 2.13 or later"
+        )
     return empty_results(q, return_lse=True)
