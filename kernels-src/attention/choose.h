@@ -71,7 +71,7 @@ struct TileShape {
 // Registers set these. A warp's sums take channels / 2 of them for each tile, and on RDNA3 so do its queries.
 constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, int channels) {
   const bool is_nvidia = vendor == gpu::Vendor::kNvidia;
-  if (kernel == Kernel::kHopper) return {channels, 8, 1, 1, 128, true, 1};
+  if (kernel == Kernel::kHopper) return {channels, channels == 64 ? 12 : 8, 1, 1, 128, true, 1};
   if (kernel == Kernel::kPlainRows) return {channels, 4, 2, 1, 64, channels == 64, 2};
   if (kernel == Kernel::kFewRows)
     return {channels, 1, 1, 4, 64, !is_nvidia, channels == 256 ? 2 : is_nvidia && channels == 128 ? 3 : 4};

@@ -32,10 +32,20 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
     attention_tile(Problem problem, Partials partials) {
   using Shape = Tiling<kChannels, kKernel>;
   constexpr int kRowTiles = Shape::kRowTiles, kKeyTiles = Shape::kKeyTiles, kChannelTiles = kChannels / 16;
-  constexpr bool kIsPlain = kKernel == Kernel::kPlainRows;
+  constexpr bool kIsPlain = kKernel == Kernel::kPlainRows, kDecodes = kKernel == Kernel::kFewRows;
   const AttentionParams& params = problem.params;
-  follow_previous_kernel();
+  // Decoding is bound by memory, which would stand idle while the previous kernel drains.
+#ifndef X_PK
+#define X_PK 1
+#endif
+  const bool starts_early = kDecodes && kVendor == Vendor::kNvidia && !params.query_offsets.data &&
+                            !params.cache.lengths.data && !params.cache.page_table.data;
+  if (!starts_early) follow_previous_kernel();
   const RowWork work(params, problem.grid, Shape::kRows, Shape::kKeys);
+  if (starts_early) {
+    prefetch_keys<Shape::kThreads>(params, work, X_PK * Shape::kKeys);
+    follow_previous_kernel();
+  }
   if (work.lines == 0) return;
   const int warp_row = Shape::kKeyWarps > 1 ? 0 : warp_id() * 16 * kRowTiles;
   const int warp_key = Shape::kKeyWarps > 1 ? warp_id() * 16 * kKeyTiles : 0;
@@ -45,8 +55,8 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
   const KeyTile key_tile{{0}};
   const ValueTile value_tile{{KeyTile::kBytes}};
   const RowTile<Shape::kRows, kChannels> query_tile{{Shape::kQueriesInRegisters ? 0 : 2 * KeyTile::kBytes}};
-  TileCopy<KeyTile, Shape::kThreads> keys;
-  TileCopy<ValueTile, Shape::kThreads> values;
+  TileCopy<KeyTile, Shape::kThreads, kDecodes> keys;
+  TileCopy<ValueTile, Shape::kThreads, kDecodes> values;
   const auto start = [&](auto& copy, auto tile, const HeadRows& tensor, Step step) {
     StepKeys<Shape::kKeys, kIsPlain>(problem, work, step).start(copy, tile, tensor);
     commit_copies();

@@ -60,6 +60,19 @@ LANEWISE_DEVICE void copy_own_lines(Tile tile, const HeadRows& tensor, int head_
   copy.finish(tile);
 }
 
+// Asks L2 for a block's first keys and values. Their place must not depend on device memory.
+template <int kThreads>
+LANEWISE_DEVICE void prefetch_keys(const AttentionParams& params, const RowWork& work, int keys) {
+  if (work.lines == 0) return;
+  LANEWISE_NO_UNROLL
+  for (int key = gpu::thread_id(); key < lesser(keys, work.others.size()); key += kThreads) {
+    gpu::prefetch(address_of(params.k, work.batch, work.others.begin + key, work.kv_head),
+                  2 * params.head_size);
+    gpu::prefetch(address_of(params.v, work.batch, work.others.begin + key, work.kv_head),
+                  2 * params.head_size);
+  }
+}
+
 // The keys of one step that some row may see. With kIsPlain there is no mask, and there are no pages.
 template <int kKeys, bool kIsPlain = false>
 class StepKeys {

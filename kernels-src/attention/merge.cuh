@@ -14,7 +14,9 @@ template <class T>
 __global__ void __launch_bounds__(kMaxMergeWarps* gpu::kLanes)
     attention_merge(AttentionParams params, Partials partials, int splits) {
   using namespace gpu;
-  follow_previous_kernel();
+  // This kernel is too short to hide the next one's start.
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   const int warps = blockDim.x / kLanes;
   const int token = blockIdx.x % params.queries, head = blockIdx.x / params.queries % params.query_heads;
   const int batch = blockIdx.x / params.queries / params.query_heads;

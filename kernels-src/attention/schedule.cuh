@@ -50,9 +50,9 @@ class BlockWork {
   int first, lines;  // The block's own. With none, it has nothing to do.
   Range others;      // What some own line sees, cut down to this split.
 
-  LANEWISE_DEVICE BlockWork(const AttentionParams& params, const Grid& grid, int tile_lines, int step_lines)
+  LANEWISE_DEVICE BlockWork(const AttentionParams& params, const Grid& grid, int tile_lines, int step_lines,
+                            uint32_t block = blockIdx.x)
       : params_(params), group_(grid.group) {
-    uint32_t block = blockIdx.x;
     kv_head = take_digit(block, params.kv_heads);
     split = take_digit(block, grid.splits);
     int tile = take_digit(block, grid.tiles);

@@ -31,9 +31,12 @@ constexpr bool is_hopper(Kernel kernel) {
   return kernel == Kernel::kHopperNarrowTile || kernel == Kernel::kHopperWideTile;
 }
 
-// ---- The streaming kernel: each warp has 256 of the depth, and 16 warps fill a processor's registers.
+// ---- The streaming kernel: each warp has 256 of the depth, and a block has at most 16.
 
 inline constexpr int kStreamInputs = 8, kStreamDepth = 256, kStreamWarps = 16;
+
+// How many warps fill a processor's registers.
+constexpr int resident_stream_warps(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 16 : 24; }
 
 // Room for a warp's partial sums. On NVIDIA its inputs pass through the same memory.
 constexpr int stream_warp_bytes(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 4096 : 2048; }
@@ -43,9 +46,11 @@ struct StreamShape {
 };
 
 constexpr StreamShape stream_shape(gpu::Vendor vendor, int depth) {
-  const int slices = ceil_div(depth, kStreamDepth), passes = ceil_div(slices, kStreamWarps);
-  const int warps = ceil_div(slices, passes);
-  return {warps, passes, kStreamWarps / warps, (warps + (passes > 1)) * stream_warp_bytes(vendor)};
+  const int slices = ceil_div(depth, kStreamDepth), resident = resident_stream_warps(vendor);
+  int passes = ceil_div(slices, kStreamWarps), warps = ceil_div(slices, passes);
+  // RDNA3 wants 16 waves on a processor, and has no room for two blocks of 13 to 15.
+  while (vendor == gpu::Vendor::kRdna3 && resident / warps * warps < 16) warps = ceil_div(slices, ++passes);
+  return {warps, passes, resident / warps, (warps + (passes > 1)) * stream_warp_bytes(vendor)};
 }
 
 // ---- The tiled kernel: each warp has 32 outputs for all of the tile's inputs, so a weight is decoded once.
@@ -107,11 +112,12 @@ inline Kernel choose_kernel(const Workload& work, gpu::Vendor vendor, const gpu:
                                                              work.rows / work.rows_per_token)
                                            : work.rows;
   if (has_rows(work.layout) && typical <= kStreamInputs) return Kernel::kStream;
-  const int narrow = tile_shape(vendor, Kernel::kNarrowTile, work.layout).inputs;
-  if (typical <= narrow) return Kernel::kNarrowTile;
   if (device.has_wgmma && work.dtype == DType::kBF16) {
-    const bool fits_narrow = work.layout == Layout::kMxfp4Rows && typical <= 64;
-    return fits_narrow ? Kernel::kHopperNarrowTile : Kernel::kHopperWideTile;
+    const bool fills_narrow = typical > tile_shape(vendor, Kernel::kNarrowTile, work.layout).inputs;
+    // Many small groups do better on the portable tile, three of which share a processor.
+    if (work.layout == Layout::kMxfp4Rows && typical <= 64 && (fills_narrow || work.experts == 0))
+      return Kernel::kHopperNarrowTile;
+    if (fills_narrow) return Kernel::kHopperWideTile;
   }
   return typical <= 64 ? Kernel::kNarrowTile : Kernel::kWideTile;
 }

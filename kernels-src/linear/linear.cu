@@ -83,7 +83,10 @@ Status Pipeline::project_and_combine(Projection projection, const Launcher& laun
     projection.splits =
         choose_depth_splits(*launcher.tiles, launcher.max_groups, width, projection.depth, context_.device);
   }
-  if (projection.splits == 1 && combination.rows == 1 && !groups_.ids.data && !combination.weights.data) {
+  const bool is_final = combination.rows == 1 && !groups_.ids.data && !combination.weights.data;
+  projection.adds_own_splits = is_final && projection.splits > 1 && launcher.can_add_splits &&
+                               launcher.max_groups == 1 && !getenv("XNOCL");
+  if (is_final && (projection.splits == 1 || projection.adds_own_splits)) {
     return launch(projection, launcher, combination.out, dtype_);
   }
   float* sums = context_.scratch.allocate<float>(int64_t{projection.splits} * groups_.rows * width);
@@ -104,19 +107,19 @@ Launcher Pipeline::launcher_for(Layout layout) const {
   if constexpr (kVendor == Vendor::kNvidia) {
     if (is_hopper(plan.kernel)) tiled = hopper_tiled_launch(layout, plan.kernel);
   }
-  return {plan.group_rows, plan.max_groups, tile_shape(kVendor, plan.kernel, layout), tiled};
+  return {plan.group_rows, plan.max_groups, tile_shape(kVendor, plan.kernel, layout), tiled,
+          is_hopper(plan.kernel) && layout == Layout::kMxfp4Rows};
 }
 
 Status Pipeline::launch(Projection projection, const Launcher& launcher, void* out, DType out_dtype) {
   const bool keeps_groups = launcher.group_rows == groups_.capacity;
   if (!keeps_groups) LANEWISE_TRY(regroup(launcher));
-  const uint16_t* given_x = projection.x;
   if (launcher.tiles && projection.layout == Layout::kMxfp4Rows) {
     const int inputs = groups_.rows / projection.rows_per_input;
     LANEWISE_TRY(reorder_for_mxfp4(projection.x, projection.x_stride, inputs, projection.depth, context_));
   }
   projection.groups = groups_;
-  projection.follows_own_kernel = keeps_groups || projection.x != given_x;
+  projection.follows_own_kernel = keeps_groups;
   projection.out = out;
   projection.out_dtype = out_dtype;
   return launcher.launch(projection, context_);

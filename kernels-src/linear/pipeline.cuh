@@ -27,6 +27,7 @@ struct Launcher {
   int64_t max_groups;
   std::optional<TileShape> tiles;  // Only a tiled kernel can split the depth.
   Launch launch;
+  bool can_add_splits = false;
 };
 
 // Runs projections over one set of rows. It sorts them once, unless a projection needs other groups.

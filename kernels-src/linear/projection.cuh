@@ -18,13 +18,15 @@ struct Projection {
   int rows_per_input;
   const float* input_steps;  // Only for inputs rounded to int4: one for each 32 of a row.
   Groups groups;
-  // The kernel before this one is ours, and wrote only x. So the weights can be read before it ends.
+  // The kernel before this one is ours, and wrote only x. So the streaming kernel reads weights before it
+  // ends.
   bool follows_own_kernel;
 
   bool gated;  // Each pair of sums becomes one output.
   Activation activation;
-  int splits;  // Of the depth. Each writes its own copy of out.
-  void* out;   // [splits, rows, width or width / 2]
+  int splits;            // Of the depth. Each writes its own copy of out.
+  bool adds_own_splits;  // There is then just one copy. Only for a single group.
+  void* out;             // [splits, rows, width or width / 2]
   DType out_dtype;
 
   LANEWISE_DEVICE int input_index(int row) const {
@@ -58,25 +60,47 @@ class PairWriter {
     }
   }
 
-  LANEWISE_DEVICE void write(int row, float (&sums)[kSums]) const {
+  // A negative row is left out. Several at once hide each other's latency.
+  template <int kRows>
+  LANEWISE_DEVICE void write(const int (&rows)[kRows], float (&sums)[kRows][kSums]) const {
     const Projection& p = projection_;
     const int first = 2 * first_pair_;
     if (first >= p.width) return;
     LANEWISE_UNROLL
-    for (int i = 0; i < kSums; ++i) sums[i] += bias_[i];
-    const int64_t start = (first_row_ + row) * p.width + first;
-    if (p.gated) {
-      float hidden[kPairs];
+    for (int i = 0; i < kRows * kSums; ++i) sums[i / kSums][i % kSums] += bias_[i % kSums];
+    const auto for_each_row = [&](auto store) {
       LANEWISE_UNROLL
-      for (int i = 0; i < kPairs; ++i) hidden[i] = p.activation(sums[2 * i], sums[2 * i + 1]);
-      gpu::store_floats(p.out, p.out_dtype, start / 2, hidden);
-    } else if (p.width % kSums == 0) {
-      gpu::store_floats(p.out, p.out_dtype, start, sums);
-    } else {
-      LANEWISE_UNROLL
-      for (int i = 0; i < kSums; ++i) {
-        if (first + i < p.width) gpu::store_float(p.out, p.out_dtype, start + i, sums[i]);
+      for (int r = 0; r < kRows; ++r) {
+        if (rows[r] >= 0) store((first_row_ + rows[r]) * p.width + first, r);
       }
+    };
+    const auto store_whole = [&](const auto& values, int sums_in_output) {
+      const auto store_as = [&](DType dtype) {
+        for_each_row([&](uint64_t start, int r) {
+          gpu::store_floats(p.out, dtype, start / sums_in_output, values[r]);
+        });
+      };
+      // With the type a constant, no branch separates the stores.
+      if (p.out_dtype == DType::kF32) return store_as(DType::kF32);
+      p.out_dtype == DType::kBF16 ? store_as(DType::kBF16) : store_as(DType::kF16);
+    };
+    if (p.gated) {
+      float hidden[kRows][kPairs];
+      LANEWISE_UNROLL
+      for (int i = 0; i < kRows * kPairs; ++i) {
+        const float* pair = sums[i / kPairs] + i % kPairs * 2;
+        hidden[i / kPairs][i % kPairs] = p.activation(pair[0], pair[1]);
+      }
+      store_whole(hidden, 2);
+    } else if (p.width % kSums == 0) {
+      store_whole(sums, 1);
+    } else {
+      for_each_row([&](int64_t start, int r) {
+        LANEWISE_UNROLL
+        for (int i = 0; i < kSums; ++i) {
+          if (first + i < p.width) gpu::store_float(p.out, p.out_dtype, start + i, sums[r][i]);
+        }
+      });
     }
   }
 

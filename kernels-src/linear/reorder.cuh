@@ -6,23 +6,21 @@
 
 namespace lanewise::linear_gpu {
 
-inline constexpr int kReorderThreads = 128;
+inline constexpr int kReorderThreads = 512;
 
 template <class Order>
 __global__ void __launch_bounds__(kReorderThreads)
-    reorder_inputs(const uint16_t* x, int64_t x_stride, int blocks, uint16_t* out) {
+    reorder_inputs(const uint16_t* x, int64_t x_stride, int pieces, uint16_t* out) {
   using namespace gpu;
-  follow_previous_kernel();
-  const uint32_t parts = ceil_div(blocks, kReorderThreads);
+  // The tiled kernel reads nothing before its own wait, so it may set itself up meanwhile.
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const uint32_t parts = ceil_div(pieces, kReorderThreads);
   const int64_t row = blockIdx.x / parts;
-  const int block = blockIdx.x % parts * kReorderThreads + threadIdx.x;
-  if (block >= blocks) return;
-  Piece pieces[4];
-  LANEWISE_UNROLL
-  for (int i = 0; i < 4; ++i) pieces[i] = reinterpret_cast<const Piece*>(x + row * x_stride)[4 * block + i];
-  LANEWISE_UNROLL
-  for (int i = 0; i < 4; ++i)
-    reinterpret_cast<Piece*>(out)[4 * (row * blocks + block) + i] = Order::piece(pieces, i);
+  const int piece = blockIdx.x % parts * kReorderThreads + threadIdx.x;
+  if (piece >= pieces) return;
+  const uint32_t* block = reinterpret_cast<const uint32_t*>(x + row * x_stride) + piece / 4 * 16;
+  reinterpret_cast<Piece*>(out)[row * pieces + piece] = Order::piece(block, piece % 4);
 }
 
 // Points `x` at a reordered copy, where the vendor's decoder has an order of its own.
@@ -31,10 +29,10 @@ Status reorder_for_mxfp4(const uint16_t*& x, int64_t& x_stride, int inputs, int 
                          const gpu::Context& context) {
   if constexpr (!Order::kIsNatural) {
     uint16_t* copy = context.scratch.allocate<uint16_t>(int64_t{inputs} * depth);
-    const int blocks = depth / 32;
+    const int pieces = depth / gpu::kPieceElements;
     LANEWISE_TRY(gpu::launch<reorder_inputs<Order>>(context,
-                                                    int64_t{inputs} * ceil_div(blocks, kReorderThreads),
-                                                    kReorderThreads, 0, x, x_stride, blocks, copy));
+                                                    int64_t{inputs} * ceil_div(pieces, kReorderThreads),
+                                                    kReorderThreads, 0, x, x_stride, pieces, copy));
     x = copy;
     x_stride = depth;
   }

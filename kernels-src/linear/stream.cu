@@ -80,48 +80,27 @@ class SliceReader {
   int rows_left_, pieces_left_;
 };
 
-#ifndef X_AHEAD
-#define X_AHEAD 0
-#endif
 #ifndef X_PRE
-#define X_PRE 2
+#define X_PRE 4
 #endif
-#ifndef X_FLIGHT
-#define X_FLIGHT 2
-#endif
-
-// Asks L2 for a warp's MXFP4 slices.
-class SlicePrefetcher {
- public:
-  LANEWISE_DEVICE SlicePrefetcher(const Projection& projection, Segment segment, int first_k, int skip)
-      : projection_(projection),
-        row_(projection, {segment.group, segment.first_tile + skip, 0}, lane_id() / 2,
-             first_k / 32 + lane_id() % 2 * 4),
-        rows_left_(first_k + lane_id() % 2 * 128 < projection.depth
-                       ? rows_of(projection, segment) - lane_id() / 2 - skip * kSliceRows
-                       : 0) {}
-
-  LANEWISE_DEVICE void next() {
-    if (rows_left_ > 0) {
-      prefetch(row_.data);
-      if (warp_id() % 4 == 0) prefetch(row_.scales);
-    }
-    row_.advance(projection_);
-    rows_left_ -= kSliceRows;
+// Asks L2 for a warp's first MXFP4 slices.
+LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segment, int first_k) {
+  constexpr int kSlices = X_PRE;
+  if (first_k >= projection.depth) return;
+  const int rows = lesser(rows_of(projection, segment), kSlices * kSliceRows);
+  for (int row = lane_id(); row < rows; row += kLanes) {
+    const RowCursor cursor(projection, segment, row, first_k / mxfp4::kBlockSize);
+    prefetch(cursor.data);
+    if (warp_id() % 4 == 0) prefetch(cursor.scales);
   }
-
- private:
-  const Projection& projection_;
-  RowCursor row_;
-  int rows_left_;
-};
+}
 
 template <class T, bool kIsMxfp4>
 LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segment, int first_k) {
   using Product = SliceProduct<T, kIsMxfp4>;
   using Slice = typename Product::Slice;
   // A dense slice is four times the bytes and almost no work, so one in flight is plenty.
-  constexpr int kInFlight = kIsMxfp4 ? X_FLIGHT : 1;
+  constexpr int kInFlight = kIsMxfp4 ? 2 : 1;
   const int count = segment.group.count;
 
   // Settled first: waiting for it later would also wait for the weights, and hold up the inputs.
@@ -139,24 +118,6 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
       count, projection.depth - first_k, warp_id() * kWarpBytes);
 
   float* sums = shared_at<float>(warp_id() * kWarpBytes);
-#ifdef X_TOP
-  if constexpr (kIsMxfp4) {
-    LANEWISE_NO_UNROLL
-    for (int tile = 0; tile < segment.tiles; tile += kInFlight) {
-      Slice current[kInFlight];
-      LANEWISE_UNROLL
-      for (int i = 0; i < kInFlight; ++i) current[i] = slices[i];
-      LANEWISE_UNROLL
-      for (int i = 0; i < kInFlight; ++i) reader.read(slices[i]);
-      LANEWISE_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        if (i > 0 && tile + i >= segment.tiles) break;
-        product.multiply(current[i], sums + (tile + i) * kSliceRows * count, count);
-      }
-    }
-    return;
-  }
-#endif
   LANEWISE_NO_UNROLL
   for (int tile = 0; tile < segment.tiles; tile += kInFlight) {
     LANEWISE_UNROLL
@@ -185,8 +146,8 @@ LANEWISE_DEVICE void reduce_segment(const Projection& projection, Segment segmen
       total = make_float2(total.x + sums.x, total.y + sums.y);
     }
     if (is_last) {
-      float pair[2] = {total.x, total.y};
-      writer.write(row, pair);
+      float pair[1][2] = {{total.x, total.y}};
+      writer.write({row}, pair);
     } else {
       part(blockDim.x / kLanes) = total;
     }
@@ -220,11 +181,11 @@ class SegmentQueue {
 };
 
 template <class T, bool kIsMxfp4>
-__global__ void __launch_bounds__(kStreamWarps* kLanes) linear_stream(Projection projection) {
+__global__ void __launch_bounds__(resident_stream_warps(kVendor) * kLanes)
+    linear_stream(Projection projection) {
   if (!projection.follows_own_kernel) {
-    if (kIsMxfp4 && X_PRE && !projection.groups.ids.data) {
-      SlicePrefetcher ahead(projection, SegmentQueue(projection).pop(), warp_id() * kSliceDepth, 0);
-      for (int i = 0; i < X_PRE; ++i) ahead.next();
+    if (kIsMxfp4 && kVendor == Vendor::kNvidia && !projection.groups.ids.data) {
+      prefetch_slices(projection, SegmentQueue(projection).pop(), warp_id() * kSliceDepth);
     }
     follow_previous_kernel();
   }

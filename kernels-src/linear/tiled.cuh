@@ -41,12 +41,17 @@ LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& b
                                 uint32_t slabs, const gpu::Accumulator (&sums)[2][kInputTiles]) {
   using namespace gpu;
   float* slab = shared_at<float>(slabs + warp * kSlabBytes);
-  const int first_pair = lane_id() % 4 * 4;
-  const PairWriter<4> writer(projection, block.group.expert,
-                             (block.first_output + warp * kWarpOutputs) / 2 + first_pair, block.split);
-  // The lane's eight sums lie in two runs of four.
+#ifndef X_P
+#define X_P 2
+#endif
+  // More pairs would make a lane's f32 sums two stores, each to half of a sector.
+  constexpr int kPairs = X_P, kAcross = kWarpOutputs / 2 / kPairs, kDown = kLanes / kAcross, kRows = 4;
+  const int first_pair = lane_id() % kAcross * kPairs;
+  const PairWriter<kPairs> writer(projection, block.group.expert,
+                                  (block.first_output + warp * kWarpOutputs) / 2 + first_pair, block.split);
+  // The lane's sums lie in two runs.
   const bool apart = projection.pairs_apart();
-  const float* own = slab + lane_id() / 4 * kSlabStride + index_of(projection, first_pair, 0);
+  const float* own = slab + index_of(projection, first_pair, 0);
   int next_rows = projection.groups.row(block.group, lane_id());
 
   LANEWISE_NO_UNROLL
@@ -66,19 +71,25 @@ LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& b
     }
     sync_warp();
     LANEWISE_NO_UNROLL
-    for (int eight = 0; eight < kSlabInputs && first + eight < block.group.count; eight += 8) {
-      const int input = eight + lane_id() / 4, row = shuffle(rows, input);
-      float runs[8], pairs[8];
+    for (int done = 0; done < lesser(kSlabInputs, block.group.count - first); done += kRows * kDown) {
+      int own_rows[kRows];
+      float pairs[kRows][2 * kPairs];
       LANEWISE_UNROLL
-      for (int i = 0; i < 8; i += 2) {
-        const float2 two =
-            *reinterpret_cast<const float2*>(own + eight * kSlabStride + i + (apart && i >= 4 ? 4 : 0));
-        runs[i] = two.x;
-        runs[i + 1] = two.y;
+      for (int r = 0; r < kRows; ++r) {
+        const int input = done + kDown * r + lane_id() / kAcross, row = shuffle(rows, input);
+        own_rows[r] = first + input < block.group.count ? row : -1;
+        float runs[2 * kPairs];
+        LANEWISE_UNROLL
+        for (int i = 0; i < 2 * kPairs; i += 2) {
+          const float2 two = *reinterpret_cast<const float2*>(own + input * kSlabStride + i +
+                                                              (apart && i >= kPairs ? 8 - kPairs : 0));
+          runs[i] = two.x;
+          runs[i + 1] = two.y;
+        }
+        LANEWISE_UNROLL
+        for (int i = 0; i < 2 * kPairs; ++i) pairs[r][i] = apart ? runs[i / 2 + i % 2 * kPairs] : runs[i];
       }
-      LANEWISE_UNROLL
-      for (int i = 0; i < 8; ++i) pairs[i] = apart ? runs[i / 2 + i % 2 * 4] : runs[i];
-      if (first + input < block.group.count) writer.write(row, pairs);
+      writer.write(own_rows, pairs);
     }
     sync_warp();
   }

@@ -4,6 +4,7 @@
 // multiply, each at its own pace, so one's decoding hides under the other's multiplies.
 #include "arch/hopper/handoff.cuh"
 #include "arch/hopper/wgmma.cuh"
+#include "linear/cluster_sums.cuh"
 #include "linear/stages.cuh"
 #include "linear/tiled.cuh"
 
@@ -36,16 +37,16 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
     uint32_t turn = 0;
     for_each_tile(projection, tiles, [&](const BlockTile& block) {
       typename Base::template Feed<kWarpgroupThreads> feed(projection, block);
-      // The first weights need not wait for a kernel of ours that is still writing the inputs.
-      const int early = turn == 0 ? lesser(block.depth, Base::kStages * Base::kDepth) : 0;
-      LANEWISE_NO_UNROLL
-      for (int k = 0; k < early; k += Base::kDepth) feed.start_weights(stage(k / Base::kDepth), k);
+#ifndef X_NOPF
+      if constexpr (kLayout == Layout::kMxfp4Rows) {
+        if (turn == 0) feed.prefetch_weights();
+      }
+#endif
       follow_previous_kernel();
       LANEWISE_NO_UNROLL
       for (int k = 0; k == 0 || k < block.depth; k += Base::kDepth, ++turn) {
         ring.wait_until_free(turn);
-        if (k >= early) feed.start_weights(stage(turn), k);
-        feed.start_inputs(stage(turn), k);
+        feed.start(stage(turn), k);
         ring.mark_filled(turn);
       }
     });
@@ -58,6 +59,7 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
     using InputTile = typename Base::InputTile;
     uint32_t turn = 0;
     for_each_tile(projection, tiles, [&](const BlockTile& block) {
+      follow_previous_kernel();
       typename Base::Reader weights(projection, block, warp);
       typename Base::Sums sums = {};
       wgmma::wait<0>(sums);
@@ -84,6 +86,9 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
       }
       wgmma::wait<0>(sums);
       ring.mark_free(turn - 1);
+      if constexpr (kLayout == Layout::kMxfp4Rows) {
+        if (projection.adds_own_splits) return write_cluster_sums<Base>(projection, block, warp, sums);
+      }
       write_sums<typename Base::Reader>(projection, block, warp, kSlabs, sums);
     });
   }
@@ -97,7 +102,8 @@ __global__ void __launch_bounds__((HopperTiles<kKernel, kLayout>::kBlockThreads)
   const typename Tiles::Ring ring{Tiles::kRing};
   if (thread_id() == 0) ring.initialize(kWarpgroupThreads, Tiles::kThreads / kLanes);
   sync_block();
-  if (!projection.follows_own_kernel) follow_previous_kernel();
+  // Finding a tile takes a while, and only routed rows make it depend on an earlier kernel.
+  if (projection.groups.ids.data) follow_previous_kernel();
   if (const int warp = warp_after_copiers(); warp < 0) {
     give_registers_down_to<88>();
     Tiles::copy(projection, tiles, ring);
@@ -109,13 +115,24 @@ __global__ void __launch_bounds__((HopperTiles<kKernel, kLayout>::kBlockThreads)
 }
 
 template <Kernel kKernel, Layout kLayout>
-Status launch_hopper_tiles(const Projection& projection, const Context& context) {
+Status launch_hopper_tiles(const Projection& given, const Context& context) {
   using Tiles = HopperTiles<kKernel, kLayout>;
+  constexpr auto kFunction = linear_tile_hopper<kKernel, kLayout>;
+  Projection projection = given;
+  if (projection.adds_own_splits) {
+    static const auto resident =
+        count_resident_clusters<kFunction>(context.device, Tiles::kBlockThreads, Tiles::kSharedBytes);
+    int& splits = projection.splits = lesser(projection.splits, kMaxClusterBlocks);
+    while (splits > 1 && resident[splits] < ceil_div(projection.width, Tiles::kOutputs)) --splits;
+    projection.adds_own_splits = splits > 1;
+  }
   const int64_t tiles = count_tiles(projection, Tiles::kOutputs);
   if (tiles > INT32_MAX) return {"the call has more tiles than the tiled kernel can count"};
-  return launch<linear_tile_hopper<kKernel, kLayout>>(
-      context, lesser<int64_t>(tiles, context.device.processors), Tiles::kBlockThreads, Tiles::kSharedBytes,
-      projection, static_cast<uint32_t>(tiles));
+  // In a cluster, each block takes just one tile.
+  const int cluster = projection.adds_own_splits ? projection.splits : 1;
+  const int64_t blocks = cluster > 1 ? tiles : lesser<int64_t>(tiles, context.device.processors);
+  return launch_clusters<kFunction>(context, blocks, cluster, Tiles::kBlockThreads, Tiles::kSharedBytes,
+                                    projection, static_cast<uint32_t>(tiles));
 }
 
 Launch hopper_tiled_launch(Layout layout, Kernel kernel) {

@@ -21,6 +21,25 @@ LANEWISE_DEVICE void take_registers_up_to() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+template <int kThreads>
+LANEWISE_DEVICE void sync_multipliers() {
+  asm volatile("bar.sync 15, %0;" ::"n"(kThreads) : "memory");
+}
+
+// Makes the multiplying warpgroups go in rotation. Each must take as many turns as the others.
+template <int kGroups>
+struct WarpgroupTurns {
+  int own;
+
+  LANEWISE_DEVICE void start() const {
+    if (own == kGroups - 1) pass();
+  }
+  LANEWISE_DEVICE void take() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + own)); }
+  LANEWISE_DEVICE void pass() const {
+    asm volatile("bar.arrive %0, 256;" ::"r"(own == kGroups - 1 ? 1 : 2 + own));
+  }
+};
+
 // A ring of stages, each with two barriers in shared memory: filled, and freed. Turn t uses stage t %
 // kStages.
 template <int kStages>

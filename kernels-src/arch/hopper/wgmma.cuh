@@ -65,7 +65,8 @@ struct Descriptor {
 };
 
 template <int kLines, int kDepth>
-LANEWISE_DEVICE Descriptor<false> describe(RowTile<kLines, kDepth> tile, int depth) {
+LANEWISE_DEVICE Descriptor<false> describe(RowTile<kLines, kDepth> tile, int depth, uint32_t line = 0) {
+  tile.base += line * 128;
   return {tile, tile.place(0, depth / 8)};
 }
 
@@ -110,9 +111,14 @@ LANEWISE_DEVICE void multiply_add(Accumulator (&sums)[kTiles], const Lhs& lhs, D
   }
 }
 
-template <class T, bool kAdds = true>
-LANEWISE_DEVICE void multiply_add(Accumulator (&sums)[4], Descriptor<false> lhs, Descriptor<false> rhs) {
-  LANEWISE_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0;", "l"(lhs.bits), "l"(rhs.bits), "n"(int{kAdds}))
+template <class T, bool kAdds = true, int kTiles>
+LANEWISE_DEVICE void multiply_add(Accumulator (&sums)[kTiles], Descriptor<false> lhs, Descriptor<false> rhs) {
+  if constexpr (kTiles == 4) {
+    LANEWISE_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0;", "l"(lhs.bits), "l"(rhs.bits), "n"(int{kAdds}))
+  } else {
+    static_assert(kTiles == 8);
+    LANEWISE_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0;", "l"(lhs.bits), "l"(rhs.bits), "n"(int{kAdds}))
+  }
 }
 
 #undef LANEWISE_TILE

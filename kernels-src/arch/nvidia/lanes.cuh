@@ -105,9 +105,22 @@ LANEWISE_DEVICE Value unhoisted(Value value) {
   return value;
 }
 
+// A stream that is evicted first leaves code, partial sums and prefetched lines in L2.
+LANEWISE_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // For bytes that are read once: they stay out of L1.
 LANEWISE_DEVICE Piece load_streaming(const void* from) {
   Piece piece;
+#ifdef X_EF
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(piece.word[0]), "=r"(piece.word[1]), "=r"(piece.word[2]), "=r"(piece.word[3])
+               : "l"(from), "l"(evict_first()));
+  return piece;
+#endif
   asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(piece.word[0]), "=r"(piece.word[1]), "=r"(piece.word[2]), "=r"(piece.word[3])
                : "l"(from));
@@ -123,5 +136,18 @@ LANEWISE_DEVICE uint32_t load_byte(const uint8_t* from) {
 
 // L2 is coherent, so this is safe while the previous kernel still runs.
 LANEWISE_DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+// Whole pieces only.
+LANEWISE_DEVICE void prefetch(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900 && !defined(X_PLAIN)
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#else
+#ifndef X_GR
+#define X_GR 128
+#endif
+  LANEWISE_NO_UNROLL
+  for (int done = 0; done < bytes; done += X_GR) prefetch(static_cast<const uint8_t*>(from) + done);
+#endif
+}
 
 }  // namespace lanewise::gpu

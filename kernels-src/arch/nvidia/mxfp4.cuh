@@ -61,10 +61,11 @@ LANEWISE_DEVICE Piece decode_codes(uint32_t codes, uint32_t factors) {
 struct Mxfp4InputOrder {
   static constexpr bool kIsNatural = false;
 
-  LANEWISE_DEVICE static Piece piece(const Piece (&block)[4], int j) {
+  LANEWISE_DEVICE static Piece piece(const uint32_t* block, int j) {
     Piece piece;
     LANEWISE_UNROLL
-    for (int t = 0; t < 4; ++t) piece.word[t] = pair_four_apart(block[t]).word[j];
+    for (int t = 0; t < 4; ++t)
+      piece.word[t] = __byte_perm(block[4 * t + j / 2], block[4 * t + 2 + j / 2], j % 2 ? 0x7632 : 0x5410);
     return piece;
   }
 };

@@ -31,21 +31,35 @@ Status allow_shared_memory(const Device& device) {
   return {};
 }
 
+inline cudaLaunchAttribute cluster_of(int blocks) {
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<uint32_t>(blocks), 1, 1};
+  return cluster;
+}
+
+// A cluster of more than one block needs sm_90.
 template <auto kKernel, class... Args>
-Status launch(const Context& context, int64_t blocks, int threads, int shared_bytes, const Args&... args) {
+Status launch_clusters(const Context& context, int64_t blocks, int cluster_blocks, int threads,
+                       int shared_bytes, const Args&... args) {
   if (blocks > INT32_MAX) return {"the call needs more blocks than one launch allows"};
   if (shared_bytes > 48 * 1024) LANEWISE_TRY(allow_shared_memory<kKernel>(context.device));
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<uint32_t>(blocks));
-  config.blockDim = dim3(threads);
-  config.dynamicSmemBytes = shared_bytes;
-  config.stream = static_cast<cudaStream_t>(context.stream);
-  config.attrs = &overlap;
-  config.numAttrs = context.device.overlaps_launches ? 1 : 0;
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{
+      dim3(static_cast<uint32_t>(blocks)),       dim3(threads), static_cast<size_t>(shared_bytes),
+      static_cast<cudaStream_t>(context.stream), attributes,    0};
+  if (context.device.overlaps_launches) {
+    cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster_blocks > 1) attributes[config.numAttrs++] = cluster_of(cluster_blocks);
   return status_of(cudaLaunchKernelEx(&config, kKernel, args...));
+}
+
+template <auto kKernel, class... Args>
+Status launch(const Context& context, int64_t blocks, int threads, int shared_bytes, const Args&... args) {
+  return launch_clusters<kKernel>(context, blocks, 1, threads, shared_bytes, args...);
 }
 
 LANEWISE_DEVICE void wait_for_previous_kernel() {

@@ -57,7 +57,8 @@ class SliceProduct {
       ScaleBands<T>::for_each(slice.scales, rescale, [&](const float (&factors)[4]) {
         accumulate(totals, [&](int row, int i) {
           const float factor = factors[2 * row + i / 4];
-          return decode_codes<T>(slice.pieces[row][i / 4].word[i % 4], pack<T>(factor, factor));
+          // Lifted out of the loop over bands, the spread codes would spill.
+          return decode_codes<T>(unhoisted(slice.pieces[row][i / 4].word[i % 4]), pack<T>(factor, factor));
         });
       });
       rescale(ScaleBands<T>::kUnit);

@@ -130,9 +130,16 @@ template <int kDepth>
 struct GlobalLines;  // Only RDNA3 has a use for them.
 
 // Writes zeros, and reads nothing, when `present` is false.
+template <bool kIsReadOnce = false>
 LANEWISE_DEVICE void copy_piece_async(uint32_t offset, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(offset)),
-               "l"(from), "r"(present ? 16 : 0));
+  if constexpr (kIsReadOnce) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                     shared_address(offset)),
+                 "l"(from), "r"(present ? 16 : 0), "l"(evict_first()));
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(offset)),
+                 "l"(from), "r"(present ? 16 : 0));
+  }
 }
 
 LANEWISE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
@@ -147,10 +154,10 @@ LANEWISE_DEVICE void wait_for_copies() {
 inline constexpr bool kCopiesHoldRegisters = false;
 
 // Fills a tile: start each piece, commit_copies, do other work, then finish, wait_for_copies and sync_block.
-template <class Tile, int kThreads>
+template <class Tile, int kThreads, bool kIsReadOnce = false>
 struct TileCopy : LineMajorPieces<Tile, kThreads> {
   LANEWISE_DEVICE void start(Tile tile, int i, const void* from, bool present) {
-    copy_piece_async(this->offset(tile, i), from, present);
+    copy_piece_async<kIsReadOnce>(this->offset(tile, i), from, present);
   }
 
   LANEWISE_DEVICE void finish(Tile) {}

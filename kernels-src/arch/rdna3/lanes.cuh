@@ -104,7 +104,7 @@ LANEWISE_DEVICE Piece load_streaming(const void* from) {
 
 LANEWISE_DEVICE uint32_t load_byte(const uint8_t* from) { return load_global<uint8_t>(from); }
 
-LANEWISE_DEVICE void prefetch(const void*) {}
+LANEWISE_DEVICE void prefetch(const void*, int = 0) {}
 
 template <class Value>
 LANEWISE_DEVICE Value unhoisted(Value value) {

@@ -143,7 +143,7 @@ struct StagedPieces {
   }
 };
 
-template <class Tile, int kThreads>
+template <class Tile, int kThreads, bool kIsReadOnce = false>
 struct TileCopy : LineMajorPieces<Tile, kThreads>, StagedPieces<LineMajorPieces<Tile, kThreads>::kPieces> {
   LANEWISE_DEVICE void finish(Tile tile) {
     LANEWISE_UNROLL
@@ -154,8 +154,9 @@ struct TileCopy : LineMajorPieces<Tile, kThreads>, StagedPieces<LineMajorPieces<
 };
 
 // A thread takes one piece from each of several neighbouring source lines, and stores eight runs of depth.
-template <int kDepth, int kLineCount, int kThreads>
-struct TileCopy<ColumnTile<kDepth, kLineCount>, kThreads> : StagedPieces<kDepth * kLineCount / 8 / kThreads> {
+template <int kDepth, int kLineCount, int kThreads, bool kIsReadOnce>
+struct TileCopy<ColumnTile<kDepth, kLineCount>, kThreads, kIsReadOnce>
+    : StagedPieces<kDepth * kLineCount / 8 / kThreads> {
   static constexpr int kPieces = kDepth * kLineCount / 8 / kThreads;
   static constexpr int kPanels = 1, kAcross = 0, kOwnLines = kPieces, kLineStep = 1, kRuns = kDepth / kPieces;
   static constexpr int kStorePairs = lesser(kPieces / 2, 4);
