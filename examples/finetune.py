@@ -19,10 +19,10 @@ from torch import Tensor
 
 from tools import local
 
-from .demo import MODEL
-
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 LOSS_BOUND, GRADIENT_BOUND = 0.02, 0.05
 MAX_GRAD_NORM = 1.0
+F16_LOSS_SCALE = 1024.0  # Low enough that the first step does not overflow.
 Batch = dict[str, Tensor]
 
 
@@ -45,8 +45,10 @@ class History:
     first_gradients: dict[str, Tensor] = field(default_factory=dict)
 
 
-def train(model: Any, batches: Sequence[Batch], lr: float, lanewise: ModuleType | None) -> History:
-    """Mixed precision, on f32 weights. Without `lanewise`, everything is stock."""
+def train(
+    model: Any, batches: Sequence[Batch], lr: float, dtype: torch.dtype, lanewise: ModuleType | None
+) -> History:
+    """Computes in `dtype`, on f32 weights. Without `lanewise`, everything is stock."""
     params = list(model.train().parameters())
     if lanewise:
         lanewise.register_transformers()
@@ -56,21 +58,22 @@ def train(model: Any, batches: Sequence[Batch], lr: float, lanewise: ModuleType 
     else:
         optimizer = torch.optim.AdamW(params, lr=lr, fused=True)
 
-    history = History()
+    history, device = History(), model.device.type
+    scaler = torch.amp.GradScaler(device, F16_LOSS_SCALE, enabled=dtype == torch.float16)
     for batch in batches:
         start = time.perf_counter()
-        with torch.autocast(model.device.type, torch.bfloat16):
-            loss = model(
-                **{key: value.to(model.device) for key, value in batch.items()}, use_cache=False
-            ).loss
-        loss.backward()
+        inputs = {key: value.to(device) for key, value in batch.items()}
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            loss = model(**inputs, use_cache=False).loss
+        scaler.scale(loss).backward()
         if not history.losses:
-            history.first_gradients = {
-                name: p.grad.to("cpu", copy=True) for name, p in model.named_parameters()
-            }
+            scale = scaler.get_scale()
+            history.first_gradients = {name: p.grad.cpu() / scale for name, p in model.named_parameters()}
         if not lanewise:
+            scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         history.losses.append(loss.item())
         seconds = time.perf_counter() - start
@@ -113,11 +116,18 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--model", default=MODEL, help="a causal LM on the Hub, or a folder")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--tokens", type=int, help="in each step (default: 2048 on a GPU, 256 on the CPU)")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="default: float16 on a GPU, float32 on the CPU. In bfloat16, noise exceeds the 5%% bound.",
+    )
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--plot", type=Path, default=Path("finetune.png"))
     options = parser.parse_args(arguments)
     if options.steps < 1 or (options.tokens is not None and options.tokens < 2):
         parser.error("it takes at least one step and two tokens")
+    if options.dtype == "float32" and torch.cuda.is_available():
+        parser.error("the GPU kernels take float16 or bfloat16")
     return options
 
 
@@ -131,11 +141,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         raise ValueError("the texts are empty")
     rows = packed_rows(documents, options.tokens or (2048 if device == "cuda" else 256))
     batches = list(itertools.islice(rows, options.steps))
+    dtype = getattr(torch, options.dtype or ("float16" if device == "cuda" else "float32"))
 
     def run(name: str, package: ModuleType | None) -> History:
-        print(f"{name}, on {device}:")
+        print(f"{name}, on {device}, in {dtype}:")
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-        return train(model.to(device), batches, options.lr, package)
+        return train(model.to(device), batches, options.lr, dtype, package)
 
     stock, ours = run("Stock PyTorch", None), run("Lanewise", lanewise)
     agree = first_steps_agree(ours, stock)

@@ -24,10 +24,10 @@ def test_packing_restarts_the_positions_and_hides_each_first_label():
     assert second["labels"].tolist() == [[-100, 11, -100, -100, 4, 5, -100]]
 
 
-def test_the_example_follows_stock_and_notices_when_it_does_not(native, tmp_path):
+def test_the_example_follows_stock_and_notices_when_it_does_not(native, dtype, tmp_path):
     batches = list(itertools.islice(finetune.packed_rows(DOCUMENTS, 40), 5))
     stock, ours = (
-        finetune.train(new_model().to(native.device), batches, 3e-3, package)
+        finetune.train(new_model().to(native.device), batches, 3e-3, dtype, package)
         for package in (None, native.lanewise)
     )
     assert finetune.first_steps_agree(ours, stock)

@@ -7,14 +7,21 @@ from pathlib import Path
 from tools import environment
 from tools.errors import ToolError, run_command
 
-COMMANDS = {"demo": "examples.demo", "test": "pytest", "bench": "benchmarks", "report": "benchmarks.report"}
+COMMANDS = {
+    "demo": "examples.demo",
+    "finetune": "examples.finetune",
+    "test": "pytest",
+    "bench": "benchmarks",
+    "report": "benchmarks.report",
+}
 USAGE = """\
 usage: ./run COMMAND [ARGUMENTS]
 
-  demo    a small language model answers a prompt on Lanewise's kernels
-  test    the tests that this machine can run (ARGUMENTS go to pytest)
-  bench   our time beside the peer's, for each workload
-  report  checks and benchmarks, as a short report to paste into an issue
+  demo      a small language model answers a prompt on Lanewise's kernels
+  finetune  it trains on our attention, loss and optimizer, beside stock PyTorch
+  test      the tests that this machine can run (ARGUMENTS go to pytest)
+  bench     our time beside the peer's, for each workload
+  report    checks and benchmarks, as a short report to paste into an issue
 
 Each makes its own Python environment and builds first. Set PYTHON to choose the interpreter."""
 _ENTERED = "--entered"
