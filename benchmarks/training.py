@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
@@ -37,19 +38,26 @@ Step = Callable[[], Tensor | None]  # Gives the loss, if it has one.
 
 
 def _measured(step: Step, device: torch.device, samples: int) -> list[str]:
+    """Steps are queued back to back, as in a training loop."""
     gpu = torch.cuda if device.type == "cuda" else None
-    losses, seconds = [], []
-    for index in range(_WARM_UPS + samples):
-        if gpu and index == _WARM_UPS:
-            gpu.reset_peak_memory_stats()
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
+
+    def mark() -> Any:
+        return (
+            gpu.current_stream().record_event(gpu.Event(enable_timing=True)) if gpu else time.perf_counter()
+        )
+
+    losses = [step() for _ in range(_WARM_UPS)]
+    if gpu:
+        gpu.reset_peak_memory_stats()
+    marks = [mark()]
+    for _ in range(samples):
         losses.append(step())
-        torch.get_device_module(device).synchronize()
-        seconds.append(time.perf_counter() - start)
+        marks.append(mark())
+    torch.get_device_module(device).synchronize()
+    times = [start.elapsed_time(end) if gpu else (end - start) * 1e3 for start, end in pairwise(marks)]
     peak = f"{gpu.max_memory_allocated() / 2**30:.2f}" if gpu else ""
     ends = ["" if value is None else f"{value.item():.4f}" for value in (losses[0], losses[-1])]
-    return [f"{statistics.median(seconds[_WARM_UPS:]) * 1e3:.1f}", peak, *ends]
+    return [f"{statistics.median(times):.1f}", peak, *ends]
 
 
 def table(title: str, builders: dict[str, Callable[[], Step]], device: torch.device, samples: int) -> bool:
