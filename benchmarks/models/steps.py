@@ -16,7 +16,7 @@ from transformers.masking_utils import create_masks_for_generate
 from ..workload import Call
 
 _SPARE_SLOTS = 64
-_UNGRAPHED_LAPS = 5
+_UNGRAPHED_LAPS = 3
 
 
 class _FullWindow(StaticSlidingWindowLayer):

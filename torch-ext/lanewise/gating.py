@@ -59,14 +59,14 @@ def gating_of(experts: nn.Module) -> Gating | None:
 
 def limit_and_alpha(experts: nn.Module) -> tuple[float | None, float]:
     """What the module's attributes offer. Only `gating_of` can tell whether it uses them."""
-    return _number(experts, "limit", "swiglu_limit"), _number(
-        experts, "alpha", "swiglu_alpha"
-    ) or GPT_OSS_ALPHA
+    alpha = _number(experts, "alpha", "swiglu_alpha") or GPT_OSS_ALPHA
+    return _number(experts, "limit", "swiglu_limit"), alpha
 
 
 def _number(module: nn.Module, *names: str) -> float | None:
     for name in names:
-        value = getattr(module, name, None)
+        # This runs in every step, and nn.Module is slow to say that it lacks an attribute.
+        value = getattr(module, name) if name in module.__dict__ or hasattr(type(module), name) else None
         if isinstance(value, (int, float)):
             return float(value)
     return None
