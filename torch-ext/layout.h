@@ -118,6 +118,14 @@ inline Floats floats(Call& call, const char* name, const OptionalTensor& tensor,
   return {contiguous(call, argument, size_of(dtype)), dtype};
 }
 
+// For kernels that read a float argument in their inner loops. One that is not f32 is converted.
+inline const float* f32_values(Call& call, const Argument& argument, int64_t alignment = sizeof(float)) {
+  if (call.float_dtype(argument) == DType::kF32) return contiguous<float>(call, argument, alignment);
+  const Tensor copy = call.keep(call.empty(argument.sizes, torch_dtype(DType::kF32)));
+  copy_into(copy, argument.tensor);
+  return static_cast<const float*>(copy.const_data_ptr());
+}
+
 inline Indices indices(Call& call, const Argument& argument) {
   const bool is_int64 = argument.dtype == torch_int64();
   call.check(is_int64 || argument.dtype == torch_int32(), argument, " must be int32 or int64");

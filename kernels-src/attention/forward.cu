@@ -158,26 +158,37 @@ Status launch_tiles(const Problem& problem, const Plan& plan, Partials partials,
   }
 }
 
+static int64_t count_rows(const AttentionParams& params) {
+  return int64_t{is_packed(params) ? 1 : params.batch} * params.query_heads * params.queries;
+}
+
+Partials allocate_partials(const AttentionParams& params, int splits, const Context& context) {
+  if (splits == 1) return {};
+  const int64_t parts = count_rows(params) * splits;
+  float* outputs = context.scratch.allocate<float>(parts * (params.head_size + 2));
+  return {outputs, reinterpret_cast<ExpSum*>(outputs + parts * params.head_size)};
+}
+
+Status merge_partials(const AttentionParams& params, Partials partials, int splits, const Context& context) {
+  if (splits == 1) return {};
+  const int warps = ceil_div(splits, kMergeBatch);
+  return with_element_type(params.dtype, [&](auto type) {
+    return launch<attention_merge<decltype(type)>>(context, count_rows(params), warps * kLanes,
+                                                   warps * kMergeWarpBytes, params, partials, splits);
+  });
+}
+
 template <class T>
 Status forward(const AttentionParams& params, const Context& context) {
   const Plan plan = choose(params, kVendor, context.device);
   Problem problem{
       params, {plan.tiles, plan.splits, params.query_heads / params.kv_heads}, ScoreScale(params), {}};
   LANEWISE_TRY(map_tiles(params, context, problem.map));
-  const int64_t rows = int64_t{is_packed(params) ? 1 : params.batch} * params.query_heads * params.queries;
-  Partials partials{};
-  if (plan.splits > 1) {
-    const int64_t parts = rows * plan.splits;
-    partials.outputs = context.scratch.allocate<float>(parts * (params.head_size + 2));
-    partials.sums = reinterpret_cast<ExpSum*>(partials.outputs + parts * params.head_size);
-  }
+  const Partials partials = allocate_partials(params, plan.splits, context);
   LANEWISE_TRY(with_channels(params.head_size, [&](auto channels) {
     return launch_tiles<T, decltype(channels)::value>(problem, plan, partials, context);
   }));
-  if (plan.splits == 1) return {};
-  const int warps = ceil_div(plan.splits, kMergeBatch);
-  return launch<attention_merge<T>>(context, rows, warps * kLanes, warps * kMergeWarpBytes, params, partials,
-                                    plan.splits);
+  return merge_partials(params, partials, plan.splits, context);
 }
 
 }  // namespace lanewise::attention

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "attention/output.cuh"
+#include "attention/sparse_params.h"
 
 namespace lanewise::attention {
 
 inline constexpr int kMergeBatch = 8;  // Splits to a warp. It loads them all before it knows their weights.
 inline constexpr int kMaxMergeWarps = kMaxSplits / kMergeBatch;
-inline constexpr int kMergeWarpBytes = kMaxHeadSize * sizeof(float);
+inline constexpr int kMergeWarpBytes = kMaxSparseHeadSize * sizeof(float);
 
 // A block merges one row. Its warps divide the splits.
 template <class T>

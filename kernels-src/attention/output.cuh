@@ -17,7 +17,7 @@ struct Partials {
 template <class T, int kKeyWarps, int kChannelTiles>
 LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Partials partials, uint32_t slab,
                                 int first_line, const RunningSoftmax& softmax,
-                                const gpu::Accumulator (&output)[kChannelTiles]) {
+                                const gpu::Accumulator (&output)[kChannelTiles], int first_channel = 0) {
   using namespace gpu;
   const AttentionParams& params = problem.params;
   const int splits = problem.grid.splits;
@@ -51,9 +51,10 @@ LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Par
   }
 
   pass_through_slab<kKeyWarps>(
-      slab, output, shares, work.lines - first_line, params.head_size,
+      slab, output, shares, work.lines - first_line, params.head_size - first_channel,
       [&](int line, int channel, const PieceSums& sums) {
         const Row row = work.row_at(work.first + first_line + line);
+        channel += first_channel;
         if (splits > 1) {
           *reinterpret_cast<PieceSums*>(
               partials.outputs + (number_of(row) * splits + work.split) * params.head_size + channel) = sums;
@@ -62,6 +63,11 @@ LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Par
         }
       });
 }
+
+// Neither does anything for one split.
+Partials allocate_partials(const AttentionParams& params, int splits, const gpu::Context& context);
+Status merge_partials(const AttentionParams& params, Partials partials, int splits,
+                      const gpu::Context& context);
 
 Status launch_hopper_forward(const Problem& problem, const Plan& plan, Partials partials,
                              const gpu::Context& context);

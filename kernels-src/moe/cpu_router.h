@@ -55,14 +55,12 @@ class Router {
   }
 
  private:
-  // Sorts as the selection does: by value, then by lowest index.
   struct Candidate {
     float value;
     int index;
 
     bool operator<(const Candidate& other) const {
-      const uint32_t rank = rank_of(value), other_rank = rank_of(other.value);
-      return rank != other_rank ? rank > other_rank : index < other.index;
+      return sort_key(value, index) < sort_key(other.value, other.index);
     }
   };
 

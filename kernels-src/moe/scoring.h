@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "moe/params.h"
+#include "select/order.h"
 
 namespace lanewise {
 
@@ -27,14 +28,6 @@ LANEWISE_INLINE float score_slope(Scoring scoring, float logit, float score) {
   if (scoring == Scoring::kSoftmax) return score;
   if (scoring == Scoring::kSigmoid) return score * logistic(-logit);
   return score == 0.0f ? 0.0f : 0.5f * logistic(logit) / score;
-}
-
-// Orders floats as unsigned integers: NaN is lowest, at 1, and -0 equals +0. 0 is left to mean "not
-// eligible".
-LANEWISE_INLINE uint32_t rank_of(float value) {
-  if (value != value) return 1;
-  const uint32_t bits = value == 0.0f ? 0 : bit_cast<uint32_t>(value);
-  return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
 }  // namespace lanewise

@@ -12,9 +12,13 @@ from tests.support.calls import function_name, good_call, loss_of, peak_bytes, w
 from tests.support.moe import GPT_OSS, Layer, activate
 from tests.support.weights import random_mxfp4
 
-CAST_BY_AUTOCAST = ("q", "k", "v", "k_cache", "v_cache", "x", "gate_up", "down", "weight")
+CAST_BY_AUTOCAST = ("q", "k", "v", "k_cache", "v_cache", "kv", "x", "y", "gate_up", "down", "weight")
 # A cache that is appended to has a rule of its own.
-CASTING = [name for name in calls.ALL if re.search("matmul|attn|experts", name) and "append" not in name]
+CASTING = [
+    name
+    for name in calls.ALL
+    if re.search("matmul|attn|experts|indexer|sparse|hyper", name) and not re.search("append|gated", name)
+]
 
 
 @pytest.mark.parametrize("name", CASTING)
@@ -31,7 +35,7 @@ def test_autocast_casts_as_linear_does(native, name, low):
     assert_same(list(gradients), [gradient.float() for gradient in low_gradients])
 
 
-@pytest.mark.parametrize("name", ["moe_route", "mxfp4_quantize"])
+@pytest.mark.parametrize("name", ["moe_route", "topk", "mxfp4_quantize"])
 def test_autocast_does_not_round_scores_or_weights_to_be_quantized(native, name):
     call = good_call(native, name, dtype=torch.float32)
     with torch.autocast(native.device, dtype=torch.bfloat16):
@@ -53,6 +57,12 @@ REFUSED = [
     *(("q4_0_matmul", key, "no backward") for key in ("x", "bias")),
     *(("moe_experts", key, "grouped_mm") for key in ("gate_up", "down", "gate_up_bias", "down_bias")),
     ("expert_matmul", "weight", "grouped_mm"),
+    ("topk", "x", "no backward"),
+    ("indexer_scores", "weights", "no backward"),
+    ("sparse_attention", "s_aux", "no backward"),
+    ("hyper_connection_mix", "fn", "no backward"),
+    ("hyper_connection_collapse", "x", "no backward"),
+    ("hyper_connection_expand", "comb", "no backward"),
 ]
 
 

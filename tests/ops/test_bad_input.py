@@ -215,6 +215,56 @@ REFUSALS = {
         ({"down": lambda pair: (pair[0], pair[1][1:])}, "down.blocks (|down.scales (uint8 [3, 64, 1])"),
         ({"gate_up": None}, "gate_up is a NoneType|pair of tensors"),
     ],
+    "topk": [
+        ({"x": double}, "x (float64 [3, 4200]) must be bfloat16, float16 or float32"),
+        ({"x": lambda x: x[0, 0]}, "x (bfloat16 []) must have shape [..., N]"),
+        ({"x": narrowed(19)}, "k is 20, but must be from 0 to the 19 columns"),
+        ({"k": -1}, "k is -1, but must be from 0"),
+        ({"k": 2049}, "k is 2049, but the limit is 2048"),
+        ({"x": huge(1, 2**30 + 1)}, "x (|columns|limit is 1073741824"),
+    ],
+    "indexer_scores": [
+        ({"q": drop_a_dimension}, "q (|must have shape [batch, queries, heads, head_size]"),
+        ({"q": huge(1, 3, 34, 264)}, "q (|multiple of 8, from 8 to 256"),
+        ({"k": half}, "k (float16|must be bfloat16, as q is"),
+        ({"k": narrowed(8)}, "k (|[batch, keys, head_size] = [1, *, 16]"),
+        ({"weights": narrowed(8)}, "weights (|[batch, queries, heads] = [1, 3, 34]"),
+        ({"weights": double}, "weights (float64|must be bfloat16, float16 or float32"),
+        ({"visible": narrowed(2)}, "visible (|[batch, queries] = [1, 3]"),
+        ({"visible": half}, "visible (float16|must be int32 or int64"),
+        ({"scale": math.inf}, "scale is inf, but must be finite"),
+    ],
+    "sparse_attention": [
+        ({"q": drop_a_dimension}, "q (|must have shape [batch, queries, query_heads, head_size]"),
+        ({"q": huge(1, 3, 34, 520)}, "q (|multiple of 8, from 8 to 512"),
+        ({"kv": half}, "kv (float16|must be bfloat16, as q is"),
+        ({"kv": narrowed(8)}, "kv (|[batch, rows, head_size] = [1, *, 16]"),
+        ({"indices": drop_a_dimension}, "indices (|[batch, queries, listed] = [1, 3, *]"),
+        ({"indices": half}, "indices (float16|must be int32 or int64"),
+        ({"s_aux": drop_one}, "s_aux (|[query_heads] = [34]"),
+        ({"softmax_scale": math.nan}, "softmax_scale is nan, but must be finite"),
+    ],
+    "hyper_connection_mix": [
+        ({"x": narrowed(60)}, "x (|hidden size that is a positive multiple of 8"),
+        ({"x": huge(3, 17, 64)}, "x (|17 streams, but the limit is 16"),
+        ({"fn": drop_one}, "fn (float32 [23, 256])|[24, 256]"),
+        ({"base": drop_one}, "base (|[24]"),
+        ({"scale": drop_one}, "scale (|[3]"),
+        ({"iterations": 0}, "iterations is 0, but must be from 1 to 1000"),
+        ({"eps": -1.0}, "eps is -1, but must be at least 0"),
+    ],
+    "hyper_connection_collapse": [
+        ({"x": huge(64)}, "x (|must have shape [..., streams, hidden]"),
+        ({"x": huge(3, 129, 64)}, "x (|129 streams, but the limit is 128"),
+        ({"pre": drop_one}, "pre (|[..., streams] = [3, 4]"),
+        ({"gated": True}, "pre (|[..., streams, hidden] = [3, 4, 64]"),
+    ],
+    "hyper_connection_expand": [
+        ({"y": half}, "y (float16|must be bfloat16, as x is"),
+        ({"y": narrowed(8)}, "y (|[..., hidden] = [3, 64]"),
+        ({"post": double}, "post (float64|must be bfloat16, float16 or float32"),
+        ({"comb": narrowed(3)}, "comb (|[..., streams, streams] = [3, 4, 4]"),
+    ],
     "expert_matmul": [
         ({"x": drop_a_dimension}, "x (bfloat16 [64]) must have shape [T, K] or [T, top_k, K]"),
         ({"x": huge(3, 3, 64)}, "ids (int32 [3, 2])|[3, 3]"),
@@ -248,7 +298,11 @@ def test_refusals(native, name, changes, message):
 
 
 @pytest.mark.parametrize(
-    "name", ["flash_attn_func", "mxfp4_matmul", "q4_0_matmul", "moe_experts", "expert_matmul"]
+    "name",
+    [
+        *("flash_attn_func", "mxfp4_matmul", "q4_0_matmul", "moe_experts", "expert_matmul"),
+        *("indexer_scores", "sparse_attention", "hyper_connection_expand"),
+    ],
 )
 def test_only_the_cpu_takes_f32_activations(target, name):
     call = good_call(target, name, dtype=torch.float32)

@@ -157,6 +157,31 @@ def _loss(lanewise, dtype):
     return Call(lambda: (lanewise.vocab_ce_loss(hidden, weight, torch.arange(4)) * 2).backward())
 
 
+def _topk(lanewise, dtype):
+    return Call(partial(lanewise.topk, HOST.randn(1, 65536, dtype=dtype), 512))
+
+
+def _indexer(lanewise, dtype, *, head_size):
+    q, k = HOST.randn(1, 16, 64, head_size, dtype=dtype), HOST.randn(1, 512, head_size, dtype=dtype)
+    return Call(partial(lanewise.indexer_scores, q, k, torch.randn(1, 16, 64)))
+
+
+def _sparse_attention(lanewise, dtype):
+    q, kv = HOST.randn(1, 3, 64, 512, dtype=dtype), HOST.randn(1, 1024, 512, dtype=dtype)
+    return Call(partial(lanewise.sparse_attention, q, kv, HOST.randint(0, 1024, 1, 3, 640)))
+
+
+def _hyper_connections(lanewise, dtype):
+    x, parameters = HOST.randn(128, 4, 1024, dtype=dtype), [torch.randn(size) for size in ((24, 4096), 24, 3)]
+
+    def run():
+        pre, post, comb = lanewise.hyper_connection_mix(x, *parameters)
+        x_next = lanewise.hyper_connection_expand(lanewise.hyper_connection_collapse(x, pre), x, post, comb)
+        return lanewise.hyper_connection_collapse(x_next, x, gated=True)
+
+    return Call(run)
+
+
 def _workload(prepare, processors=1, **sizes) -> Workload:
     return Workload(partial(prepare, **sizes), processors)
 
@@ -217,6 +242,11 @@ OTHERS = {
     "routing and its backward": _workload(_route),
     "vocabulary loss and its backward": _workload(_loss),
     "norm and rotary": _workload(_norm_and_rotary),
+    "top-k": _workload(_topk),
+    "indexer, D 128": _workload(_indexer, head_size=128),
+    "indexer, D 256": _workload(_indexer, head_size=256),
+    "sparse attention": _workload(_sparse_attention),
+    "hyper-connections": _workload(_hyper_connections),
     "mxfp4 conversions": _workload(_convert),
     "q4_0 matmul, 1 token": _workload(_q4_0, m=1, int4=False),
 }

@@ -100,6 +100,51 @@ def _matmul(name, random_weight):
     }
 
 
+def _sparse(target, dtype, tokens):
+    return {
+        "q": target.randn(1, tokens, 34, 16, dtype=dtype),
+        "kv": target.randn(1, 50, 16, dtype=dtype),
+        "indices": target.randint(-1, 50, 1, tokens, 40 if tokens > 100 else 400),
+        "s_aux": target.randn(34, dtype=torch.float32),
+    }
+
+
+def _indexer(target, dtype, tokens):
+    return {
+        "q": target.randn(1, tokens, 34, 16, dtype=dtype),
+        "k": target.randn(1, 100, 16, dtype=dtype),
+        "weights": target.randn(1, tokens, 34, dtype=torch.float32),
+        "visible": target.randint(0, 100, 1, tokens),
+    }
+
+
+def _mix(target, dtype, tokens):
+    shapes = {"fn": (24, 256), "base": (24,), "scale": (3,)}
+    parameters = {name: target.randn(*shape, dtype=torch.float32, std=0.2) for name, shape in shapes.items()}
+    return {"x": target.randn(tokens, 4, 64, dtype=dtype), **parameters}
+
+
+def _collapse(gated):
+    def arguments(target, dtype, tokens):
+        x, gates = (target.randn(tokens, 4, 64, dtype=dtype) for _ in range(2))
+        return {
+            "x": x,
+            "pre": gates if gated else target.randn(tokens, 4, dtype=torch.float32),
+            "gated": gated,
+        }
+
+    return arguments
+
+
+def _expand(target, dtype, tokens):
+    return {
+        "y": target.randn(tokens, 64, dtype=dtype),
+        "x": target.randn(tokens, 4, 64, dtype=dtype),
+        "post": target.randn(tokens, 4, dtype=torch.float32),
+        "comb": target.randn(tokens, 4, 4, dtype=torch.float32),
+    }
+
+
 # A key is a function's name, with a weight format or a form of the call after a colon where it has several.
 _ARGUMENTS = {
     "flash_attn_func": _attention,
@@ -119,6 +164,13 @@ _ARGUMENTS = {
         "weight": target.randn(96, 64, dtype=dtype, std=0.2),
         "labels": target.randint(0, 96, tokens, dtype=torch.int64),
     },
+    "topk": lambda target, dtype, tokens: {"x": target.randn(tokens, 4200, dtype=dtype), "k": 20},
+    "indexer_scores": _indexer,
+    "sparse_attention": _sparse,
+    "hyper_connection_mix": _mix,
+    "hyper_connection_collapse": _collapse(gated=False),
+    "hyper_connection_collapse:gated": _collapse(gated=True),
+    "hyper_connection_expand": _expand,
     "mxfp4_quantize": lambda target, dtype, tokens: {"weight": target.randn(tokens, 64, dtype=dtype)},
     "mxfp4_dequantize": lambda target, dtype, tokens: {
         "weight": random_mxfp4(target, tokens, 64),

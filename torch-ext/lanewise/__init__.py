@@ -6,6 +6,7 @@ from .attention import flash_attn_func, flash_attn_varlen_func
 from .convert import dequantize_, quantize_
 from .experts import expert_matmul, moe_experts
 from .fused_loss import fuse_loss_
+from .hyper_connection import hyper_connection_collapse, hyper_connection_expand, hyper_connection_mix
 from .kvcache import flash_attn_with_kvcache
 from .loss import vocab_ce, vocab_ce_loss
 from .matmul import mxfp4_matmul, q4_0_matmul
@@ -13,6 +14,8 @@ from .modules import MXFP4Experts, MXFP4Linear
 from .mxfp4 import MXFP4, mxfp4_dequantize, mxfp4_from_gguf, mxfp4_quantize, mxfp4_to_gguf
 from .optim import CPUAdamW
 from .routing import moe_route
+from .selection import indexer_scores, topk
+from .sparse import sparse_attention
 from .transformers_support import register_transformers
 
 __all__ = [
@@ -27,6 +30,10 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "fuse_loss_",
+    "hyper_connection_collapse",
+    "hyper_connection_expand",
+    "hyper_connection_mix",
+    "indexer_scores",
     "layers",
     "moe_experts",
     "moe_route",
@@ -38,6 +45,8 @@ __all__ = [
     "q4_0_matmul",
     "quantize_",
     "register_transformers",
+    "sparse_attention",
+    "topk",
     "vocab_ce",
     "vocab_ce_loss",
 ]

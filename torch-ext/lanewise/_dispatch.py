@@ -90,6 +90,27 @@ def refused_gradients(
     return stand_ins
 
 
+def forward_only(name: str, op: Callable[..., Any], tensors: dict[str, Any], *options: Any) -> Any:
+    """Runs an op that has no backward pass, on its tensors and then its options."""
+    if wants_gradient(*tensors.values()):
+        return _ForwardOnly.apply((name, op, tuple(tensors), options), *tensors.values())
+    return op(*tensors.values(), *options)
+
+
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *tensors: Tensor | None) -> Any:
+        ctx.op_name, op, ctx.names, options = call
+        ctx.save_for_backward(*tensors)
+        return op(*tensors, *options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = dict(zip(ctx.names, ctx.saved_tensors))
+        reason = "this op has no backward pass; detach it, or call under torch.no_grad()"
+        return (None, *refused_gradients(ctx.op_name, grad, inputs, ctx.needs_input_grad[1:], reason))
+
+
 @fake("refuse_gradient")
 def _(grad: Tensor, message: str) -> Tensor:
     return grad.new_empty(())

@@ -1,0 +1,138 @@
+// Collapse and expand on the GPU. A thread has the same piece of each of a token's streams.
+#include "arch/values.cuh"
+#include "hyper_connection/params.h"
+#include "hyper_connection/sigmoid.cuh"
+
+namespace lanewise {
+namespace hyper_connection {
+
+using namespace gpu;
+
+inline constexpr int kStreamThreads = 128;
+inline constexpr int kBatch = 4;  // Streams that are loaded, or summed, together.
+
+LANEWISE_INLINE uint32_t blocks_of_a_token(const Residual& x) {
+  return ceil_div(x.hidden, kStreamThreads * kPieceElements);
+}
+
+struct OwnPiece {
+  int64_t token;
+  int piece, pieces, streams;
+
+  LANEWISE_DEVICE explicit OwnPiece(const Residual& x)
+      : token(blockIdx.x / blocks_of_a_token(x)),
+        piece(blockIdx.x % blocks_of_a_token(x) * kStreamThreads + thread_id()),
+        pieces(x.hidden / kPieceElements),
+        streams(x.streams) {}
+
+  // Its number in a [tokens, hidden] tensor, and in a [tokens, streams, hidden] one.
+  LANEWISE_DEVICE int64_t in_row() const { return token * pieces + piece; }
+  LANEWISE_DEVICE int64_t in_stream(int stream) const {
+    return token * (streams * pieces) + (stream * pieces + piece);
+  }
+
+  LANEWISE_DEVICE void load(const void* tensor, int first, Piece (&batch)[kBatch]) const {
+    LANEWISE_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      batch[i] = first + i < streams
+                     ? load_streaming(static_cast<const Piece*>(tensor) + in_stream(first + i))
+                     : Piece{};
+    }
+  }
+};
+
+template <class T, bool kIsGated>
+__global__ void __launch_bounds__(kStreamThreads) collapse_streams(CollapseParams params) {
+  const OwnPiece own(params.x);
+  follow_previous_kernel();
+  if (own.piece >= own.pieces) return;
+  Values sums{};
+  LANEWISE_NO_UNROLL
+  for (int first = 0; first < own.streams; first += kBatch) {
+    Piece x[kBatch], gates[kBatch];
+    own.load(params.x.data, first, x);
+    if (kIsGated) own.load(params.gates, first, gates);
+    LANEWISE_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const Values terms = widened<T>(x[i]);
+      if constexpr (kIsGated) {
+        const Values logits = widened<T>(gates[i]);
+        LANEWISE_UNROLL
+        for (int j = 0; j < kPieceElements; ++j)
+          sums.values[j] += sigmoid(logits.values[j]) * terms.values[j];
+      } else {
+        add_scaled(sums, first + i < own.streams ? params.pre[own.token * own.streams + first + i] : 0.0f,
+                   terms);
+      }
+    }
+  }
+  LANEWISE_UNROLL
+  for (float& sum : sums.values) sum *= params.scale;
+  static_cast<Piece*>(params.out)[own.in_row()] = narrowed<T>(sums);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kStreamThreads) expand_streams(ExpandParams params) {
+  const OwnPiece own(params.x);
+  follow_previous_kernel();
+  if (own.piece >= own.pieces) return;
+  const int streams = own.streams;
+  const Piece y = load_streaming(static_cast<const Piece*>(params.y) + own.in_row());
+  LANEWISE_NO_UNROLL
+  for (int first = 0; first < streams; first += kBatch) {
+    // Streams past the last stand in for it. As sources they hold zeros, and as destinations go unwritten.
+    const auto within = [&](int stream) { return lesser(stream, streams - 1); };
+    float post[kBatch];
+    LANEWISE_UNROLL
+    for (int j = 0; j < kBatch; ++j) post[j] = params.post[own.token * streams + within(first + j)];
+    Values sums[kBatch] = {};
+    Piece x[kBatch];
+    if (!params.comb) {
+      own.load(params.x.data, first, x);
+      LANEWISE_UNROLL
+      for (int j = 0; j < kBatch; ++j) sums[j] = widened<T>(x[j]);
+    }
+    LANEWISE_NO_UNROLL
+    for (int source = 0; params.comb && source < streams; source += kBatch) {
+      own.load(params.x.data, source, x);
+      const float* comb = params.comb + own.token * streams * streams;
+      LANEWISE_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        LANEWISE_UNROLL
+        for (int j = 0; j < kBatch; ++j)
+          add_scaled(sums[j], comb[within(source + i) * streams + within(first + j)], widened<T>(x[i]));
+      }
+    }
+    LANEWISE_UNROLL
+    for (int j = 0; j < kBatch; ++j) {
+      add_scaled(sums[j], post[j], widened<T>(y));
+      if (first + j < streams)
+        static_cast<Piece*>(params.out)[own.in_stream(first + j)] = narrowed<T>(sums[j]);
+    }
+  }
+}
+
+template <auto kKernel, class Params>
+Status launch_on_pieces(const Params& params, const Context& context) {
+  return launch<kKernel>(context, int64_t{params.x.tokens} * blocks_of_a_token(params.x), kStreamThreads, 0,
+                         params);
+}
+
+}  // namespace hyper_connection
+
+Status hyper_connection_collapse(const CollapseParams& params, const gpu::Context& context) {
+  using namespace hyper_connection;
+  return with_element_type(params.x.dtype, [&](auto type) {
+    return params.gates ? launch_on_pieces<collapse_streams<decltype(type), true>>(params, context)
+                        : launch_on_pieces<collapse_streams<decltype(type), false>>(params, context);
+  });
+}
+
+Status hyper_connection_expand(const ExpandParams& params, const gpu::Context& context) {
+  using namespace hyper_connection;
+  return with_element_type(params.x.dtype, [&](auto type) {
+    return launch_on_pieces<expand_streams<decltype(type)>>(params, context);
+  });
+}
+
+}  // namespace lanewise

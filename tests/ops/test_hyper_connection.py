@@ -1,0 +1,159 @@
+import math
+
+import pytest
+import torch
+from transformers import DeepseekV4Config
+from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
+
+from tests.support import layouts
+from tests.support.bounds import FUNCTION_ERROR, Estimate, assert_same, assert_within, spread, sum_error
+from tests.support.calls import good_call
+
+F32 = torch.float32
+SHAPES = [((1,), 4, 4096), ((2, 3), 1, 8), ((), 3, 1032), ((7,), 5, 72), ((2,), 128, 16)]
+
+
+def random_parameters(target, streams, hidden, is_head=False):
+    outputs, depth = streams if is_head else streams * (streams + 2), streams * hidden
+    scale = target.tensor([0.7] if is_head else [0.7, -1.1, 1.6], F32)
+    return target.randn(outputs, depth, dtype=F32, std=depth**-0.5), target.randn(outputs, dtype=F32), scale
+
+
+def check_mix(target, x, fn, base, scale, iterations=20, eps=1e-6, norm_eps=1e-6):
+    results = target.lanewise.hyper_connection_mix(
+        x, fn, base, scale, iterations=iterations, eps=eps, norm_eps=norm_eps
+    )
+    n, flat, fn = x.shape[-2], x.double().flatten(-2), fn.double()
+    flat = flat / (flat.square().mean(-1, keepdim=True) + norm_eps).sqrt()
+    sizes = [n, n, n * n][: len(scale)]
+    scales = scale.double().repeat_interleave(target.tensor(sizes))
+    logits = (flat @ fn.T * scales + base.double()).split(sizes, -1)
+    # A GPU holds fn to 17 bits.
+    slack = spread(2**-17 * flat.abs(), fn.T) + 2 * sum_error(fn.shape[1]) * (flat.abs() @ fn.T.abs())
+    slack = (slack * scales.abs()).amax(-1, keepdim=True) + 2 * FUNCTION_ERROR
+
+    # Each result changes by a share of itself that the largest change of a logit bounds.
+    expected = [(logits[0].sigmoid() + eps, slack)]
+    if len(scale) == 1:
+        assert results[1:] == (None, None)
+    else:
+        comb = logits[2].unflatten(-1, (n, n)).softmax(-1) + eps
+        for dim in [-2] + [-1, -2] * (iterations - 1):
+            comb = comb / (comb.sum(dim, keepdim=True) + eps)
+        expected += [(2 * logits[1].sigmoid(), slack), (comb, 4 * slack[..., None])]
+    for result, (value, share) in zip(results, expected, strict=False):
+        assert result.dtype == F32
+        assert_within(result, Estimate(value, share * value))
+
+
+@pytest.mark.few_processors
+@pytest.mark.parametrize("is_head", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "streams", "hidden"), [*SHAPES[:4], ((131,), 4, 200), ((17,), 16, 24), ((13,), 2, 64)], ids=str
+)
+def test_mix(target, dtype, tokens, streams, hidden, is_head):
+    x = target.randn(*tokens, streams, hidden, dtype=dtype, std=3.0)
+    check_mix(target, x, *random_parameters(target, streams, hidden, is_head))
+
+
+@pytest.mark.parametrize("streams", [3, 6])
+@pytest.mark.parametrize(
+    "options", [{"iterations": 1}, {"iterations": 2, "eps": 0.1}, {"eps": 0.0, "norm_eps": 0.5}], ids=str
+)
+def test_mix_options(target, streams, options):
+    check_mix(target, target.randn(3, streams, 16), *random_parameters(target, streams, 16), **options)
+
+
+@pytest.mark.parametrize("size", [1e-8, 1e6])
+def test_mix_keeps_the_range_of_f32_parameters(target, dtype, size):
+    fn, base, scale = random_parameters(target, 4, 32)
+    x = target.randn(3, 4, 32, dtype=dtype) * target.tensor([1e-4, 1, 1e4], dtype)[:, None, None]
+    check_mix(target, x, fn * size, base, scale / size)
+
+
+def test_mix_of_zero_and_nan_tokens_and_saturated_logits(target):
+    fn, base, scale = random_parameters(target, 4, 32)
+    x = target.randn(4, 4, 32)
+    x[0], x[2, 1, 5] = 0, math.nan
+    check_mix(target, x, fn, base * 60, scale)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("tokens", "streams", "hidden"), SHAPES, ids=str)
+def test_collapse(target, dtype, tokens, streams, hidden, gated):
+    x = target.randn(*tokens, streams, hidden, dtype=dtype)
+    pre = target.randn(*x.shape, dtype=dtype, std=3.0) if gated else target.randn(*tokens, streams, dtype=F32)
+    if gated:
+        pre[..., 0, :4] = target.tensor([math.inf, -math.inf, 200, -200], dtype)
+    terms = -0.6 * x.double() * (pre.double().sigmoid() if gated else pre.double()[..., None])
+    out = target.lanewise.hyper_connection_collapse(x, pre, gated=gated, scale=-0.6)
+    assert out.dtype == dtype
+    assert_within(out, Estimate(terms.sum(-2), (sum_error(streams) + FUNCTION_ERROR) * terms.abs().sum(-2)))
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+@pytest.mark.parametrize(("tokens", "streams", "hidden"), SHAPES, ids=str)
+def test_expand(target, dtype, tokens, streams, hidden, mixes):
+    y, x = target.randn(*tokens, hidden, dtype=dtype), target.randn(*tokens, streams, hidden, dtype=dtype)
+    post, comb = target.randn(*tokens, streams, dtype=F32), target.randn(*tokens, streams, streams, dtype=F32)
+    out = target.lanewise.hyper_connection_expand(y, x, post, comb if mixes else None)
+    added = post.double()[..., None] * y.double()[..., None, :]
+    matrix = comb.double().mT if mixes else torch.eye(streams, dtype=torch.float64, device=x.device)
+    slack = sum_error(streams) * (added.abs() + matrix.abs() @ x.double().abs())
+    assert out.dtype == dtype
+    assert_within(out, Estimate(added + matrix @ x.double(), slack))
+
+
+each_op = pytest.mark.parametrize(
+    "name", [f"hyper_connection_{form}" for form in ("mix", "collapse", "collapse:gated", "expand")]
+)
+
+
+@each_op
+def test_layouts_and_16_bit_weights(target, name):
+    narrow = good_call(target, name).mapped(torch.Tensor.bfloat16)
+    kept = {"x", "y", "pre"} if "gated" in name else {"x", "y"}
+    wide = {key: value.float() for key, value in narrow.arguments.items() if key not in {*kept, "gated"}}
+    for layout in layouts.ALL:
+        assert_same(narrow.mapped(layout)(), narrow(**wide))
+
+
+@each_op
+def test_no_tokens(target, name):
+    results = [good_call(target, name, tokens)() for tokens in (0, 1)]
+    for empty, one in zip(*(each if name.endswith("mix") else [each] for each in results), strict=True):
+        assert_same(empty, one[:0])
+
+
+def test_mix_at_full_size(gpu, dtype):
+    check_mix(gpu, gpu.randn(2048, 4, 4096, dtype=dtype), *random_parameters(gpu, 4, 4096))
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, hidden_states, **_):
+        return 2 * hidden_states
+
+
+@torch.no_grad()
+def test_matches_transformers(target):
+    """Their decoder layer and head in f32, with the sublayers taken out."""
+    sizes = {"n_routed_experts": 1, "moe_intermediate_size": 8, "num_attention_heads": 8, "q_lora_rank": 8}
+    config = DeepseekV4Config(hidden_size=256, vocab_size=8, o_lora_rank=8, num_hidden_layers=1, **sizes)
+    layer, head = modeling.DeepseekV4DecoderLayer(config, 0), modeling.DeepseekV4HyperHead(config)
+    layer.input_layernorm = layer.post_attention_layernorm = torch.nn.Identity()
+    layer.mlp = Doubling()
+    layer.self_attn.forward = lambda hidden_states, **_: (2 * hidden_states, None)
+    for module in (layer.attn_hc, layer.ffn_hc, head):
+        values = random_parameters(target, 4, 256, module is head)
+        for parameter, value in zip(module.to(target.device).parameters(), values, strict=True):
+            parameter.copy_(value)
+
+    lanewise, x = target.lanewise, target.randn(2, 3, 4, 256, dtype=torch.float16)
+    mixed = lanewise.hyper_connection_mix(x, *layer.attn_hc.parameters())
+    torch.testing.assert_close(mixed[1:], layer.attn_hc(x.float())[:2], rtol=1e-4, atol=0)
+    expected = head(layer(x.float()))
+    for module in (layer.attn_hc, layer.ffn_hc):
+        pre, post, comb = lanewise.hyper_connection_mix(x, *module.parameters())
+        x = lanewise.hyper_connection_expand(2 * lanewise.hyper_connection_collapse(x, pre), x, post, comb)
+    out = lanewise.hyper_connection_collapse(x, lanewise.hyper_connection_mix(x, *head.parameters())[0])
+    torch.testing.assert_close(out.float(), expected, rtol=0, atol=3e-3 * expected.abs().max().item())
