@@ -15,7 +15,7 @@ from benchmarks.moe import Model, Problem
 from benchmarks.results import Limit, Result, Run, Timing
 from benchmarks.runner import BenchmarkError, Runner, select
 from benchmarks.workload import Contender, Row, Workload
-from benchmarks.workloads import adamw, attention, experts, matmul
+from benchmarks.workloads import adamw, attention, deepseek, experts, matmul
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -106,12 +106,17 @@ SMALL_ROWS = {
     "q4_0-int4": lambda *on: matmul._q4_0(3, 128, 256, True, *on),
     "qwen3": lambda *on: experts._experts(Model(8, 2, 64, 128), 1, True, [1], *on),
     "gpt-oss": lambda *on: experts._experts(Model(8, 2, 64, 128, True), 1, True, [1], *on),
+    "topk": lambda *on: deepseek._topk(2, 300, 7, *on),
+    "indexer": lambda *on: deepseek._indexer(2, 50, *on),
+    "sparse": lambda *on: deepseek._sparse(2, 600, *on),
+    "hyper": lambda *on: deepseek._hyper_connection(1, *on),
     "adamw": lambda lanewise, _: adamw._adamw(lanewise, CPU),
 }
 
 
 @pytest.mark.parametrize("name", SMALL_ROWS)
 def test_ours_and_the_peers_agree_with_the_reference(native, monkeypatch, name):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # Inductor takes minutes.
     monkeypatch.setattr(adamw, "_ELEMENTS", 100)
     monkeypatch.setattr(matmul.humming, "matmul", lambda *_: [])  # It would compile for a minute.
     monkeypatch.setattr(matmul.humming, "experts", lambda *_: [])

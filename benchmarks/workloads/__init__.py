@@ -5,7 +5,17 @@ from __future__ import annotations
 import torch
 
 from ..workload import Row
-from . import adamw, attention, attention_decode, attention_packed, attention_training, experts, loss, matmul
+from . import (
+    adamw,
+    attention,
+    attention_decode,
+    attention_packed,
+    attention_training,
+    deepseek,
+    experts,
+    loss,
+    matmul,
+)
 
 
 def rows(device: torch.device) -> list[Row]:
@@ -18,6 +28,7 @@ def rows(device: torch.device) -> list[Row]:
             attention_training,
             matmul,
             experts,
+            deepseek,
             adamw,
             loss,
         )
