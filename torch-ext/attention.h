@@ -20,6 +20,7 @@ struct SoftmaxOptions {
   bool causal;
   int64_t window_left, window_right;
   double softcap;
+  std::optional<DType> dtype = std::nullopt;  // Of the output, from a caller that checks q's itself.
 };
 
 inline HeadRows rows_in_place(const Argument& rows, const void* data) {
@@ -54,7 +55,7 @@ inline int window_side(const Call& call, int64_t side) {
 inline AttentionParams describe_softmax(Call& call, const Qkv& qkv, const SoftmaxOptions& options) {
   const auto& [q, k, v] = qkv;
   AttentionParams params{};
-  params.dtype = call.activation_dtype(q);
+  params.dtype = options.dtype ? *options.dtype : call.activation_dtype(q);
   call.check_same_dtype(k, q);
   call.check_same_dtype(v, q);
   call.check(v.sizes.equals(k.sizes), v, " must have shape ", k.name, ".shape = ", k.sizes);

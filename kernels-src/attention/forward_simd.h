@@ -40,7 +40,8 @@ inline void finish_rows(const RowTile& tile, PartialRows partial, int parts) {
     if (sink != -INFINITY) sum += weight_of(sink);
     void* out = tile.row_in(params.out, row);
     for (int at = 0; at < params.head_size; at += kLanes) {
-      store_floats(params.dtype, out, at, params.head_size, is_empty ? F32{} : load(values + at) / sum);
+      store_floats(params.dtype, out, at, params.head_size,
+                   is_empty ? F32{} : load(values + at) / sum * params.value_scale);
     }
     if (params.lse) params.lse[tile.index_of(row)] = max + std::log(sum);
   }

@@ -14,9 +14,9 @@ struct Partials {
 };
 
 // With kKeyWarps above 1, the block's warps hold parts of the same rows, and are summed here.
-template <class T, int kKeyWarps, int kChannelTiles>
+template <class T, int kKeyWarps, int kChannelTiles, class Softmax>
 LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Partials partials, uint32_t slab,
-                                int first_line, const RunningSoftmax& softmax,
+                                int first_line, const Softmax& softmax,
                                 const gpu::Accumulator (&output)[kChannelTiles], int first_channel = 0) {
   using namespace gpu;
   const AttentionParams& params = problem.params;
@@ -41,7 +41,7 @@ LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Par
     }
     const Row row = work.row_at(work.own(first_line + line));
     if (splits == 1) total.add_sink(params.sinks, row.head);
-    shares[slot] = total.share_of(own.max);
+    shares[slot] = total.share_of(own.max) * params.value_scale;
     if (!leads_row || (kKeyWarps > 1 && slab != 0) || first_line + line >= work.lines) continue;
     if (splits > 1) {
       partials.sums[number_of(row) * splits + work.split] = total;

@@ -61,7 +61,8 @@ struct AttentionParams {
   AttentionMask mask;
   Indices doc_ids;
   KvCache cache;
-  int splits = 0;  // A wish for how many ways to split the keys, or 0 to choose.
+  int splits = 0;            // A wish for how many ways to split the keys, or 0 to choose.
+  float value_scale = 1.0f;  // Multiplies the output. The backward pass needs it to be 1.
 };
 
 // Writes new_k and new_v, [batch, cache.appended, kv_heads, head_size], at each sequence's length. What does

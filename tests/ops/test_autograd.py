@@ -17,7 +17,8 @@ CAST_BY_AUTOCAST = ("q", "k", "v", "k_cache", "v_cache", "kv", "x", "y", "gate_u
 CASTING = [
     name
     for name in calls.ALL
-    if re.search("matmul|attn|experts|indexer|sparse|hyper", name) and not re.search("append|gated", name)
+    if re.search("matmul|attn|experts|int8|indexer|sparse|hyper", name)
+    and not re.search("append|gated", name)
 ]
 
 
@@ -57,6 +58,7 @@ REFUSED = [
     *(("q4_0_matmul", key, "no backward") for key in ("x", "bias")),
     *(("moe_experts", key, "grouped_mm") for key in ("gate_up", "down", "gate_up_bias", "down_bias")),
     ("expert_matmul", "weight", "grouped_mm"),
+    ("int8_attention", "v", "no backward"),
     ("topk", "x", "no backward"),
     ("indexer_scores", "weights", "no backward"),
     ("sparse_attention", "s_aux", "no backward"),

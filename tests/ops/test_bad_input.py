@@ -215,6 +215,19 @@ REFUSALS = {
         ({"down": lambda pair: (pair[0], pair[1][1:])}, "down.blocks (|down.scales (uint8 [3, 64, 1])"),
         ({"gate_up": None}, "gate_up is a NoneType|pair of tensors"),
     ],
+    "fp8_attention": [
+        ({"q": half}, "q (float16|must be float8_e4m3fn"),
+        ({"v": lambda v: v.view(torch.float8_e4m3fnuz)}, "v (float8_e4m3fnuz|must be float8_e4m3fn, as q is"),
+        ({"k": narrowed(8)}, "k (|[batch, keys, kv_heads, head_size]"),
+        ({"k_scale": 0.0}, "k_scale is 0, but must be positive"),
+        ({"v_scale": math.nan}, "v_scale is nan, but must be finite"),
+        ({"q_scale": 1e30, "k_scale": 1e30}, "q_scale * k_scale * softmax_scale is|must be finite"),
+        ({"q_scale": torch.ones(())}, "q_scale is a tensor, but must be a number"),
+    ],
+    "int8_attention": [
+        ({"k": half}, "k (float16|must be bfloat16, as q is"),
+        ({"q": lambda q: q[:, :, :3]}, "q (|whole number of heads"),
+    ],
     "topk": [
         ({"x": double}, "x (float64 [3, 4200]) must be bfloat16, float16 or float32"),
         ({"x": lambda x: x[0, 0]}, "x (bfloat16 []) must have shape [..., N]"),

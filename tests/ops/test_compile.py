@@ -37,8 +37,10 @@ def test_opcheck_with_transposed_inputs(native, name):
     with OurOps() as seen:
         with_gradients(good_call(native, name).mapped(layouts.reversed_dimensions), name)
     assert len(seen.calls) == 1 + (name in calls.GRADIENTS)
+    # The schema check compares inputs with allclose, which has no float8. test_execution.py compares them.
+    checks = ["test_faketensor"] + ["test_schema"] * (name != "fp8_attention")
     for op, arguments in seen.calls:
-        torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
+        torch.library.opcheck(op, arguments, test_utils=checks)
 
 
 @each_op

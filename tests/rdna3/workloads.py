@@ -157,6 +157,12 @@ def _loss(lanewise, dtype):
     return Call(lambda: (lanewise.vocab_ce_loss(hidden, weight, torch.arange(4)) * 2).backward())
 
 
+def _eight_bit(lanewise, dtype):
+    qkv = HOST.randn(3, 1, 256, 1, 128, dtype=dtype)
+    codes = qkv.to(torch.float8_e4m3fn)
+    return Call(lambda: (lanewise.int8_attention(*qkv, fp8_v=True), lanewise.fp8_attention(*codes, 1, 1, 1)))
+
+
 def _topk(lanewise, dtype):
     return Call(partial(lanewise.topk, HOST.randn(1, 65536, dtype=dtype), 512))
 
@@ -242,6 +248,7 @@ OTHERS = {
     "routing and its backward": _workload(_route),
     "vocabulary loss and its backward": _workload(_loss),
     "norm and rotary": _workload(_norm_and_rotary),
+    "eight-bit attention": _workload(_eight_bit),
     "top-k": _workload(_topk),
     "indexer, D 128": _workload(_indexer, head_size=128),
     "indexer, D 256": _workload(_indexer, head_size=256),

@@ -100,6 +100,20 @@ def _matmul(name, random_weight):
     }
 
 
+def _int8(target, dtype, tokens):
+    return {
+        **dict(zip("qkv", random_qkv(target, dtype, 2, tokens, 300, 4, 2, 16), strict=True)),
+        "causal": True,
+    }
+
+
+def _fp8(target, dtype, tokens):
+    arguments = pytree.tree_map_only(
+        torch.Tensor, lambda x: x.to(torch.float8_e4m3fn), _int8(target, dtype, tokens)
+    )
+    return {**arguments, "q_scale": 0.5, "k_scale": 1.5, "v_scale": 3.0}
+
+
 def _sparse(target, dtype, tokens):
     return {
         "q": target.randn(1, tokens, 34, 16, dtype=dtype),
@@ -164,6 +178,8 @@ _ARGUMENTS = {
         "weight": target.randn(96, 64, dtype=dtype, std=0.2),
         "labels": target.randint(0, 96, tokens, dtype=torch.int64),
     },
+    "fp8_attention": _fp8,
+    "int8_attention": _int8,
     "topk": lambda target, dtype, tokens: {"x": target.randn(tokens, 4200, dtype=dtype), "k": 20},
     "indexer_scores": _indexer,
     "sparse_attention": _sparse,

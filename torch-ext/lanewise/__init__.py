@@ -4,6 +4,7 @@ from . import layers
 from ._describe import describe
 from .attention import flash_attn_func, flash_attn_varlen_func
 from .convert import dequantize_, quantize_
+from .eight_bit import fp8_attention, int8_attention
 from .experts import expert_matmul, moe_experts
 from .fused_loss import fuse_loss_
 from .hyper_connection import hyper_connection_collapse, hyper_connection_expand, hyper_connection_mix
@@ -29,11 +30,13 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fp8_attention",
     "fuse_loss_",
     "hyper_connection_collapse",
     "hyper_connection_expand",
     "hyper_connection_mix",
     "indexer_scores",
+    "int8_attention",
     "layers",
     "moe_experts",
     "moe_route",

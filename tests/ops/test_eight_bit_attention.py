@@ -1,0 +1,185 @@
+"""The error of eight-bit attention is its roundings, so each row is held to the size that those give it."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import layouts
+from tests.support.attention import attention, random_qkv
+from tests.support.bounds import assert_same, assert_within
+
+E4M3 = torch.float8_e4m3fn
+# Batch, queries, keys, query heads, KV heads, head size.
+SHAPES = [
+    *[(1, 1, 1, 1, 1, 8), (2, 37, 129, 7, 1, 128), (1, 127, 127, 2, 2, 72), (2, 70, 33, 4, 2, 64)],
+    *[(1, 257, 257, 2, 1, 128), (1, 3, 2100, 8, 2, 120), (1, 20, 130, 2, 1, 256)],
+]
+each_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+each_mask = pytest.mark.parametrize("causal", [False, True])
+
+
+def quantized(qkv):
+    scales = [tensor.abs().max().item() / 448 for tensor in qkv]
+    return [(tensor.float() / scale).to(E4M3) for tensor, scale in zip(qkv, scales, strict=True)], scales
+
+
+def decoded(codes, scales):
+    return [tensor.double() * scale for tensor, scale in zip(codes, scales, strict=True)]
+
+
+def cosine(a, b):
+    return F.cosine_similarity(a.double().flatten(), b.double().flatten(), 0).item()
+
+
+def sdpa(q, k, v, **options):
+    heads_first = (tensor.float().transpose(1, 2) for tensor in (q, k, v))
+    return F.scaled_dot_product_attention(*heads_first, enable_gqa=True, **options).transpose(1, 2)
+
+
+def has_byte_products(target, head_size):
+    return target.environment.get("LANEWISE_GPU_PATH") == "hopper" and head_size <= 128
+
+
+def check_fp8(target, codes, scales, **options):
+    out = target.lanewise.fp8_attention(*codes, *scales, **options)
+    assert out.dtype == torch.bfloat16
+    weights = E4M3 if has_byte_products(target, out.shape[-1]) else torch.bfloat16
+    assert_within(out, attention(*decoded(codes, scales), weights, **options)[0])
+    return out
+
+
+@each_shape
+@each_mask
+def test_fp8(target, shape, causal):
+    check_fp8(target, *quantized(random_qkv(target, torch.bfloat16, *shape)), causal=causal)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.1])
+def test_fp8_scales(target, scale):
+    inputs = quantized(random_qkv(target, torch.bfloat16, 1, 40, 140, 2, 1, 32))
+    check_fp8(target, *inputs, softmax_scale=scale, causal=True)
+
+
+def test_fp8_decodes_every_byte_as_torch_does(target):
+    v = torch.arange(256, dtype=torch.uint8, device=target.device).view(E4M3).view(1, 1, 2, 128)
+    zeros = torch.zeros_like(v)
+    assert_same(target.lanewise.fp8_attention(zeros, zeros, v, 1.0, 1.0, 1.0), v.bfloat16())
+
+
+@pytest.mark.parametrize("keys", [1024, 131072])
+def test_fp8_keeps_a_long_tail_of_small_weights(target, keys):
+    """One key has half of the weight, and each of the rest far less than e4m3 can hold beside it."""
+    q, k = torch.zeros(1, 2, 1, 128), torch.zeros(1, keys, 1, 128)
+    q[..., :2], k[..., 1], k[0, 0, 0, 0] = 1, 0.3 * torch.randn(keys, 1), math.log(keys)
+    v = torch.rand(1, keys, 1, 128) + 0.5
+    v[:, 0] = 0
+    codes, scales = quantized([tensor.to(target.device) for tensor in (q, k, v)])
+    out = target.lanewise.fp8_attention(*codes, *scales, softmax_scale=1.0)
+    torch.testing.assert_close(out.float(), sdpa(*decoded(codes, scales), scale=1.0), rtol=0.01, atol=0)
+
+
+def test_fp8_keeps_the_tail_without_splitting_it(gpu):
+    q, k = (torch.zeros(1, tokens, 1, 128, device=gpu.device) for tokens in (40000, 131072))
+    q[..., 0], k[0, 0, 0, 0] = 1, math.log(131072)
+    codes, scales = quantized([q, k, torch.rand_like(k) + 0.5])
+    expected = sdpa(*decoded([codes[0][:, :1], *codes[1:]], scales), scale=1.0)
+    out = gpu.lanewise.fp8_attention(*codes, *scales, softmax_scale=1.0)
+    torch.testing.assert_close(out.float(), expected.expand_as(out), rtol=0.01, atol=0)
+
+
+def test_fp8_on_the_cross_workload(gpu):
+    codes, scales = quantized(random_qkv(gpu, torch.bfloat16, 1, 786, 7984, 28, 4, 128))
+    similarity = cosine(gpu.lanewise.fp8_attention(*codes, *scales), sdpa(*decoded(codes, scales)))
+    print(f"{gpu.name}: cosine {similarity:.6f}")
+    assert similarity >= 0.9995
+
+
+def int8_rounded(x, dims):
+    scale = x.abs().amax(dims, keepdim=True).clamp(min=1e-30) / 127
+    return (x / scale).round() * scale
+
+
+def rounded_inputs(q, k, v, fp8_v):
+    q, k, v = q.double(), k.double(), v.double()
+    blocks = (k - k.mean(1, keepdim=True)).split(32, 1)
+    if fp8_v:
+        scale = v.abs().amax(1, keepdim=True) / 448
+        v = (v / scale).to(E4M3).double() * scale
+    return int8_rounded(q, 3), torch.cat([int8_rounded(block, (1, 3)) for block in blocks], 1), v
+
+
+def assert_rows_near(out, expected, share):
+    errors = (out - expected).norm(dim=-1)
+    assert (errors <= share * expected.norm(dim=-1)).all(), (
+        (errors / expected.norm(dim=-1)).nan_to_num().max()
+    )
+
+
+@each_shape
+@each_mask
+@pytest.mark.parametrize("fp8_v", [False, True])
+def test_int8(target, dtype, shape, causal, fp8_v):
+    q, k, v = random_qkv(target, dtype, *shape)
+    k += 4 * target.randn(*shape[4:], dtype=dtype)
+    v *= target.randn(*shape[4:], dtype=dtype).exp()
+    out = target.lanewise.int8_attention(q, k, v, causal=causal, fp8_v=fp8_v)
+    assert out.dtype == dtype
+    exact, rounded = (
+        attention(*qkv, dtype, causal=causal)[0] for qkv in ((q, k, v), rounded_inputs(q, k, v, fp8_v))
+    )
+    assert cosine(out, exact.value) >= 0.9985
+    # A tie may round either way, and e4m3 rounds a value or a weight by up to a sixteenth.
+    assert_rows_near(out, rounded.value, 0.15 if fp8_v else 0.03)
+
+
+def test_int8_rounds_as_documented(target):
+    q, k, v = random_qkv(target, torch.float16, 1, 64, 200, 2, 1, 64)
+    out = target.lanewise.int8_attention(q, k, v)
+    assert (out - sdpa(*rounded_inputs(q, k, v, False))).norm() < 0.25 * (out - sdpa(q, k, v)).norm()
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.1])
+def test_int8_scales_and_zeros(target, scale):
+    q, k, v = random_qkv(target, torch.float16, 1, 140, 140, 4, 2, 32)
+    q[:, 3] = k[:, :, 1] = v[..., 5] = 0
+    for fp8_v in (False, True):
+        out = target.lanewise.int8_attention(q, k, v, softmax_scale=scale, causal=True, fp8_v=fp8_v)
+        assert cosine(out, attention(q, k, v, q.dtype, softmax_scale=scale, causal=True)[0].value) >= 0.9985
+
+
+def test_int8_does_not_hide_a_nan(target):
+    q, k, v = random_qkv(target, torch.bfloat16, 1, 5, 40, 3, 3, 16)
+    q[0, 2, 0, 1] = k[0, 7, 1, 3] = v[0, 9, 2, 4] = math.nan
+    for fp8_v in (False, True):
+        assert_same(target.lanewise.int8_attention(q, k, v, fp8_v=fp8_v).isnan(), sdpa(q, k, v).isnan())
+
+
+@pytest.mark.parametrize("fp8_v", [False, True])
+def test_int8_on_a_long_prefill(gpu, fp8_v):
+    q, k, v = random_qkv(gpu, torch.bfloat16, 1, 4099, 4099, 8, 2, 128)
+    similarity = cosine(
+        gpu.lanewise.int8_attention(q, k, v, causal=True, fp8_v=fp8_v), sdpa(q, k, v, is_causal=True)
+    )
+    print(f"{gpu.name}, fp8_v={fp8_v}: cosine {similarity:.6f}")
+    assert similarity >= 0.9985
+
+
+@pytest.mark.parametrize("layout", [*layouts.ALL, lambda tensor: layouts.far_apart(tensor, 1)])
+def test_layouts(target, layout):
+    qkv = random_qkv(target, torch.bfloat16, 2, 5, 40, 4, 2, 24)
+    (codes, scales), lanewise = quantized(qkv), target.lanewise
+    assert_same(lanewise.fp8_attention(*map(layout, codes), *scales), lanewise.fp8_attention(*codes, *scales))
+    assert_same(
+        lanewise.int8_attention(*map(layout, qkv), fp8_v=True), lanewise.int8_attention(*qkv, fp8_v=True)
+    )
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 2, 1, 1, 8), (1, 0, 2, 1, 1, 8), (1, 2, 0, 1, 1, 8)], ids=str)
+def test_empty_inputs(target, shape):
+    qkv = random_qkv(target, torch.bfloat16, *shape)
+    assert_same(target.lanewise.int8_attention(*qkv), torch.zeros_like(qkv[0]))
+    assert_same(
+        target.lanewise.fp8_attention(*(x.to(E4M3) for x in qkv), 1.0, 1.0, 1.0), torch.zeros_like(qkv[0])
+    )
