@@ -28,7 +28,7 @@ def calls(native, monkeypatch):
 
 
 def test_windows_padding_and_documents_need_no_full_mask(native, calls):
-    pair = Pair(native, "gpt_oss")
+    pair = Pair(native, "gemma2")
     tokens = pair.tokens(2, 9)
     pair.ours(tokens)
     pair.ours(tokens, attention_mask=pair.padding("001111111", "111111111"))

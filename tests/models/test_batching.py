@@ -33,6 +33,16 @@ def test_generate_batch(native, kind):
     check_generate_batch(Pair(native, kind), use_cuda_graph=False)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_a_switched_and_packed_model_with_graphs_on_a_gpu(native, kind):
+    pair = Pair(native, kind)
+    native.lanewise.register_transformers(model=pair.ours)
+    for model in (pair.ours, pair.eager):
+        native.lanewise.quantize_(model, progress=False)
+    native.lanewise.dequantize_(pair.eager)
+    check_generate_batch(pair, use_cuda_graph=not pair.is_exact)
+
+
 def test_decoding_reads_pages_in_place(cpu, monkeypatch):
     # transformers offers that path only on a GPU.
     monkeypatch.setattr(initialization, "ensure_block_table_is_available", lambda *_: None, raising=False)

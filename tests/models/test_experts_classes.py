@@ -22,11 +22,14 @@ SIZES = {
 }
 
 
-def experts_classes():
+def experts_classes(take_an_implementation=True):
+    decorated = r"^@use_experts_implementation.*\nclass (\w+)"
     for path in sorted((Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")):
-        for name in re.findall(
-            r"^@use_experts_implementation.*\nclass (\w+)", path.read_text(), re.MULTILINE
-        ):
+        source = path.read_text()
+        names = re.findall(decorated, source, re.MULTILINE) if "use_experts" in source else []
+        if not take_an_implementation:
+            names = [name for name in re.findall(r"\nclass (\w*Experts\w*)\(", source) if name not in names]
+        for name in names:
             yield pytest.param(f"transformers.models.{path.parent.name}.{path.stem}", name, id=name)
 
 
@@ -106,11 +109,19 @@ def test_experts_that_take_no_implementation_are_left_to_transformers(cpu):
     settings = {"num_local_experts": 4, "intermediate_size_mlp": 64, "no_rope_layers": [1, 0]}
     pair = Pair(cpu, "llama4_text", DECODER | settings)
     pair.check(pair.tokens(2, 7))
-    experts = pair.ours.model.layers[0].feed_forward.experts
-    with pytest.raises(RuntimeError, match="does not support Llama4TextExperts"):
+
+
+@pytest.mark.parametrize(("module_name", "name"), list(experts_classes(take_an_implementation=False)))
+def test_the_other_classes_are_refused_when_they_are_handed_to_us(cpu, module_name, name):
+    kind = getattr(importlib.import_module(module_name), name)
+    experts = kind.__new__(kind)  # Each is built its own way. These weights are the ones that we would take.
+    torch.nn.Module.__init__(experts)
+    experts.gate_up_proj, experts.down_proj = (torch.nn.Parameter(torch.ones(4, n, 64)) for n in (128, 64))
+    with pytest.raises(RuntimeError, match=f"does not support {name}"):
         cpu.lanewise.layers.Experts.forward(experts, *routed_tokens())
-    with pytest.raises(RuntimeError, match="Llama4TextExperts cannot be packed"):
-        cpu.lanewise.MXFP4Experts.from_experts(experts)
+    if not hasattr(kind, "_apply_gate"):  # One that has is probed, as those above are.
+        with pytest.raises(RuntimeError, match=f"{name} cannot be packed"):
+            cpu.lanewise.MXFP4Experts.from_experts(experts)
 
 
 def deepseek_v4():

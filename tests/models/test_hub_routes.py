@@ -10,7 +10,7 @@ import transformers
 
 from tools.local import REPO_ID
 
-from .tiny import Pair, build, our_ops
+from .tiny import Pair, build, needs_kernels, our_ops
 
 ROUTERS = {
     "gpt_oss": "GptOss",
@@ -54,6 +54,7 @@ def kernelize(native, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+@needs_kernels
 def test_kernelize(native, kernelize, kind):
     pair = Pair(native, kind)
     pair.ours.set_experts_implementation("eager")
@@ -87,9 +88,12 @@ def test_a_router_that_we_do_not_know_is_refused_by_name(native, kernelize):
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gpt_oss"])
+@needs_kernels
 def test_the_repository_name_as_the_attention(native, monkeypatch, kind):
-    # transformers would ask for the build that suits torch, which need not be the one built here.
-    monkeypatch.setattr(transformers.integrations.hub_kernels, "get_kernel", lambda *_, **__: native.lanewise)
+    if not torch.cuda.is_available():  # transformers would ask for the build that suits torch, not the CPU's.
+        monkeypatch.setattr(
+            transformers.integrations.hub_kernels, "get_kernel", lambda *_, **__: native.lanewise
+        )
     pair = Pair(native, kind)
     pair.ours.set_attn_implementation(REPO_ID, allow_all_kernels=True)
     assert pair.ours.config._attn_implementation == REPO_ID

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 
 from tests.support.targets import Target
 
-from .tiny import DECODERS, Pair, build, our_ops
+from .tiny import DECODERS, Pair, build, needs_kernels, our_ops
 
 
 def switched(target, kind):
@@ -35,6 +35,7 @@ def test_a_switched_model_matches_eager(native, kind):
 
 @pytest.mark.parametrize(("kind", "norms"), [("qwen3_moe", 9), ("gpt_oss", 5)])
 @pytest.mark.parametrize("length", [1, 7])
+@needs_kernels
 def test_each_step_is_one_call_and_other_models_stay_stock(native, kind, norms, length):
     pair = switched(native, kind)
     tokens = pair.tokens(2, length)
@@ -80,6 +81,14 @@ def test_a_forward_that_someone_else_replaced_is_kept(cpu):
     model.model.norm.forward = torch.zeros_like
     cpu.lanewise.register_transformers(model=model)
     assert not model(torch.ones(1, 3, dtype=torch.long)).logits.any()
+
+
+@needs_kernels
+def test_a_rotary_function_that_other_models_share_is_kept(cpu):
+    model, shared = build("llama"), transformers.models.llama.modeling_llama.apply_rotary_pos_emb
+    model.model.layers[0].self_attn._kernel_funcs["shared"] = shared
+    cpu.lanewise.register_transformers(model=model)
+    assert "forward" not in vars(shared)
 
 
 def test_what_cannot_be_switched_is_refused(lanewise):

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 
+import pytest
 import torch
 import transformers
 
@@ -32,6 +33,9 @@ DECODERS = {
     },
     "granitemoe": {"attention_multiplier": 0.3, **_EXPERTS},
 }
+needs_kernels = pytest.mark.skipif(
+    not transformers.utils.is_kernels_available(), reason="this transformers rejects this version of kernels"
+)
 OURS = {"attn_implementation": "lanewise", "experts_implementation": "lanewise"}
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 

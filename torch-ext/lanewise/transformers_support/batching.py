@@ -22,8 +22,9 @@ _NAMES = (_ALIAS, f"paged|{_ALIAS}")  # Older versions add the prefix.
 
 
 def register() -> None:
-    for name in _NAMES:
-        AttentionInterface.register(name, flash_attention_forward)
+    AttentionInterface.register(_ALIAS, flash_attention_forward)
+    if paged := AttentionInterface().get("paged|flash_attention_2"):
+        AttentionInterface.register(_NAMES[1], paged)
     _wrap(hub_kernels, "load_and_register_attn_kernel", _load_kernel)
     _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _switch_attention)
 
@@ -43,13 +44,9 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
-def _load_kernel(
-    original: Any, attn_implementation: str, attention_wrapper: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+def _load_kernel(original: Any, attn_implementation: str, *args: Any, **kwargs: Any) -> Any:
     if attn_implementation not in _NAMES:
-        return original(attn_implementation, attention_wrapper, *args, **kwargs)
-    if attention_wrapper is not None:
-        AttentionInterface.register(_NAMES[1], attention_wrapper)
+        return original(attn_implementation, *args, **kwargs)
     return importlib.import_module("..", __package__)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any, Callable
@@ -37,5 +38,10 @@ def _replacements(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., A
         elif name.endswith("RMSNorm") and form_of_norm(module):
             yield module, run_norm
         for wrapper in vars(module).get("_kernel_funcs", {}).values():
-            if channels_for_each_angle(wrapper.__class__):
+            if not _is_shared(wrapper, module) and channels_for_each_angle(wrapper.__class__):
                 yield wrapper, run_rotary
+
+
+def _is_shared(wrapper: nn.Module, owner: nn.Module) -> bool:
+    """An older `kernels` gives every model the one wrapper in the modeling file."""
+    return any(value is wrapper for value in vars(sys.modules[type(owner).__module__]).values())
