@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -159,6 +160,14 @@ def test_a_deep_copy_uses_its_own_weights(lanewise):
     assert twin(**batch()).logits is None
     assert_close(loss_and_gradients(twin, **batch()), loss_and_gradients(new_model(), **batch()))
     assert all(param.grad is None for param in fused.parameters())
+
+
+def test_an_unpickled_model_is_stock_until_it_is_fused_again(lanewise):
+    model = pickle.loads(pickle.dumps(lanewise.fuse_loss_(new_model())))
+    expected = model(**batch())
+    ours = lanewise.fuse_loss_(model)(**batch())
+    assert expected.logits is not None and ours.logits is None
+    assert_close(ours.loss, expected.loss)
 
 
 def test_a_compiled_model(lanewise):

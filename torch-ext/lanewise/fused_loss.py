@@ -173,16 +173,17 @@ def fuse_loss_(model: Any, *, z_loss_weight: float = 0.0, logits_in_eval: bool =
     if getattr(inner.config.get_text_config(), "final_logit_softcapping", None):
         _refuse("the model soft-caps its logits")
 
-    earlier = getattr(inner, "_lanewise_fusion", None)
-    stock_forward = inner.forward if earlier is None else earlier.stock_forward
+    is_fused = hasattr(inner.forward, "fuses_loss")  # Wrappers pass the mark on. Unpickling loses it.
+    stock_forward = vars(inner)["_lanewise_fusion"].stock_forward if is_fused else inner.forward
     vars(inner)["_lanewise_fusion"] = _Fusion(
         stock_forward, names.index("labels"), z_loss_weight, logits_in_eval
     )
-    if earlier is None:
+    if not is_fused:
         # The Trainer and generate() read the signature.
         @functools.wraps(class_forward)
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             return _fused_forward(self, *args, **kwargs)
 
+        vars(forward)["fuses_loss"] = True
         vars(inner)["forward"] = types.MethodType(forward, inner)
     return model
