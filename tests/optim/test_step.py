@@ -1,5 +1,7 @@
 """CPUAdamW's arithmetic, and its conduct as a torch optimizer."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -195,8 +197,14 @@ def test_a_norm_that_is_not_finite_skips_the_step(lanewise, place, bad):
     step(optimizer, params, 0)
     before = snapshot(optimizer)
     params[4].grad[77] = bad
-    with pytest.warns(RuntimeWarning, match=f"skipped a step: the gradient norm is {bad}"):
-        optimizer.step()
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            optimizer.step()
+    assert [str(each.message) for each in shown if each.category is RuntimeWarning] == [
+        f"CPUAdamW skipped a step: the gradient norm is {bad} (skip {count})" for count in (1, 2)
+    ]
+    assert optimizer.skipped_steps == 2
     assert_same(snapshot(optimizer), before)
 
 
@@ -216,6 +224,21 @@ def test_grad_scaler(lanewise, place, dtype, unscale_first):
             plain.grad = torch.full_like(plain, factor)
             reference.step()
         assert_same(snapshot(optimizer), snapshot(reference))
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_caller_s_mode_does_not_reach_the_step(lanewise, place, context):
+    params, expected = place(randoms(0, F16)), randoms(0, F16)
+    optimizer, reference = lanewise.CPUAdamW(params), lanewise.CPUAdamW(expected)
+    with context():
+        step(optimizer, params, 0)
+    step(optimizer, params, 1)
+    with context():
+        optimizer.load_state_dict(optimizer.state_dict())
+    step(optimizer, params, 2)
+    for seed in range(3):
+        step(reference, expected, seed)
+    assert_same(snapshot(optimizer), snapshot(reference))
 
 
 def test_a_step_is_an_in_place_write_to_autograd(lanewise, place):

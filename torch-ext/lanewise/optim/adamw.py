@@ -24,7 +24,7 @@ class CPUAdamW(torch.optim.Optimizer):
     value and rounds to nearest. "stochastic" rounds it without bias, from `seed`. Groups may set both.
 
     `max_grad_norm` clips the gradients' global norm inside the step, and leaves it in `grad_norm`. If that
-    norm is not finite, the step is skipped with a warning.
+    norm is not finite, the step is skipped with a warning, and counted in `skipped_steps`.
 
     Each rank keeps the state of only its shard of a DTensor, as FSDP2 makes them. With `shard_over`, the
     process group or 1-D mesh of a DDP model, it does the same for the rows of replicated parameters.
@@ -61,10 +61,13 @@ class CPUAdamW(torch.optim.Optimizer):
         self._mesh = None if shard_over is None else shards.mesh_of(shard_over, self.param_groups)
         self.max_grad_norm = max_grad_norm
         self.grad_norm: float | None = None
+        self.skipped_steps = 0
         self.invalidate()
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = {name: getattr(self, name) for name in ("max_grad_norm", "grad_norm", "_mesh")}
+        ours = {
+            name: getattr(self, name) for name in ("max_grad_norm", "grad_norm", "skipped_steps", "_mesh")
+        }
         return {**super().__getstate__(), **ours}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -108,7 +111,7 @@ class CPUAdamW(torch.optim.Optimizer):
 
         before = self.register_load_state_dict_pre_hook(take_state)
         after = self.register_load_state_dict_post_hook(lambda _: self.state.update(state), prepend=True)
-        with before, after:
+        with before, after, torch.inference_mode(False):
             super().load_state_dict(state_dict)
 
     def _restored_groups(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
@@ -132,13 +135,17 @@ class CPUAdamW(torch.optim.Optimizer):
         return groups
 
     @torch._disable_dynamo
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        # State and buffers outlive the step, so they must not be made in the caller's inference mode.
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            self._step()
+        return loss
 
+    def _step(self) -> None:
         # Everything that can refuse a step comes first.
         ops.cpu_isa()
         checks.check_max_grad_norm(self.max_grad_norm)
@@ -154,7 +161,7 @@ class CPUAdamW(torch.optim.Optimizer):
             grads = [shards.local_gradient(*pair) for pair in zip(active.params, grads)]
         grad_scale = self._gradient_factor(active.params, grads)
         if grad_scale is None or not active.params:
-            return loss
+            return
         if self._mesh is not None:
             grads = [
                 shards.rows_of(grad, self._mesh) if shards.is_dealt(param, self._mesh) else grad
@@ -168,7 +175,6 @@ class CPUAdamW(torch.optim.Optimizer):
             for numbers, group in zip(options, self.param_groups)
         ]
         plan.step(Inputs(active.params, grads, steps, settings))
-        return loss
 
     def _check(self, active: Active) -> None:
         names = [f"parameter {position}" for position in active.positions]
@@ -199,8 +205,9 @@ class CPUAdamW(torch.optim.Optimizer):
             return factor
         self.grad_norm = factor * total_norm(params, grads)
         if not math.isfinite(self.grad_norm):
+            self.skipped_steps += 1  # Python shows each text only once.
             warnings.warn(
-                f"CPUAdamW skipped a step: the gradient norm is {self.grad_norm}",
+                f"CPUAdamW skipped a step: the gradient norm is {self.grad_norm} (skip {self.skipped_steps})",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -32,8 +32,11 @@ class Active(NamedTuple):
         grads = [param.grad for param in listed]
         firsts = dict(zip(map(id, reversed(listed)), reversed(range(len(listed)))))
         positions = [position for position in sorted(firsts.values()) if grads[position] is not None]
-        params, grads, numbers = ([column[i] for i in positions] for column in (listed, grads, numbers))
-        return cls(params, grads, positions, numbers)
+
+        def stepping(column: list[Any]) -> list[Any]:
+            return [column[position] for position in positions]
+
+        return cls(stepping(listed), stepping(grads), positions, stepping(numbers))
 
 
 class Stamp(NamedTuple):
