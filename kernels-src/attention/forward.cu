@@ -35,15 +35,12 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
   constexpr bool kIsPlain = kKernel == Kernel::kPlainRows, kDecodes = kKernel == Kernel::kFewRows;
   const AttentionParams& params = problem.params;
   // Decoding is bound by memory, which would stand idle while the previous kernel drains.
-#ifndef X_PK
-#define X_PK 1
-#endif
   const bool starts_early = kDecodes && kVendor == Vendor::kNvidia && !params.query_offsets.data &&
                             !params.cache.lengths.data && !params.cache.page_table.data;
   if (!starts_early) follow_previous_kernel();
   const RowWork work(params, problem.grid, Shape::kRows, Shape::kKeys);
   if (starts_early) {
-    prefetch_keys<Shape::kThreads>(params, work, X_PK * Shape::kKeys);
+    prefetch_keys<Shape::kThreads>(params, work, 2 * Shape::kKeys);
     follow_previous_kernel();
   }
   if (work.lines == 0) return;

@@ -30,20 +30,33 @@ LANEWISE_DEVICE void write_cluster_sums(const Projection& projection, const Bloc
   const PairWriter<2> writer(projection, block.group.expert, (block.first_output + output) / 2, 0);
   sync_cluster();
 
+  // Another block's memory is slow to answer, so several rows and splits are asked for at once.
+  constexpr int kBatch = 4, kSplitBatch = 5;
+  const int step = projection.splits * kDown;
   LANEWISE_NO_UNROLL
-  for (int input = block.split * kDown + thread / kAcross; input < block.group.count;
-       input += projection.splits * kDown) {
-    float4 parts[kMaxClusterBlocks] = {};
+  for (int first = block.split * kDown + thread / kAcross; first < block.group.count;
+       first += kBatch * step) {
+    int rows[kBatch];
     LANEWISE_UNROLL
-    for (int split = 0; split < kMaxClusterBlocks; ++split) {
-      if (split < projection.splits)
-        parts[split] = load_from_block(split, (input * kStride + output) * sizeof(float));
+    for (int r = 0; r < kBatch; ++r)
+      rows[r] = first + r * step < block.group.count ? block.group.first + first + r * step : -1;
+    float totals[kBatch][4] = {};
+    LANEWISE_NO_UNROLL
+    for (int done = 0; done < projection.splits; done += kSplitBatch) {
+      float4 parts[kSplitBatch * kBatch] = {};
+      LANEWISE_UNROLL
+      for (int i = 0; i < kSplitBatch * kBatch; ++i) {
+        const int split = done + i / kBatch, input = first + i % kBatch * step;
+        if (split < projection.splits && rows[i % kBatch] >= 0)
+          parts[i] = load_from_block(split, (input * kStride + output) * sizeof(float));
+      }
+      LANEWISE_UNROLL
+      for (int i = 0; i < kSplitBatch * kBatch; ++i) {
+        float (&total)[4] = totals[i % kBatch];
+        total[0] += parts[i].x, total[1] += parts[i].y, total[2] += parts[i].z, total[3] += parts[i].w;
+      }
     }
-    float total[1][4] = {};
-    LANEWISE_UNROLL
-    for (const float4 part : parts)
-      total[0][0] += part.x, total[0][1] += part.y, total[0][2] += part.z, total[0][3] += part.w;
-    writer.write({projection.groups.row(block.group, input)}, total);
+    writer.write(rows, totals);
   }
   sync_warp();
   sync_cluster();

@@ -84,8 +84,8 @@ Status Pipeline::project_and_combine(Projection projection, const Launcher& laun
         choose_depth_splits(*launcher.tiles, launcher.max_groups, width, projection.depth, context_.device);
   }
   const bool is_final = combination.rows == 1 && !groups_.ids.data && !combination.weights.data;
-  projection.adds_own_splits = is_final && projection.splits > 1 && launcher.can_add_splits &&
-                               launcher.max_groups == 1 && !getenv("XNOCL");
+  projection.adds_own_splits =
+      is_final && projection.splits > 1 && launcher.can_add_splits && launcher.max_groups == 1;
   if (is_final && (projection.splits == 1 || projection.adds_own_splits)) {
     return launch(projection, launcher, combination.out, dtype_);
   }

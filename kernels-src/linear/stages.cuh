@@ -27,8 +27,6 @@ struct Stages {
     LANEWISE_DEVICE Feed(const Projection& projection, const BlockTile& block)
         : weights_(Weights::template feed<kCopyThreads>(projection, block)), inputs_(projection, block) {}
 
-    LANEWISE_DEVICE void prefetch_weights() const { weights_.prefetch(); }
-
     LANEWISE_DEVICE void start(uint32_t stage, int k) {
       weights_.start(stage + InputTile::kBytes, k);
       inputs_.start(stage, k);

@@ -87,6 +87,12 @@ class SliceReader {
 LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segment, int first_k) {
   constexpr int kSlices = X_PRE;
   if (first_k >= projection.depth) return;
+#ifndef X_NOX
+  if (const int input = lane_id() / 4, k = first_k + lane_id() % 4 * 64;
+      input < segment.group.count && k < projection.depth) {
+    prefetch(projection.x + projection.input_index(segment.group.first + input) * projection.x_stride + k);
+  }
+#endif
   const int rows = lesser(rows_of(projection, segment), kSlices * kSliceRows);
   for (int row = lane_id(); row < rows; row += kLanes) {
     const RowCursor cursor(projection, segment, row, first_k / mxfp4::kBlockSize);
@@ -108,14 +114,25 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
       unhoisted(shuffle(projection.input_index(projection.groups.row(segment.group, lane_id())), lane_id()));
   SliceReader<Slice, kIsMxfp4> reader(projection, segment, first_k);
   Slice slices[kInFlight] = {};
-  LANEWISE_UNROLL
-  for (Slice& slice : slices) reader.read(slice);
+  const auto start_weights = [&] {
+    LANEWISE_UNROLL
+    for (Slice& slice : slices) reader.read(slice);
+  };
+#ifndef X_IN
+#define X_IN 1
+#endif
+  // With no kernel to wait for, the inputs go first, since they are needed first.
+  const bool inputs_first = X_IN && kIsMxfp4 && kVendor == Vendor::kNvidia && !projection.follows_own_kernel;
+  if (!inputs_first) start_weights();
 
   follow_previous_kernel();
   Product product;
   product.load_inputs(
       [&](int member) { return projection.x + shuffle(input, member) * projection.x_stride + first_k; },
-      count, projection.depth - first_k, warp_id() * kWarpBytes);
+      count, projection.depth - first_k, warp_id() * kWarpBytes,
+      [&] {
+        if (inputs_first) start_weights();
+      });
 
   float* sums = shared_at<float>(warp_id() * kWarpBytes);
   LANEWISE_NO_UNROLL

@@ -51,14 +51,6 @@ class AlongDepthFeed {
                  projection.input_index(projection.groups.row(block.group, line)) * projection.x_stride;
         }) {}
 
-  // Asks L2 for the first steps. Each thread of a line takes one.
-  LANEWISE_DEVICE void prefetch() const {
-    const int ahead = Copy::piece(0) * Tile::kLinePieces;
-    if (ahead * kPieceDepth >= depth_) return;
-    LANEWISE_UNROLL
-    for (const gpu::Piece* next : next_) gpu::prefetch(next - Copy::piece(0) + ahead);
-  }
-
   LANEWISE_DEVICE void start(uint32_t base, int k) {
     const auto copy_where = [&](auto present) {
       LANEWISE_UNROLL

@@ -35,17 +35,14 @@ LANEWISE_DEVICE BlockTile find_block_tile(const Projection& projection, uint32_t
 inline constexpr int kSlabInputs = 32, kSlabStride = kWarpOutputs + 2;
 inline constexpr int kSlabBytes = kSlabInputs * kSlabStride * sizeof(float);
 
-// Turns the warp's sums around, so that neighbouring lanes write neighbouring outputs.
-template <class Outputs, int kInputTiles>
+// Turns the warp's sums around, so that neighbouring lanes write neighbouring outputs. A lane's kPairs should
+// fit one store: two would each write half of a sector.
+template <class Outputs, int kPairs = 2, int kInputTiles>
 LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& block, int warp,
                                 uint32_t slabs, const gpu::Accumulator (&sums)[2][kInputTiles]) {
   using namespace gpu;
   float* slab = shared_at<float>(slabs + warp * kSlabBytes);
-#ifndef X_P
-#define X_P 2
-#endif
-  // More pairs would make a lane's f32 sums two stores, each to half of a sector.
-  constexpr int kPairs = X_P, kAcross = kWarpOutputs / 2 / kPairs, kDown = kLanes / kAcross, kRows = 4;
+  constexpr int kAcross = kWarpOutputs / 2 / kPairs, kDown = kLanes / kAcross, kRows = 4;
   const int first_pair = lane_id() % kAcross * kPairs;
   const PairWriter<kPairs> writer(projection, block.group.expert,
                                   (block.first_output + warp * kWarpOutputs) / 2 + first_pair, block.split);

@@ -37,11 +37,6 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
     uint32_t turn = 0;
     for_each_tile(projection, tiles, [&](const BlockTile& block) {
       typename Base::template Feed<kWarpgroupThreads> feed(projection, block);
-#ifndef X_NOPF
-      if constexpr (kLayout == Layout::kMxfp4Rows) {
-        if (turn == 0) feed.prefetch_weights();
-      }
-#endif
       follow_previous_kernel();
       LANEWISE_NO_UNROLL
       for (int k = 0; k == 0 || k < block.depth; k += Base::kDepth, ++turn) {
@@ -89,7 +84,9 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
       if constexpr (kLayout == Layout::kMxfp4Rows) {
         if (projection.adds_own_splits) return write_cluster_sums<Base>(projection, block, warp, sums);
       }
-      write_sums<typename Base::Reader>(projection, block, warp, kSlabs, sums);
+      if (projection.out_dtype == DType::kF32)
+        return write_sums<typename Base::Reader, 2>(projection, block, warp, kSlabs, sums);
+      write_sums<typename Base::Reader, 4>(projection, block, warp, kSlabs, sums);
     });
   }
 };

@@ -115,12 +115,6 @@ LANEWISE_DEVICE uint64_t evict_first() {
 // For bytes that are read once: they stay out of L1.
 LANEWISE_DEVICE Piece load_streaming(const void* from) {
   Piece piece;
-#ifdef X_EF
-  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(piece.word[0]), "=r"(piece.word[1]), "=r"(piece.word[2]), "=r"(piece.word[3])
-               : "l"(from), "l"(evict_first()));
-  return piece;
-#endif
   asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(piece.word[0]), "=r"(piece.word[1]), "=r"(piece.word[2]), "=r"(piece.word[3])
                : "l"(from));
@@ -139,14 +133,11 @@ LANEWISE_DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.
 
 // Whole pieces only.
 LANEWISE_DEVICE void prefetch(const void* from, int bytes) {
-#if __CUDA_ARCH__ >= 900 && !defined(X_PLAIN)
+#if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #else
-#ifndef X_GR
-#define X_GR 128
-#endif
   LANEWISE_NO_UNROLL
-  for (int done = 0; done < bytes; done += X_GR) prefetch(static_cast<const uint8_t*>(from) + done);
+  for (int done = 0; done < bytes; done += 128) prefetch(static_cast<const uint8_t*>(from) + done);
 #endif
 }
 

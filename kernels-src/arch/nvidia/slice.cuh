@@ -15,8 +15,9 @@ class SliceProduct {
 
   // address(i) is the slice's start in input i, of which `depth` elements exist. The inputs pass through
   // the warp's 4 KiB at `staging`, because loading them straight into place wastes most of each sector.
-  template <class Address>
-  LANEWISE_DEVICE void load_inputs(Address address, int count, int depth, uint32_t staging) {
+  template <class Address, class Meanwhile>
+  LANEWISE_DEVICE void load_inputs(Address address, int count, int depth, uint32_t staging,
+                                   Meanwhile meanwhile) {
     const auto offset = [&](uint32_t input, uint32_t piece) {
       return staging + (input * kLanes + (piece ^ (piece / 8 % 2) ^ (input % 2 * 6))) * kPieceBytes;
     };
@@ -26,6 +27,7 @@ class SliceProduct {
       copy_piece_async(offset(i, lane_id()), address(i) + (k < depth ? k : 0), k < depth);
     }
     commit_copies();
+    meanwhile();
     wait_for_copies<0>();
     sync_warp();
     const int input = lesser(lane_id() / 4, count - 1);

@@ -95,12 +95,13 @@ LANEWISE_DEVICE float2 unpack(uint32_t pair) {
 // Naming the address space avoids flat loads, which also wait on LDS.
 template <class Value>
 LANEWISE_DEVICE Value load_global(const void* from) {
-  return *(const Value __attribute__((address_space(1)))*)from;
+  // A struct cannot be copied out of an address space.
+  using Plain = std::conditional_t<std::is_same_v<Value, Piece>, Vector<uint32_t, 4>, Value>;
+  const Plain value = *(const Plain __attribute__((address_space(1)))*)from;
+  return bit_cast<Value>(value);
 }
 
-LANEWISE_DEVICE Piece load_streaming(const void* from) {
-  return bit_cast<Piece>(load_global<Vector<uint32_t, 4>>(from));
-}
+LANEWISE_DEVICE Piece load_streaming(const void* from) { return load_global<Piece>(from); }
 
 LANEWISE_DEVICE uint32_t load_byte(const uint8_t* from) { return load_global<uint8_t>(from); }
 

@@ -14,8 +14,9 @@ class SliceProduct {
  public:
   using Slice = WeightSlice<kIsMxfp4, 8>;
 
-  template <class Address>
-  LANEWISE_DEVICE void load_inputs(Address address, int count, int depth, uint32_t) {
+  template <class Address, class Meanwhile>
+  LANEWISE_DEVICE void load_inputs(Address address, int count, int depth, uint32_t, Meanwhile meanwhile) {
+    meanwhile();
     LANEWISE_UNROLL
     for (int input = 0; input < kSliceInputs; ++input) {
       if (input >= count) continue;
