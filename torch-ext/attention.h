@@ -1,6 +1,8 @@
 // The arguments of attention: each is checked, and described to the kernels in AttentionParams.
 #pragma once
 
+#include <algorithm>
+
 #include "attention/params.h"
 #include "layout.h"
 
@@ -103,11 +105,15 @@ inline AttentionMask describe_mask(Call& call, const Argument& mask, const Atten
   }
   call.check(fits, mask, " must broadcast to [batch, query_heads, queries, keys] = ", Sizes(sizes));
 
+  if (std::count(std::begin(sizes), std::end(sizes), 0)) return {};
+  const auto lying_at = [&](const void* data, Sizes steps) -> AttentionMask {
+    return {data, !dtype, dtype.value_or(DType::kF32), steps[0], steps[1], steps[2]};
+  };
+  const int64_t bytes = element_bytes(mask.dtype);
+  if (strides[3] == 1 && is_aligned(mask.data(), bytes)) return lying_at(mask.data(), strides);
   const Argument broadcast(mask.name, call.keep(restrided(mask.tensor, sizes, strides)));
-  if (broadcast.empty()) return {};
-  const Argument lines = aligned_lines(call, broadcast, 3, element_bytes(mask.dtype));
-  return {lines.data(),     !dtype,           dtype.value_or(DType::kF32),
-          lines.strides[0], lines.strides[1], lines.strides[2]};
+  const Argument lines = aligned_lines(call, broadcast, 3, bytes);
+  return lying_at(lines.data(), lines.strides);
 }
 
 inline AttentionParams describe_dense(Call& call, const Qkv& qkv, const SoftmaxOptions& options,

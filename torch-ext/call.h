@@ -129,8 +129,10 @@ class Call final : public Scratch {
     int32_t code = static_cast<int32_t>(dtype);
     AtenTensorHandle handle;
     const AOTITorchError error =
-        aoti_torch_aten_new_empty(first_.get(), sizes.data(), static_cast<int64_t>(sizes.size()), &code,
-                                  nullptr, nullptr, 0, nullptr, &handle);
+        location_.is_cuda()
+            ? empty_on_gpu(sizes, code, handle)
+            : aoti_torch_aten_new_empty(first_.get(), sizes.data(), static_cast<int64_t>(sizes.size()), &code,
+                                        nullptr, nullptr, 0, nullptr, &handle);
     // The stable ABI drops torch's own error. These words are the ones that batch-size finders look for.
     check(error == AOTI_TORCH_SUCCESS, location_.is_cpu() ? "CPU" : "CUDA",
           " out of memory. Could not allocate ", dtype, " ", sizes, " on ", location_);
@@ -165,8 +167,23 @@ class Call final : public Scratch {
 
   void finish(Status status) const { check(status.ok(), status.error); }
 
+  // One trip through the dispatcher fewer than new_empty. On the CPU it would never fill new memory.
+  AOTITorchError empty_on_gpu(Sizes sizes, int32_t dtype, AtenTensorHandle& handle) const {
+    Shape strides(sizes.size(), 1);
+    for (size_t dim = sizes.size(); dim-- > 1;)
+      strides[dim - 1] = strides[dim] * greater<int64_t>(sizes[dim], 1);
+    return aoti_torch_empty_strided(static_cast<int64_t>(sizes.size()), sizes.data(), strides.data(), dtype,
+                                    location_.type, location_.index, &handle);
+  }
+
+  // An allocation costs half as much host time as a launch, so on a GPU a decode step's scratch shares one.
   void* allocate_bytes(int64_t bytes) override {
-    return keep(empty({greater<int64_t>(bytes, 1)}, torch_uint8())).mutable_data_ptr();
+    constexpr int64_t kSharedBytes = 512 * 1024, kAlignment = 256;
+    const auto fresh = [&](int64_t size) { return keep(empty({size}, torch_uint8())).mutable_data_ptr(); };
+    bytes = greater<int64_t>(bytes, 1);
+    if (!location_.is_cuda() || bytes > kSharedBytes - shared_used_) return fresh(bytes);
+    if (!shared_) shared_ = static_cast<uint8_t*>(fresh(kSharedBytes));
+    return shared_ + std::exchange(shared_used_, shared_used_ + round_up(bytes, kAlignment));
   }
 
   const char* op_;
@@ -176,6 +193,8 @@ class Call final : public Scratch {
   bool on_gpu_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> kept_;
+  uint8_t* shared_ = nullptr;
+  int64_t shared_used_ = 0;
 };
 
 template <class T = void>
