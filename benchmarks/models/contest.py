@@ -41,7 +41,8 @@ class Contest:
                     torch.cuda.reset_peak_memory_stats()
                 timed = time_calls([step], self.device)
                 entry.peak_gigabytes = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else math.nan
-                if not line.compiled:  # Compiled layers are entered one by one, which a user's model is not.
+                # The host bounds it, so one phase is enough. Layers compiled one by one would overstate it.
+                if line.phase == "decode b1" and not line.compiled:
                     entry.ungraphed_milliseconds = steps.wall_milliseconds(step, self.device)
             entry.logits, entry.milliseconds = timed.result.float().cpu().numpy(), timed.microseconds / 1e3
             entry.gigabytes = sum(weight.nbytes for weight in self.model.parameters()) / 1e9

@@ -23,7 +23,7 @@ _LONGEST_SHOWN = 5
 
 
 def summary(step: Call, device: torch.device) -> list[str]:
-    """Kernel times from one step outside a graph, so they leave out the gaps between kernels."""
+    """Kernel times from one step outside a graph. Where two overlap, the time goes to the first."""
     on_gpu = device.type == "cuda"
     step()
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiled:
@@ -31,10 +31,12 @@ def summary(step: Call, device: torch.device) -> list[str]:
         torch.get_device_module(device).synchronize()
     microseconds: Counter[str] = Counter()
     calls: Counter[str] = Counter()
-    for event in profiled.events():
-        if (event.device_type.name != "CPU") == on_gpu:
-            microseconds[event.name] += event.time_range.elapsed_us() if on_gpu else event.self_cpu_time_total
-            calls[event.name] += 1
+    events = [event for event in profiled.events() if (event.device_type.name != "CPU") == on_gpu]
+    last_end = 0.0
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        start, last_end = max(event.time_range.start, last_end), event.time_range.end
+        microseconds[event.name] += last_end - start if on_gpu else event.self_cpu_time_total
+        calls[event.name] += 1
     total = sum(microseconds.values())
     if not total:
         return ["the profiler saw no kernels"]

@@ -53,14 +53,19 @@ def shape_of(name: str, tiny: bool = False, layers: int | None = None) -> dict[s
     return SHAPES[name] | (_TINY if tiny else {}) | ({"num_hidden_layers": layers} if layers else {})
 
 
-def random_packed_model(lanewise: ModuleType, shape: dict[str, Any], device: torch.device) -> Any:
+def packed_skeleton(lanewise: ModuleType, shape: dict[str, Any]) -> Any:
     """It starts packed, so that after `dequantize_` every contender computes with the same values."""
     config = transformers.AutoConfig.for_model(**shape)
     with torch.device("meta"):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     lanewise.quantize_(model, progress=False)
-    model.to_empty(device=device).eval().requires_grad_(False)
-    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
+    return model.eval().requires_grad_(False)
+
+
+def with_random_weights(model: Any, device: torch.device) -> Any:
+    """Scaled so that rounding does not grow from layer to layer, which would leave no logits to check."""
+    model.to_empty(device=device)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
 
     torch.manual_seed(0)
     parameters = dict(model.named_parameters())
@@ -72,9 +77,15 @@ def random_packed_model(lanewise: ModuleType, shape: dict[str, Any], device: tor
             blocks.view_as(weight.blocks).copy_(weight.blocks)  # type: ignore[union-attr]
             parameter.copy_(weight.scales)
         elif "norm" in name:
-            parameter.fill_(1)
+            parameter.fill_(0.4 if "layernorm" in name else 1)
+        elif name.endswith(("router.weight", "gate.weight")):  # A near tie is then between slight experts.
+            parameter.normal_(std=8 * parameter.shape[-1] ** -0.5)
         elif "embed_tokens" in name:  # Large enough that tokens stay distinct, and choose their own experts.
             parameter.normal_(std=4)
         elif parameter.is_floating_point():
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
     return model
+
+
+def random_packed_model(lanewise: ModuleType, shape: dict[str, Any], device: torch.device) -> Any:
+    return with_random_weights(packed_skeleton(lanewise, shape), device)

@@ -11,6 +11,7 @@ import gc
 import multiprocessing
 import warnings
 from multiprocessing.connection import Connection
+from typing import Any
 
 from .lines import Entry, Line
 
@@ -23,7 +24,7 @@ def _serve(parent: Connection, name: str, lines: list[Line], options: argparse.N
 
     from .. import machine, tables
     from .contest import Contest
-    from .shapes import random_packed_model, shape_of
+    from .shapes import packed_skeleton, shape_of, with_random_weights
 
     warnings.filterwarnings("ignore", "Dynamo detected")  # Of transformers' own code, in every worker.
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -31,19 +32,20 @@ def _serve(parent: Connection, name: str, lines: list[Line], options: argparse.N
     lanewise.register_transformers()
     shape = shape_of(name, options.tiny, options.layers)
 
-    def contest(**changes: int) -> Contest:
-        model = random_packed_model(lanewise, shape | changes, device)
-        return Contest(lanewise, model, options.context, options.compile_mode)
+    def contest(skeleton: Any) -> Contest:
+        return Contest(lanewise, with_random_weights(skeleton, device), options.context, options.compile_mode)
 
     if lines[0].compiled:
-        contest(num_hidden_layers=2, vocab_size=128).rehearse(lines[0])
+        small = {"num_hidden_layers": 2 if "sliding_window" in shape else 1, "vocab_size": 128}
+        contest(packed_skeleton(lanewise, shape | small)).rehearse(lines[0])
         gc.collect()
         torch.cuda.empty_cache()
+    skeleton = packed_skeleton(lanewise, shape)
     about = machine.describe(lanewise, device) | {"transformers": transformers.__version__}
     parent.send(tables.machine_lines(about))
 
     parent.recv()
-    whole, entries = contest(), []
+    whole, entries = contest(skeleton), []
     for line in lines:
         entries.append(whole.time(line))
         parent.send(entries[-1])
@@ -59,7 +61,7 @@ class Worker:
         self.name, self._lines, self._timeout = name, lines, options.timeout
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(far_end, name, lines, options))
+        self._process = context.Process(target=_serve, args=(far_end, name, lines, options), daemon=True)
         self._process.start()
         far_end.close()
 
