@@ -198,13 +198,13 @@ class Backward {
     }
     if (step.is_mixed || work_.is_edge(step.first, kStreamed)) {
       if (step.is_mixed) hide_by_content(weights, problem_, work_, warp_line(), step.first);
-      hide_by_position(weights, work_, warp_line(), step.first);
+      if (work_.is_edge(step.first, kStreamed)) hide_by_position(weights, work_, warp_line(), step.first);
       change_slopes(
           [&](float slope, float score, int, int) { return score == -gpu::kInfinity ? 0.0f : slope; });
       // Under a huge bias the lse rounds coarsely, and could make a weight overflow.
       if (step.is_mixed && scale.needs_pass) {
         for_each_value(weights,
-                       [&](float score, int tile, int i) { return lesser(score, terms_at(tile, i).lse); });
+                       [&](float score, int tile, int i) { return fminf(score, terms_at(tile, i).lse); });
       }
     }
     for_each_value(weights, [&](float score, int tile, int i) {

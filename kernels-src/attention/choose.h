@@ -4,6 +4,7 @@
 // share its keys and values.
 #pragma once
 
+#include <cfloat>
 #include <type_traits>
 
 #include "arch/vendor.h"
@@ -29,6 +30,11 @@ auto with_channels(int head_size, Body body) {
 
 constexpr bool is_packed(const AttentionParams& params) { return params.query_offsets.data != nullptr; }
 
+// Whether scores take more than one positive factor.
+constexpr bool needs_scale_pass(const AttentionParams& params) {
+  return params.softcap > 0.0f || !(params.scale >= FLT_MIN) || (params.mask.data && !params.mask.is_bool);
+}
+
 // The tiles for each KV head: of one sequence, or a bound for all of them when packed. Packed tokens outside
 // every sequence count as two more sequences, and each sequence may end in a part tile.
 constexpr int count_tiles(const AttentionParams& params, int64_t lines, int tile_lines) {
@@ -40,7 +46,8 @@ constexpr int count_tiles(const AttentionParams& params, int64_t lines, int tile
 enum class Kernel {
   kFewRows,    // Warps divide the keys.
   kManyRows,   // Warps divide the rows.
-  kPlainRows,  // Twice the rows to a warp, which leaves no registers for masks, documents or pages.
+  kPlainRows,  // Twice the rows to a warp, which leaves no registers for masks, documents, pages or a
+               // softcap.
   kHopper,
 };
 
@@ -94,7 +101,8 @@ inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Ve
   const auto has = [&](Kernel kernel) { return exists(kernel, vendor, channels_for(params.head_size)); };
   if (rows <= 32 && has(Kernel::kFewRows)) return Kernel::kFewRows;
   if (device.has_wgmma && has(Kernel::kHopper)) return Kernel::kHopper;
-  const bool is_plain = !params.mask.data && !params.doc_ids.data && !params.cache.page_table.data;
+  const bool is_plain =
+      !params.mask.data && !params.doc_ids.data && !params.cache.page_table.data && !needs_scale_pass(params);
   return is_plain && has(Kernel::kPlainRows) ? Kernel::kPlainRows : Kernel::kManyRows;
 }
 

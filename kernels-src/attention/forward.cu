@@ -44,7 +44,9 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
     follow_previous_kernel();
   }
   if (work.lines == 0) return;
-  const int warp_row = Shape::kKeyWarps > 1 ? 0 : warp_id() * 16 * kRowTiles;
+  // The shuffle tells the compiler that a warp agrees, which frees registers.
+  const int warp_row =
+      Shape::kKeyWarps > 1 ? 0 : (kIsPlain ? shuffle(warp_id(), 0) : warp_id()) * 16 * kRowTiles;
   const int warp_key = Shape::kKeyWarps > 1 ? warp_id() * 16 * kKeyTiles : 0;
 
   using KeyTile = RowTile<Shape::kKeys, kChannels>;
@@ -101,7 +103,7 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
     if (!kCopiesHoldRegisters) start(keys, key_tile, params.k, step);
     LANEWISE_UNROLL
     for (int r = 0; r < kRowTiles; ++r) {
-      if (problem.scale.needs_pass) scale_scores(scores[r], problem.scale);
+      if (!kIsPlain && problem.scale.needs_pass) scale_scores(scores[r], problem.scale);
       if (current.is_mixed)
         hide_by_content(scores[r], problem, work, warp_row + 16 * r, current.first + warp_key);
       if (work.is_edge(current.first, Shape::kKeys))

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "attention/choose.h"
 #include "attention/tile_map.cuh"
 
 namespace lanewise::attention {
@@ -18,7 +19,7 @@ struct ScoreScale {
   explicit ScoreScale(const AttentionParams& params)
       : before(params.scale * kLog2E * (params.softcap > 0.0f ? 2.0f / params.softcap : 1.0f)),
         cap(params.softcap * kLog2E),
-        needs_pass(cap > 0.0f || !(params.scale >= FLT_MIN) || (params.mask.data && !params.mask.is_bool)) {
+        needs_pass(needs_scale_pass(params)) {
     factor = needs_pass ? 1.0f : before;
   }
 
@@ -74,29 +75,69 @@ LANEWISE_DEVICE void hide_by_position(gpu::Accumulator (&scores)[kTiles], const 
   });
 }
 
+// The other side's lines in one tile of scores. Those past the last stand in for it.
+template <class Work>
+class TileColumns {
+ public:
+  LANEWISE_DEVICE TileColumns(const Work& work, int first)
+      : first_(lesser(first, work.others.end - 1)), last_(work.others.end - 1 - first_), work_(work) {}
+
+  // Calls visit(i, entry) for each of a lane's values. The entry lies own_offset(slot) past `start`, plus the
+  // key or the row_offset(row) of its column.
+  template <class Value, class OwnOffset, class RowOffset, class Visit>
+  LANEWISE_DEVICE void for_each(const Value* start, OwnOffset own_offset, RowOffset row_offset,
+                                Visit visit) const {
+    using gpu::Accumulator;
+    // Finding a row takes a division, so each lane finds one and they trade.
+    int64_t found = 0;
+    const uint32_t first_column = gpu::unhoisted(Accumulator::column(0));
+    if constexpr (!Work::kOwnsRows) {
+      found = row_offset(work_.row_at(first_ + lesser<uint32_t>(gpu::lane_id() % 16, last_))) * sizeof(Value);
+    }
+    LANEWISE_UNROLL
+    for (int i = 0; i < Accumulator::kValues; ++i) {
+      const uint32_t column = first_column + Accumulator::column_step(i);
+      const Value* own = start + own_offset(Accumulator::slot_of(i));
+      if constexpr (Work::kOwnsRows) {
+        const uint32_t bytes = lesser<uint32_t>(column * sizeof(Value), last_ * sizeof(Value));
+        visit(i, read(own + first_, bytes));
+      } else {
+        visit(i, read(own, gpu::shuffle(found, column)));
+      }
+    }
+  }
+
+ private:
+  template <class Value>
+  LANEWISE_DEVICE static Value read(const Value* from, uint64_t bytes) {
+    return gpu::load_global<Value>(reinterpret_cast<const uint8_t*>(from) + bytes);
+  }
+
+  int first_;
+  uint32_t last_;
+  const Work& work_;
+};
+
 // A hidden score is replaced, not added to, in case it is NaN.
 template <class Work>
 LANEWISE_DEVICE void hide_by_content(gpu::Accumulator& scores, const Problem& problem, const Work& work,
                                      int line, int first_other) {
   using namespace gpu;
-  Row rows[Accumulator::kValues];
-  int keys[Accumulator::kValues];
+  const TileColumns<Work> columns(work, first_other);
+  Row own[Accumulator::kRowSlots];
   LANEWISE_UNROLL
-  for (int i = 0; i < Accumulator::kValues; ++i) {
-    const int own = work.own(line + Accumulator::row(Accumulator::slot_of(i)));
-    const int other = lesser(first_other + Accumulator::column(i), work.others.end - 1);
-    rows[i] = work.row_at(Work::kOwnsRows ? own : other);
-    keys[i] = Work::kOwnsRows ? other : own;
+  for (int slot = 0; slot < Accumulator::kRowSlots; ++slot) {
+    const int index = work.own(line + Accumulator::row(slot));
+    own[slot] = Work::kOwnsRows ? work.row_at(index) : Row{index, 0};
   }
-  const auto for_each_pair = [&](auto change) {
-    LANEWISE_UNROLL
-    for (int i = 0; i < Accumulator::kValues; ++i)
-      scores.values[i] = change(scores.values[i], rows[i], keys[i]);
-  };
 
   const AttentionMask& mask = problem.params.mask;
-  const auto place = [&](Row row, int key) {
-    return work.batch * mask.batch_stride + row.head * mask.head_stride + row.token * mask.query_stride + key;
+  const auto mask_row = [&](Row row) { return row.head * mask.head_stride + row.token * mask.query_stride; };
+  const auto apply_mask = [&](auto type, auto change) {
+    columns.for_each(
+        static_cast<const decltype(type)*>(mask.data) + work.batch * mask.batch_stride,
+        [&](int slot) { return Work::kOwnsRows ? mask_row(own[slot]) : own[slot].token; }, mask_row,
+        [&](int i, auto entry) { scores.values[i] = change(scores.values[i], entry); });
   };
   // A finite bias stays finite in base 2.
   const auto add = [](float score, float bias) {
@@ -104,32 +145,31 @@ LANEWISE_DEVICE void hide_by_content(gpu::Accumulator& scores, const Problem& pr
     return bias == -kInfinity ? bias : exponent < -FLT_MAX ? -FLT_MAX : exponent;
   };
   if (mask.data && mask.is_bool) {
-    for_each_pair([&](float score, Row row, int key) {
-      return static_cast<const uint8_t*>(mask.data)[place(row, key)] ? score : -kInfinity;
-    });
+    apply_mask(uint8_t{}, [](float score, uint32_t keeps) { return keeps ? score : -kInfinity; });
   } else if (mask.data && mask.dtype == DType::kF32) {
-    for_each_pair([&](float score, Row row, int key) {
-      return add(score, static_cast<const float*>(mask.data)[place(row, key)]);
-    });
+    apply_mask(float{}, add);
+  } else if (mask.data && mask.dtype == DType::kBF16) {
+    apply_mask(uint16_t{}, [&](float score, uint32_t bits) { return add(score, unpack<BF16>(bits).x); });
   } else if (mask.data) {
-    for_each_pair([&](float score, Row row, int key) {
-      const uint32_t bits = static_cast<const uint16_t*>(mask.data)[place(row, key)];
-      return add(score, mask.dtype == DType::kBF16 ? unpack<BF16>(bits).x : unpack<F16>(bits).x);
-    });
+    apply_mask(uint16_t{}, [&](float score, uint32_t bits) { return add(score, unpack<F16>(bits).x); });
   }
   if (problem.map.ids) {
     const int64_t* ids = problem.map.ids + int64_t{work.batch} * problem.params.queries;
-    for_each_pair(
-        [&](float score, Row row, int key) { return ids[row.token] == ids[key] ? score : -kInfinity; });
+    columns.for_each(
+        ids, [](int) { return 0; }, [](Row row) { return int64_t{row.token}; },
+        [&](int i, int64_t id) {
+          if (id != ids[own[Accumulator::slot_of(i)].token]) scores.values[i] = -kInfinity;
+        });
   }
 }
 
-// Registers cannot be indexed, so the tiles take turns at the front. Unrolled, this would dwarf the main
+// Registers cannot be indexed, so the tiles take turns at the front. Unrolled, many would dwarf the main
 // loop.
 template <class Work, int kTiles>
 LANEWISE_DEVICE void hide_by_content(gpu::Accumulator (&scores)[kTiles], const Problem& problem,
                                      const Work& work, int line, int first_other) {
-  LANEWISE_NO_UNROLL
+  constexpr int kUnrolled = kTiles == 2 && gpu::kVendor == gpu::Vendor::kRdna3 ? 2 : 1;
+#pragma unroll kUnrolled
   for (int turn = 0; turn < kTiles; ++turn) {
     gpu::Accumulator front = scores[0];
     hide_by_content(front, problem, work, gpu::unhoisted(line), first_other + 16 * turn);

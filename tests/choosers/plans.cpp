@@ -21,6 +21,7 @@ Choice attention_forward_plan(Card card, int batch, int queries, int keys, int h
   AttentionParams params{};
   params.batch = batch, params.queries = queries, params.keys = keys;
   params.query_heads = 32, params.kv_heads = 8, params.head_size = head_size;
+  params.scale = 1.0f;
   params.window_left = params.window_right = -1;
   params.mask.data = is_masked ? &params : nullptr;
   const attention::Plan plan = attention::choose(params, card.vendor(), card.device());

@@ -81,6 +81,7 @@ def _attention(lanewise, dtype, *, head_size, queries, keys, causal=False, mask=
         None: {},
         "bool mask": {"attn_mask": torch.rand(queries, keys) < 0.9},
         "additive mask": {"attn_mask": HOST.randn(queries, keys, dtype=dtype)},
+        "f32 mask": {"attn_mask": torch.randn(queries, keys)},
         "documents": {"doc_ids": torch.arange(keys)[None] // 700},
     }
     sinks = torch.zeros(q.shape[2], requires_grad=backward)
@@ -216,7 +217,7 @@ def _attention_workloads(head_size: int, tokens: int, masks: list[str]) -> tuple
 
 
 PREFILL, _DECODE = _attention_workloads(128, 1024, ["bool mask", "additive mask", "documents"])
-_SMALL_HEADS = or_(*_attention_workloads(64, 256, ["bool mask"]))
+_SMALL_HEADS = or_(*_attention_workloads(64, 256, ["bool mask", "f32 mask"]))
 LARGE_HEADS = or_(*_attention_workloads(256, 256, ["bool mask"]))
 TILED = {
     f"{name}, {m} rows": _workload(prepare, m=m, **sizes)

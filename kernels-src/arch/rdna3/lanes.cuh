@@ -31,7 +31,11 @@ LANEWISE_DEVICE bool any_lane(bool condition) { return ballot(condition) != 0; }
 
 template <class Value>
 LANEWISE_DEVICE Value shuffle(Value value, int lane) {
-  return bit_cast<Value>(__builtin_amdgcn_ds_bpermute(4 * lane, bit_cast<int>(value)));
+  auto words = bit_cast<Vector<int, sizeof(Value) / 4>>(value);
+  LANEWISE_UNROLL
+  for (uint32_t i = 0; i < sizeof(Value) / 4; ++i)
+    words[i] = __builtin_amdgcn_ds_bpermute(4 * lane, words[i]);
+  return bit_cast<Value>(words);
 }
 
 // `lane` must be the same in every lane.
