@@ -35,8 +35,8 @@ def activations(name: str, tokens: int) -> list[list[Tensor]]:
 
 
 def cosine(lanewise: ModuleType, qkv: list[Tensor], fp8_v: bool) -> float:
-    heads_first = (tensor.double().transpose(1, 2) for tensor in qkv)
-    exact = F.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True).transpose(1, 2)
+    q, k, v = (tensor.double().transpose(1, 2) for tensor in qkv)
+    exact = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
     out = lanewise.int8_attention(*qkv, causal=True, fp8_v=fp8_v)
     return F.cosine_similarity(out.double().flatten(), exact.flatten(), 0).item()
 

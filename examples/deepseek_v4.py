@@ -22,7 +22,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_po
 
 from tools import local
 
-SHAPE: dict[str, Any] = {
+CONFIG: dict[str, Any] = {
     "vocab_size": 256,
     "hidden_size": 128,
     "num_hidden_layers": 3,
@@ -40,6 +40,8 @@ SHAPE: dict[str, Any] = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 64,
     "initializer_range": 0.06,
+    "attn_implementation": "eager",
+    "experts_implementation": "eager",
 }
 # Of a token's largest logit. In 16 bits a near tie may send a token to another expert or row, so only most
 # tokens must be within the bound.
@@ -48,9 +50,7 @@ BOUNDS = {torch.float32: (1e-4, 1.0), torch.float16: (1e-2, 0.8)}
 
 def random_model(lanewise: ModuleType, device: torch.device) -> Any:
     """In f32, with experts that MXFP4 holds exactly."""
-    config = transformers.DeepseekV4Config(
-        **SHAPE, attn_implementation="eager", experts_implementation="eager"
-    )
+    config = transformers.DeepseekV4Config(**CONFIG)
     model: Any = transformers.DeepseekV4ForCausalLM(config)
     for name, tensor in model.state_dict().items():
         if name.endswith(("sinks", "base", "position_bias", "correction_bias")):  # These start as zeros.
