@@ -126,19 +126,21 @@ __global__ void __launch_bounds__(kTokenThreads)
 #endif
 }
 
-// A warp's 16 queries as bytes, and what turns each row's products into base-2 exponents.
+// Writes a warp's 16 queries to a tile as bytes, and keeps what turns each row's products into base-2
+// exponents.
 template <class Input>
 struct ByteQueries {
-  Lhs depths[kByteChannels / 32];
   float factors[Accumulator::kRowSlots];
 
-  LANEWISE_DEVICE ByteQueries(const AttentionParams& params, const RowWork& work) {
+  template <class Tile>
+  LANEWISE_DEVICE ByteQueries(const AttentionParams& params, const RowWork& work, Tile tile) {
     using Element = typename HeadReader<Input>::Element;
     using Four = Run<uint32_t, sizeof(Element)>;
     constexpr int kWords = kByteChannels / 16;
     LANEWISE_UNROLL
     for (int slot = 0; slot < Accumulator::kRowSlots; ++slot) {
-      const Row row = work.row_at(work.own(16 * warp_id() + Accumulator::row(slot)));
+      const int line = 16 * warp_id() + Accumulator::row(slot);
+      const Row row = work.row_at(work.own(line));
       const HeadReader<Input> reader(params.q, work.batch, row.head, params.queries, params.head_size);
       Four loaded[kWords];
       LANEWISE_UNROLL
@@ -150,7 +152,9 @@ struct ByteQueries {
                 : Four{};
       }
       // The queries take the scale's sign, so that the largest product is the largest score.
-      const auto word = [&](int i) -> uint32_t& { return depths[i / 2].pairs[i % 2 * 2 + slot]; };
+      const auto word = [&](int i) -> uint32_t& {
+        return shared_at<uint32_t>(tile.base + tile.place(line, i))[lane_id() % 4];
+      };
       factors[slot] = fabsf(params.scale) * kLog2E;
       if constexpr (kIsE4M3<Input>) {
         LANEWISE_UNROLL
@@ -229,26 +233,37 @@ class StepSoftmax {
 template <class Input, bool kHasByteValues>
 struct ByteAttention {
   using T = OutputOf<Input>;
-  static constexpr int kWarps = 8, kRows = 16 * kWarps, kThreads = kWarps * kLanes;
+  // Weights in 16 bits leave no registers for a third warpgroup.
+  static constexpr int kWarps = kHasByteValues ? 12 : 8, kRows = 16 * kWarps, kThreads = kWarps * kLanes;
   // A stage is refilled a whole step after its use, so the thread that asks for it seldom waits.
   static constexpr int kStages = 4, kStepsAhead = kStages - 2;
   static constexpr uint32_t kStageBytes = stage_bytes(kHasByteValues), kSlabs = kStages * kStageBytes;
   static constexpr uint32_t kRing = kSlabs + kWarps * kSlabBytes,
                             kSharedBytes = kRing + StageRing<kStages>::kBytes;
 
-  template <class Sums>
-  LANEWISE_DEVICE static void start_bytes(Sums (&sums)[kStepTiles], Lhs (&lhs)[4], ByteTile tile) {
-    wgmma::begin(lhs);
-    wgmma::multiply_add_bytes<false>(sums, lhs[0], wgmma::describe(tile, 0));
+  // The queries borrow the slabs.
+  using QueryTile = RowTile<kRows, kByteChannels / 2>;
+  static_assert(QueryTile::kBytes <= kWarps * kSlabBytes);
+
+  // lhs(i) gives each 32 of the depth.
+  template <class Sums, class LhsAt>
+  LANEWISE_DEVICE static void start_bytes(Sums (&sums)[kStepTiles], LhsAt lhs, ByteTile tile) {
+    wgmma::multiply_add_bytes<false>(sums, lhs(0), wgmma::describe(tile, 0));
     LANEWISE_UNROLL
-    for (int i = 1; i < 4; ++i) wgmma::multiply_add_bytes<true>(sums, lhs[i], wgmma::describe(tile, 16 * i));
+    for (int i = 1; i < 4; ++i) wgmma::multiply_add_bytes<true>(sums, lhs(i), wgmma::describe(tile, 16 * i));
     wgmma::commit();
   }
 
-  LANEWISE_DEVICE static void score(Accumulator (&scores)[kStepTiles], ByteQueries<Input>& queries,
-                                    ByteTile keys) {
-    std::conditional_t<kIsE4M3<Input>, Accumulator, wgmma::IntegerSums> products[kStepTiles];
-    start_bytes(products, queries.depths, keys);
+  using Products = std::conditional_t<kIsE4M3<Input>, Accumulator, wgmma::IntegerSums>[kStepTiles];
+  using Weights = Lhs[kHasByteValues ? kStepTiles / 2 : kStepTiles];
+
+  LANEWISE_DEVICE static void start_scores(Products& products, int warpgroup, ByteTile keys) {
+    wgmma::begin();
+    start_bytes(
+        products, [&](int i) { return wgmma::describe(QueryTile{{kSlabs}}, 16 * i, 64 * warpgroup); }, keys);
+  }
+
+  LANEWISE_DEVICE static void finish_scores(Products& products, Accumulator (&scores)[kStepTiles]) {
     wgmma::wait<0>();
     LANEWISE_UNROLL
     for (auto& tile : products) wgmma::pin(tile);
@@ -256,28 +271,34 @@ struct ByteAttention {
                    [&](float, int tile, int i) { return static_cast<float>(products[tile].values[i]); });
   }
 
-  LANEWISE_DEVICE static void start_values(Accumulator (&sums)[kStepTiles],
-                                           const Accumulator (&weights)[kStepTiles], uint32_t values) {
-    if constexpr (kHasByteValues) {
-      Lhs lhs[4];
-      LANEWISE_UNROLL
-      for (int i = 0; i < 2 * kStepTiles; ++i) {
-        const float* row = weights[i / 2].values + i % 2 * 2;
-        lhs[i / 4].pairs[i % 4] = pack_e4m3(row[0], row[1], row[4], row[5]);
+  LANEWISE_DEVICE static void round_weights(const Accumulator (&scores)[kStepTiles], Weights& weights) {
+    LANEWISE_UNROLL
+    for (int j = 0; j < kStepTiles; ++j) {
+      if constexpr (kHasByteValues) {
+        const float* own = scores[j].values;
+        weights[j / 2].pairs[j % 2 * 2] = pack_e4m3(own[0], own[1], own[4], own[5]);
+        weights[j / 2].pairs[j % 2 * 2 + 1] = pack_e4m3(own[2], own[3], own[6], own[7]);
+      } else {
+        weights[j] = to_lhs<T>(scores[j]);
       }
-      start_bytes(sums, lhs, {{values}});
+    }
+    wgmma::pin(weights);
+  }
+
+  LANEWISE_DEVICE static void weigh_values(Accumulator (&sums)[kStepTiles], Weights& weights,
+                                           uint32_t values) {
+    wgmma::begin(weights);
+    if constexpr (kHasByteValues) {
+      start_bytes(sums, [&](int i) { return weights[i]; }, {{values}});
     } else {
-      Lhs lhs[kStepTiles];
-      LANEWISE_UNROLL
-      for (int j = 0; j < kStepTiles; ++j) lhs[j] = to_lhs<T>(weights[j]);
       const WideValueTile tile{{values}};
-      wgmma::begin(lhs);
-      wgmma::multiply_add<T, false>(sums, lhs[0], wgmma::describe(tile, 0));
+      wgmma::multiply_add<T, false>(sums, weights[0], wgmma::describe(tile, 0));
       LANEWISE_UNROLL
       for (int j = 1; j < kStepTiles; ++j)
-        wgmma::multiply_add<T>(sums, lhs[j], wgmma::describe(tile, 16 * j));
+        wgmma::multiply_add<T>(sums, weights[j], wgmma::describe(tile, 16 * j));
       wgmma::commit();
     }
+    wgmma::wait<0>(sums);
   }
 
   LANEWISE_DEVICE static void hide(Accumulator (&scores)[kStepTiles], const RowWork& work, int first_key) {
@@ -315,8 +336,15 @@ struct ByteAttention {
     };
     follow_previous_kernel();
     for (int step = 0; step < kStepsAhead; ++step) fill(step);
-    ByteQueries<Input> queries(params, work);
+    const ByteQueries<Input> queries(params, work, QueryTile{{kSlabs}});
+    wgmma::publish_shared();
+    sync_block();
 
+    // Left alone, warpgroups fall into step, and the tensor cores idle while all of them exponentiate. A turn
+    // covers one step's values and the next one's scores.
+    const WarpgroupTurns<kWarps / 4> turns{shuffle(warp_id(), 0) / 4};
+    turns.start();
+    turns.take();
     StepSoftmax softmax;
     Accumulator output[kStepTiles] = {};
     LANEWISE_NO_UNROLL
@@ -326,23 +354,30 @@ struct ByteAttention {
                          : packed.key_scales[(first_stage + step) * kStepBlocks + Accumulator::column(0) / 2];
       ring.wait_until_filled(step);
       Accumulator scores[kStepTiles], sums[kStepTiles];
-      score(scores, queries, {{base_of(step)}});
+      Products products;
+      start_scores(products, turns.own, {{base_of(step)}});
+      turns.pass();
+      finish_scores(products, scores);
       if (const int first = work.others.begin + step * kStepKeys; work.is_edge(first, kStepKeys))
         hide(scores, work, first);
       // A hidden score stays -inf under a scale of zero, and a NaN stays NaN.
       const auto factor = [&](int slot) { return greater(queries.factors[slot] * key_scale, FLT_MIN); };
       softmax.weigh(scores, {factor(0), factor(1)});
-
-      start_values(sums, scores, base_of(step) + ByteTile::kBytes);
-      fill(step + kStepsAhead);
+      Weights weights;
+      round_weights(scores, weights);
       float shares[2];
       softmax.take_step(output, shares);
-      wgmma::wait<0>(sums);
+      fill(step + kStepsAhead);
+
+      turns.take();
+      weigh_values(sums, weights, base_of(step) + ByteTile::kBytes);
       ring.mark_free(step);
       for_each_value(output, [&](float value, int tile, int i) {
         return fmaf(sums[tile].values[i], shares[Accumulator::slot_of(i)], value);
       });
     }
+
+    turns.pass();
 
     if constexpr (kHasByteValues && !kIsE4M3<Input>) {
       const float* scales = packed.value_scales + head * kByteChannels;
@@ -350,6 +385,7 @@ struct ByteAttention {
         return value * scales[16 * tile + Accumulator::column(i)];
       });
     }
+    sync_block();
     write_rows<T, 1>(problem, work, partials, kSlabs + warp_id() * kSlabBytes, 16 * warp_id(), softmax,
                      output);
   }

@@ -54,28 +54,35 @@ LANEWISE_DEVICE void pin(IntegerSums& sums) {
 #define LANEWISE_TILE(kind, i)                                                                        \
   kind(sums[i].values[0]), kind(sums[i].values[1]), kind(sums[i].values[2]), kind(sums[i].values[3]), \
   kind(sums[i].values[4]), kind(sums[i].values[5]), kind(sums[i].values[6]), kind(sums[i].values[7])
-#define LANEWISE_WGMMA(types, kind, rest)                                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32." types " {"                                        \
-               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                     \
-               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "           \
-               "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "           \
-               "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "          \
-               "{%64, %65, %66, %67}, %68, %69" rest ";"                                                    \
+#define LANEWISE_WGMMA(types, kind, rest, ...)                                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32." types " {"                                             \
+               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                          \
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "                \
+               "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "                \
+               "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, " rest          \
                : LANEWISE_TILE(kind, 0), LANEWISE_TILE(kind, 1), LANEWISE_TILE(kind, 2), LANEWISE_TILE(kind, 3), \
                  LANEWISE_TILE(kind, 4), LANEWISE_TILE(kind, 5), LANEWISE_TILE(kind, 6), LANEWISE_TILE(kind, 7)  \
-               : "r"(lhs.pairs[0]), "r"(lhs.pairs[1]), "r"(lhs.pairs[2]), "r"(lhs.pairs[3]), "l"(rhs.bits), \
-                 "n"(int{kAdds}))
+               : __VA_ARGS__, "l"(rhs.bits), "n"(int{kAdds}))
 // clang-format on
 
 // e4m3. The tensor cores keep only about 14 bits of these sums, so they must not run on for long.
 template <bool kAdds>
+LANEWISE_DEVICE void multiply_add_bytes(Accumulator (&sums)[8], Descriptor<false> lhs,
+                                        Descriptor<false> rhs) {
+  LANEWISE_WGMMA("f32.e4m3.e4m3", "+f", "%64, %65, %66, 1, 1;", "l"(lhs.bits));
+}
+
+// Make the Lhs afresh for each batch. nvcc 13.0 has reused the registers of one that a loop still needed.
+template <bool kAdds>
 LANEWISE_DEVICE void multiply_add_bytes(Accumulator (&sums)[8], const Lhs& lhs, Descriptor<false> rhs) {
-  LANEWISE_WGMMA("f32.e4m3.e4m3", "+f", ", 1, 1");
+  LANEWISE_WGMMA("f32.e4m3.e4m3", "+f", "{%64, %65, %66, %67}, %68, %69, 1, 1;", "r"(lhs.pairs[0]),
+                 "r"(lhs.pairs[1]), "r"(lhs.pairs[2]), "r"(lhs.pairs[3]));
 }
 
 template <bool kAdds>
-LANEWISE_DEVICE void multiply_add_bytes(IntegerSums (&sums)[8], const Lhs& lhs, Descriptor<false> rhs) {
-  LANEWISE_WGMMA("s32.s8.s8", "+r", "");
+LANEWISE_DEVICE void multiply_add_bytes(IntegerSums (&sums)[8], Descriptor<false> lhs,
+                                        Descriptor<false> rhs) {
+  LANEWISE_WGMMA("s32.s8.s8", "+r", "%64, %65, %66;", "l"(lhs.bits));
 }
 
 #undef LANEWISE_TILE
