@@ -1,4 +1,4 @@
-// Sparse attention's portable products, and the choice of kernel.
+// Sparse attention on the GPU's portable path, and the choice of kernel.
 #include "attention/sparse.cuh"
 
 namespace lanewise {
@@ -9,59 +9,91 @@ using namespace gpu;
 // RDNA3 keeps two copies of the keys, so half as many fit.
 using PortableShape = SparseShape<4, kVendor == Vendor::kNvidia ? 32 : 16>;
 
-template <class T>
-class PortableProducts {
-  using Shape = PortableShape;
-  static_assert(Shape::kSlices == 1 && Shape::QueryTile::kBytes <= Shape::Tile::kBytes);
+inline constexpr uint32_t kTradeBytes = kLanes * sizeof(PortableShape::Scores);
+inline constexpr uint32_t kTrade = PortableShape::kStages * PortableShape::Tile::kBytes;
+inline constexpr uint32_t kList = kTrade + kSparseWarps * kTradeBytes;
+inline constexpr uint32_t kSparseBytes = kList + 2 * kSparseThreads * sizeof(int);
+static_assert(kSparseWarps * kSlabBytes <= kSparseBytes);
 
- public:
-  static constexpr bool kIsAsynchronous = false;
-  // They borrow the last stage on the way to registers.
-  static constexpr uint32_t kQueries = (Shape::kStages - 1) * Shape::Tile::kBytes;
-
-  LANEWISE_DEVICE void take_queries() {
-    wait_for_copies<1>();
-    sync_block();
-    const auto own = Shape::own_part(Shape::QueryTile{{kQueries}});
-    LANEWISE_UNROLL
-    for (int c = 0; c < kSliceTiles; ++c) queries_[c] = own.template load<Lhs>(Shape::first_row(), 16 * c);
-  }
-
-  LANEWISE_DEVICE static void publish() {}
-
-  LANEWISE_DEVICE void start_scores(Shape::Tile tile, Shape::Scores& scores) const {
-    LANEWISE_UNROLL
-    for (Accumulator& sums : scores) sums = {};
-    LANEWISE_UNROLL
-    for (int c = 0; c < kSliceTiles; ++c) {
-      LANEWISE_UNROLL
-      for (int j = 0; j < Shape::kKeyTiles; ++j)
-        multiply_add<T>(scores[j], queries_[c], Shape::own_part(tile).template load<Rhs>(16 * j, 16 * c));
-      limit_lookahead();
-    }
-  }
-
-  LANEWISE_DEVICE static void add_values(Shape::Tile tile, const Lhs (&weights)[Shape::kKeyTiles],
-                                         Shape::Output& output) {
-    LANEWISE_UNROLL
-    for (int j = 0; j < Shape::kKeyTiles; ++j) {
-      LANEWISE_UNROLL
-      for (int c = 0; c < kSliceTiles; ++c) {
-        multiply_add<T>(output[0][c], weights[j],
-                        Shape::own_slice(tile, 0).template load<Rhs>(16 * c, 16 * j));
-        limit_lookahead();
-      }
-    }
-  }
-
- private:
-  Lhs queries_[kSliceTiles];
-};
+// The list passes through a ring in shared memory, half of it at a time, so that no gather waits for its
+// index.
+LANEWISE_DEVICE int& ring_row(uint32_t entry) { return shared_at<int>(kList)[entry % (2 * kSparseThreads)]; }
 
 template <class T>
 __global__ void LANEWISE_BLOCKS_OF(kSparseThreads, 1)
     sparse_attention_tile(Problem problem, SparseAttentionParams params, Partials partials) {
-  attend_to_list<T, PortableShape, PortableProducts<T>>(problem, params, partials);
+  using Shape = PortableShape;
+  constexpr int kKeys = Shape::kKeys;
+  static_assert(Shape::kSlices == 1 && kKeys <= kLanes && Shape::QueryTile::kBytes <= Shape::Tile::kBytes);
+  const Shape own{warp_id()};
+  const RowWork work(problem.params, problem.grid, Shape::kRows, kKeys);
+  const auto fill_half_ring = [&](int first) {
+    ring_row(first + thread_id()) = listed_row(params, work, first + thread_id());
+  };
+  TileCopy<Shape::Tile, kSparseThreads> keys;
+  const auto gather = [&](int first) {
+    start_rows(keys, Shape::tile(first / kKeys), params, work,
+               [&](int line) { return ring_row(first + line); });
+    commit_copies();
+  };
+  follow_previous_kernel();
+
+  // The queries borrow the last stage on their way to registers.
+  const Shape::QueryTile query_tile{{Shape::tile(Shape::kStages - 1).base}};
+  TileCopy<Shape::QueryTile, kSparseThreads> query_copy;
+  start_lines(query_copy, query_tile, params.head_size,
+              [&](int line) { return query_line(params, work, line); });
+  commit_copies();
+  fill_half_ring(0);
+  query_copy.finish(query_tile);
+  sync_block();
+  gather(0);
+  wait_for_copies<1>();
+  sync_block();
+  Lhs queries[kSliceTiles];
+  LANEWISE_UNROLL
+  for (int c = 0; c < kSliceTiles; ++c)
+    queries[c] = own.part_of(query_tile).load<Lhs>(own.first_row(), 16 * c);
+
+  RunningSoftmax softmax;
+  Shape::Output output = {};
+  LANEWISE_NO_UNROLL
+  for (int first = 0; first < work.others.size(); first += kKeys) {
+    const Shape::Tile tile = Shape::tile(first / kKeys);
+    if (Shape::kStages == 1) sync_block();
+    keys.finish(tile);
+    wait_for_copies<0>();
+    sync_block();
+    const uint32_t present = ballot(lane_id() < kKeys && ring_row(first + lane_id()) >= 0);
+    if (first + kKeys < work.others.size()) {
+      gather(first + kKeys);
+      if (first % kSparseThreads == 0) fill_half_ring(first + kSparseThreads);
+    }
+    if (present == 0) continue;
+
+    Shape::Scores scores = {};
+    LANEWISE_UNROLL
+    for (int c = 0; c < kSliceTiles; ++c) {
+      LANEWISE_UNROLL
+      for (int j = 0; j < Shape::kKeyTiles; ++j)
+        multiply_add<T>(scores[j], queries[c], own.part_of(tile).load<Rhs>(16 * j, 16 * c));
+      limit_lookahead();
+    }
+    own.trade<kTradeBytes>(scores, kTrade, [] { sync_block(); });
+    Shape::Weights weights;
+    Shape::weigh<T>(scores, present, problem.scale, softmax, output, weights);
+    LANEWISE_UNROLL
+    for (int j = 0; j < Shape::kKeyTiles; ++j) {
+      LANEWISE_UNROLL
+      for (int c = 0; c < kSliceTiles; ++c) {
+        multiply_add<T>(output[0][c], weights[j], own.slice_of(tile, 0).load<Rhs>(16 * c, 16 * j));
+        limit_lookahead();
+      }
+    }
+  }
+  wait_for_copies<0>();
+  sync_block();
+  own.write<T>(problem, work, partials, 0, softmax, output);
 }
 
 }  // namespace attention
@@ -69,16 +101,19 @@ __global__ void LANEWISE_BLOCKS_OF(kSparseThreads, 1)
 Status sparse_attention(const SparseAttentionParams& params, const gpu::Context& context) {
   using namespace attention;
   if constexpr (kVendor == Vendor::kNvidia) {
-    // The portable kernel's blocks are a quarter of the size, so a few queries spread over more of the
-    // device.
-    const bool has_enough = 16 * int64_t{params.batch} * params.queries > context.device.processors;
+    // The portable kernel's steps are a quarter of the size, so a few queries spread over more of the device.
+    const bool has_enough = 8 * int64_t{params.batch} * params.queries > context.device.processors;
     if (context.device.has_wgmma && params.heads > PortableShape::kRows && has_enough)
       return launch_hopper_sparse(params, context);
   }
-  return with_element_type(params.dtype, [&](auto type) {
-    return launch_sparse<sparse_attention_tile<decltype(type)>, PortableShape>(
-        params, context, PortableShape::kEnd, kVendor == Vendor::kNvidia ? 1 : 3);
-  });
+  const int slots = (kVendor == Vendor::kNvidia ? 1 : 3) * context.device.processors;
+  return run_sparse<PortableShape>(
+      params, context, slots, [&](const Problem& problem, Partials partials, int64_t tiles) {
+        return with_element_type(params.dtype, [&](auto type) {
+          return launch<sparse_attention_tile<decltype(type)>>(context, tiles, kSparseThreads, kSparseBytes,
+                                                               problem, params, partials);
+        });
+      });
 }
 
 }  // namespace lanewise

@@ -26,6 +26,9 @@ LANEWISE_DEVICE void sync_multipliers() {
   asm volatile("bar.sync 15, %0;" ::"n"(kThreads) : "memory");
 }
 
+// A barrier for the two warps that name the same pair. It orders shared memory. Not for use beside turns.
+LANEWISE_DEVICE void sync_warp_pair(int pair) { asm volatile("bar.sync %0, 64;" ::"r"(1 + pair) : "memory"); }
+
 // Makes the multiplying warpgroups go in rotation. Each must take as many turns as the others.
 template <int kGroups>
 struct WarpgroupTurns {
