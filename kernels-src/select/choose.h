@@ -7,6 +7,7 @@
 namespace lanewise::select {
 
 inline constexpr int kQuad = 4;  // Neighbouring columns that a thread loads together.
+inline constexpr int kQuadsInFlight = 4;
 inline constexpr int kMaxThreads = 1024;
 inline constexpr int kOwnBins = 4;  // Of a histogram, to each thread.
 
@@ -27,9 +28,12 @@ constexpr TopKPlan choose(const TopKParams& params, const gpu::Device& device) {
     if (k << 2 * bits <= 4 * columns && 4 * k << bits <= columns) plan.group_bits = bits;
   }
   plan.groups = ceil_div(params.columns, 1 << plan.group_bits);
-  const int each = params.rows > device.processors ? 2 * kQuad : kQuad;
+  // Each thread repeats the steps between passes, so a few threads with a full batch each are fastest.
+  const int each = kQuad * kQuadsInFlight;
+  const int own_keys = params.rows > device.processors ? 2 : 1;
   plan.threads = 2 * gpu::kLanes;
-  while (plan.threads < lesser(greater(plan.groups / each, params.k), kMaxThreads)) plan.threads *= 2;
+  while (plan.threads < lesser(greater(plan.groups / each, params.k / own_keys), kMaxThreads))
+    plan.threads *= 2;
   plan.room = params.k + params.k / 8 + 16;
   plan.capacity = params.k + params.k / 3 + 96;
   return plan;

@@ -8,9 +8,8 @@ namespace lanewise {
 // Orders floats as unsigned integers: NaN is lowest, at 1, and -0 equals +0. 0 is left to mean "not
 // eligible".
 LANEWISE_INLINE uint32_t rank_of(float value) {
-  if (value != value) return 1;
-  const uint32_t bits = value == 0.0f ? 0 : bit_cast<uint32_t>(value);
-  return bits >> 31 ? ~bits : bits | 0x80000000u;
+  const int32_t bits = bit_cast<int32_t>(value + 0.0f);
+  return value != value ? 1 : bits ^ (bits >> 31 | 0x80000000u);
 }
 
 // A value and its index as one integer. The best has the lowest key, and no two of a row are equal.

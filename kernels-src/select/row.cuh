@@ -7,8 +7,6 @@
 
 namespace lanewise::select {
 
-inline constexpr int kQuadsInFlight = 4;
-
 using Quad = gpu::Run<float, kQuad>;
 
 struct Row {
@@ -51,34 +49,53 @@ struct Row {
   }
 };
 
+// The value part of a column past the end. It is worse than NaN's.
+inline constexpr uint32_t kNoValue = UINT32_MAX;
+
+// A thread's keys, with their parts apart, so that most of the work on them is in 32 bits.
+struct KeyBatch {
+  static constexpr int kKeys = kQuadsInFlight * kQuad;
+
+  int starts[kQuadsInFlight];
+  uint32_t values[kKeys];
+
+  LANEWISE_DEVICE uint32_t index(int i) const { return starts[i / kQuad] + i % kQuad; }
+  LANEWISE_DEVICE SortKey key(int i) const { return SortKey{values[i]} << 32 | index(i); }
+};
+
 // A whole row, or the groups of it that a list of keys names.
 struct Columns {
   Row row;
   int quads;
+  bool holds_value_parts;  // In place of f32 values.
   const SortKey* groups = nullptr;
   int group_bits = 0;
 
-  LANEWISE_DEVICE static Columns all_of(Row row) { return {row, ceil_div(row.columns, kQuad)}; }
-
-  // The block's threads call visit(key) once for each column between them.
+  // The block's threads call visit(batch) until they have covered the columns.
   template <class Visit>
-  LANEWISE_DEVICE void for_each_key(Visit visit) const {
+  LANEWISE_DEVICE void for_each_batch(Visit visit) const {
     const int threads = blockDim.x;
     LANEWISE_NO_UNROLL
     for (int first = gpu::thread_id(); first < quads; first += kQuadsInFlight * threads) {
-      int starts[kQuadsInFlight];
+      KeyBatch batch;
       LANEWISE_UNROLL
-      for (int i = 0; i < kQuadsInFlight; ++i) starts[i] = start_of(first + i * threads);
+      for (int i = 0; i < kQuadsInFlight; ++i) batch.starts[i] = start_of(first + i * threads);
       Quad loaded[kQuadsInFlight];
-      row.load(starts, loaded);
+      row.load(batch.starts, loaded);
       LANEWISE_UNROLL
-      for (int i = 0; i < kQuadsInFlight; ++i) {
-        if (starts[i] >= row.columns) continue;
+      for (int i = 0; i < batch.kKeys; ++i)
+        batch.values[i] = bit_cast<uint32_t>(loaded[i / kQuad].values[i % kQuad]);
+      if (!holds_value_parts) {
         LANEWISE_UNROLL
-        for (int j = 0; j < kQuad; ++j) {
-          if (starts[i] + j < row.columns) visit(sort_key(loaded[i].values[j], starts[i] + j));
+        for (int i = 0; i < batch.kKeys; ++i) batch.values[i] = ~rank_of(bit_cast<float>(batch.values[i]));
+      }
+      if (batch.starts[kQuadsInFlight - 1] > row.columns - kQuad || groups) {
+        LANEWISE_UNROLL
+        for (int i = 0; i < batch.kKeys; ++i) {
+          if (i % kQuad >= row.columns - batch.starts[i / kQuad]) batch.values[i] = kNoValue;
         }
       }
+      visit(batch);
     }
   }
 

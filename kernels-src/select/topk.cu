@@ -25,8 +25,9 @@ LANEWISE_DEVICE float max_over_lanes(float value, int lanes) {
   return value;
 }
 
+// Each maximum is left as the value part of a key.
 __global__ void __launch_bounds__(kMaximaThreads)
-    topk_maxima(TopKParams params, TopKPlan plan, float* maxima) {
+    topk_maxima(TopKParams params, TopKPlan plan, uint32_t* maxima) {
   const uint32_t parts = ceil_div(params.columns, kMaximaColumns), row = blockIdx.x / parts;
   int starts[kQuadsInFlight];
   LANEWISE_UNROLL
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(kMaximaThreads)
     const float* own = quads[i].values;
     const float max = max_over_lanes(fmaxf(fmaxf(own[0], own[1]), fmaxf(own[2], own[3])), lanes);
     if ((thread_id() & (lanes - 1)) == 0 && starts[i] < params.columns)
-      maxima[row * maxima_pitch(plan) + (starts[i] >> plan.group_bits)] = max;
+      maxima[row * maxima_pitch(plan) + (starts[i] >> plan.group_bits)] = ~rank_of(max);
   }
 }
 
@@ -72,16 +73,31 @@ class Selector {
 
   // A key that from k to `room` of the columns do not exceed. Each pass settles its next few bits.
   LANEWISE_DEVICE SortKey find_bound(const Columns& columns, uint32_t k) const {
-    if (columns.quads <= plan_.room / kQuad) return ~SortKey{0};
+    constexpr SortKey kWorstKey = (SortKey{kNoValue} << 32) - 1;
+    if (columns.quads <= plan_.room / kQuad) return kWorstKey;
     SortKey low = 0;
     uint32_t below = 0;
     for (int shift = 64;;) {
-      const int bits = lesser(bin_bits_, shift);
+      if (shift == 32) shift = width_of(columns.row.columns);
+      const bool is_tie = shift < 32;
+      const int bits = lesser(bin_bits_, is_tie ? shift : shift - 32);
       shift -= bits;
       own_bins() = {};
       sync_block();
-      columns.for_each_key([&](SortKey key) {
-        if (const SortKey bin = (key - low) >> shift; bin < 1u << bits) atomicAdd(bins() + uint32_t(bin), 1u);
+      columns.for_each_batch([&](const KeyBatch& batch) {
+        // Counting the rest into a spare word costs less than a branch around each.
+        const auto count = [&](uint32_t bin) {
+          atomicAdd(bin < 1u << bits ? bins() + bin : notes().warp_totals + lane_id(), 1u);
+        };
+        if (is_tie) {
+          LANEWISE_UNROLL
+          for (int i = 0; i < batch.kKeys; ++i)
+            count(batch.values[i] == value_part(low) ? (batch.index(i) - index_part(low)) >> shift
+                                                     : UINT32_MAX);
+        } else {
+          LANEWISE_UNROLL
+          for (const uint32_t value : batch.values) count((value - value_part(low)) >> (shift - 32));
+        }
       });
       sync_block();
       const OwnBins counts = own_bins();
@@ -96,17 +112,29 @@ class Selector {
       sync_block();
       low += SortKey{notes().bin} << shift;
       below = notes().before_bin;
-      if (notes().through_bin <= uint32_t(plan_.room)) return low + ((SortKey{1} << shift) - 1);
+      if (notes().through_bin <= uint32_t(plan_.room))
+        return lesser(low + ((SortKey{1} << shift) - 1), kWorstKey);
     }
   }
 
-  // Lists the keys up to `bound`, in no order. Their count may exceed the capacity, which drops the rest.
+  // Lists the keys up to `bound`, and ties in the bound's own quad, in no order. If their count exceeds the
+  // capacity, the list is useless.
   LANEWISE_DEVICE int collect(const Columns& columns, SortKey bound, SortKey* keys) const {
     if (thread_id() == 0) notes().listed = 0;
     sync_block();
-    columns.for_each_key([&](SortKey key) {
-      if (key > bound) return;
-      if (const int slot = atomicAdd(&notes().listed, 1u); slot < plan_.capacity) keys[slot] = key;
+    columns.for_each_batch([&](const KeyBatch& batch) {
+      const auto is_within = [&](int i) {
+        return batch.values[i] < value_part(bound) + (batch.index(i - i % kQuad) <= index_part(bound));
+      };
+      uint32_t own = 0;
+      LANEWISE_UNROLL
+      for (int i = 0; i < batch.kKeys; ++i) own += is_within(i);
+      uint32_t slot = atomicAdd(&notes().listed, own);
+      if (slot + own > uint32_t(plan_.capacity)) return;
+      LANEWISE_UNROLL
+      for (int i = 0; i < batch.kKeys; ++i) {
+        if (is_within(i)) keys[slot++] = batch.key(i);
+      }
     });
     sync_block();
     const int count = notes().listed;
@@ -142,12 +170,14 @@ class Selector {
              [&](SortKey key) { return value_part(key) == worst ? index_part(key) : 0u; });
     sync_block();
 
-    // The worst value is often padding, and may be most of the list. It gets half of the bins, by index.
-    const int value_shift = greater(width_of(worst - best) - (bin_bits_ - 1), 0);
-    const int index_shift = greater(width_of(notes().last_worst) - (bin_bits_ - 1), 0);
+    // The worst value is often padding, and may be most of the list. It gets a quarter of the bins, by index.
+    const uint32_t value_bins = bin_count() / 4 * 3;
+    const float bins_per_value = (value_bins - 1) * fast_reciprocal(static_cast<float>(worst - best) + 1.0f);
+    const int index_shift = greater(width_of(notes().last_worst) - (bin_bits_ - 2), 0);
     const auto bin_of = [&](SortKey key) {
-      return value_part(key) == worst ? bin_count() / 2 + (index_part(key) >> index_shift)
-                                      : (value_part(key) - best) >> value_shift;
+      return value_part(key) == worst
+                 ? value_bins + (index_part(key) >> index_shift)
+                 : static_cast<uint32_t>(static_cast<float>(value_part(key) - best) * bins_per_value);
     };
     for_each_listed(keys, [&](SortKey key) { atomicAdd(bins() + bin_of(key), 1u); });
     sync_block();
@@ -164,7 +194,7 @@ class Selector {
       const uint32_t bin = bin_of(key), begin = bin == 0 ? 0 : bins()[bin - 1], end = bins()[bin];
       if (begin >= k) return;
       uint32_t place = begin;
-      for (uint32_t i = begin; i < end; ++i) place += dealt[i] < key;
+      _Pragma("unroll 4") for (uint32_t i = begin; i < end; ++i) place += dealt[i] < key;
       if (place < k) write(place, key);
     });
   }
@@ -196,17 +226,17 @@ class Selector {
   int bin_bits_;
 };
 
-__global__ void __launch_bounds__(kMaxThreads) topk_rows(TopKParams params, TopKPlan plan, float* maxima) {
+__global__ void __launch_bounds__(kMaxThreads) topk_rows(TopKParams params, TopKPlan plan, uint32_t* maxima) {
   follow_previous_kernel();
   const Selector selector(plan);
   const Row row = Row::of(params, blockIdx.x);
   const bool is_grouped = plan.group_bits > 0;
-  Columns columns =
-      Columns::all_of(is_grouped ? Row{{maxima + blockIdx.x * maxima_pitch(plan)}, plan.groups} : row);
+  const Row groups = is_grouped ? Row{{maxima + blockIdx.x * maxima_pitch(plan)}, plan.groups} : row;
+  Columns columns{groups, ceil_div(plan.groups, kQuad), is_grouped};
   const SortKey bound = selector.find_bound(columns, params.k);
   int count = selector.collect(columns, bound, selector.list(is_grouped));
   if (is_grouped) {
-    columns = {row, (count << plan.group_bits) / kQuad, selector.list(1), plan.group_bits};
+    columns = {row, (count << plan.group_bits) / kQuad, false, selector.list(1), plan.group_bits};
     // Where the best values crowd into few groups, as in a sorted row, the maxima bound them too loosely.
     for (SortKey tighter = bound | UINT32_MAX;; tighter = selector.find_bound(columns, params.k)) {
       count = selector.collect(columns, tighter, selector.list(0));
@@ -228,9 +258,9 @@ __global__ void __launch_bounds__(kMaxThreads) topk_rows(TopKParams params, TopK
 Status topk(const TopKParams& params, const gpu::Context& context) {
   using namespace select;
   const TopKPlan plan = choose(params, context.device);
-  float* maxima = nullptr;
+  uint32_t* maxima = nullptr;
   if (plan.group_bits > 0) {
-    maxima = context.scratch.allocate<float>(params.rows * maxima_pitch(plan));
+    maxima = context.scratch.allocate<uint32_t>(params.rows * maxima_pitch(plan));
     const int64_t blocks = int64_t{params.rows} * ceil_div(params.columns, kMaximaColumns);
     LANEWISE_TRY(launch<topk_maxima>(context, blocks, kMaximaThreads, 0, params, plan, maxima));
   }
