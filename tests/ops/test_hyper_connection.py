@@ -2,21 +2,14 @@ import math
 
 import pytest
 import torch
-from transformers import DeepseekV4Config
-from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
 
 from tests.support import layouts
 from tests.support.bounds import FUNCTION_ERROR, Estimate, assert_same, assert_within, spread, sum_error
 from tests.support.calls import good_call
+from tests.support.hyper_connection import random_parameters
 
 F32 = torch.float32
 SHAPES = [((1,), 4, 4096), ((2, 3), 1, 8), ((), 3, 1032), ((7,), 5, 72), ((2,), 128, 16)]
-
-
-def random_parameters(target, streams, hidden, is_head=False):
-    outputs, depth = streams if is_head else streams * (streams + 2), streams * hidden
-    scale = target.tensor([0.7] if is_head else [0.7, -1.1, 1.6], F32)
-    return target.randn(outputs, depth, dtype=F32, std=depth**-0.5), target.randn(outputs, dtype=F32), scale
 
 
 def check_mix(target, x, fn, base, scale, iterations=20, eps=1e-6, norm_eps=1e-6):
@@ -127,33 +120,3 @@ def test_no_tokens(target, name):
 
 def test_mix_at_full_size(gpu, dtype):
     check_mix(gpu, gpu.randn(2048, 4, 4096, dtype=dtype), *random_parameters(gpu, 4, 4096))
-
-
-class Doubling(torch.nn.Module):
-    def forward(self, hidden_states, **_):
-        return 2 * hidden_states
-
-
-@torch.no_grad()
-def test_matches_transformers(target):
-    """Their decoder layer and head in f32, with the sublayers taken out."""
-    sizes = {"n_routed_experts": 1, "moe_intermediate_size": 8, "num_attention_heads": 8, "q_lora_rank": 8}
-    config = DeepseekV4Config(hidden_size=256, vocab_size=8, o_lora_rank=8, num_hidden_layers=1, **sizes)
-    layer, head = modeling.DeepseekV4DecoderLayer(config, 0), modeling.DeepseekV4HyperHead(config)
-    layer.input_layernorm = layer.post_attention_layernorm = torch.nn.Identity()
-    layer.mlp = Doubling()
-    layer.self_attn.forward = lambda hidden_states, **_: (2 * hidden_states, None)
-    for module in (layer.attn_hc, layer.ffn_hc, head):
-        values = random_parameters(target, 4, 256, module is head)
-        for parameter, value in zip(module.to(target.device).parameters(), values, strict=True):
-            parameter.copy_(value)
-
-    lanewise, x = target.lanewise, target.randn(2, 3, 4, 256, dtype=torch.float16)
-    mixed = lanewise.hyper_connection_mix(x, *layer.attn_hc.parameters())
-    torch.testing.assert_close(mixed[1:], layer.attn_hc(x.float())[:2], rtol=1e-4, atol=0)
-    expected = head(layer(x.float()))
-    for module in (layer.attn_hc, layer.ffn_hc):
-        pre, post, comb = lanewise.hyper_connection_mix(x, *module.parameters())
-        x = lanewise.hyper_connection_expand(2 * lanewise.hyper_connection_collapse(x, pre), x, post, comb)
-    out = lanewise.hyper_connection_collapse(x, lanewise.hyper_connection_mix(x, *head.parameters())[0])
-    torch.testing.assert_close(out.float(), expected, rtol=0, atol=3e-3 * expected.abs().max().item())

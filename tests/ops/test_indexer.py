@@ -2,8 +2,6 @@ import math
 
 import pytest
 import torch
-from transformers import DeepseekV4Config
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4IndexerScorer
 
 from tests.support import layouts
 from tests.support.bounds import Estimate, assert_same, assert_within, product, sum_error
@@ -97,12 +95,3 @@ def test_full_size_needs_only_the_scores(gpu, dtype):
     inputs = random_inputs(gpu, dtype, 1, 64, 16384, 64, 128)
     check(gpu, *inputs, visible=gpu.randint(0, 16384, 1, 64))
     assert peak_bytes(lambda: gpu.lanewise.indexer_scores(*inputs)) < 2 * 64 * 16384 * 4
-
-
-@torch.no_grad()
-def test_matches_transformers(target):
-    scorer = DeepseekV4IndexerScorer(DeepseekV4Config(hidden_size=32)).to(target.device)
-    q, k, _ = random_inputs(target, torch.bfloat16, 2, 3, 90, 64, 128)
-    hidden = target.randn(2, 3, 32, dtype=torch.float32)
-    scores = target.lanewise.indexer_scores(q, k, scorer.weights_proj(hidden), scale=(64 * 128) ** -0.5)
-    torch.testing.assert_close(scores, scorer(q, k, hidden), rtol=1e-5, atol=1e-5)

@@ -1,10 +1,7 @@
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers.masking_utils import build_selection_mask
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import eager_attention_forward
 
 from tests.support import layouts
 from tests.support.attention import attention
@@ -38,7 +35,7 @@ def check(target, q, kv, indices, **options):
     "shape",
     [
         *[(1, 1, 1, 8, 1, 1), (2, 2, 3, 72, 40, 33), (1, 1, 17, 512, 900, 640), (1, 3, 64, 512, 200, 70)],
-        *[(2, 5, 70, 136, 300, 97), (1, 9, 33, 24, 2000, 1100), (1, 2, 4, 264, 50, 256)],
+        *[(2, 9, 70, 136, 300, 97), (1, 17, 33, 24, 2000, 1100), (1, 2, 4, 264, 50, 256)],
     ],
     ids=str,
 )
@@ -50,7 +47,7 @@ def test_shapes(target, dtype, shape):
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("with_sinks", [False, True])
 def test_skipped_entries_anywhere_and_rows_that_nobody_lists(target, index_dtype, with_sinks):
-    q, kv, indices = random_inputs(target, torch.bfloat16, 1, 9, 34, 32, 80, 600)
+    q, kv, indices = random_inputs(target, torch.bfloat16, 1, 17, 34, 32, 80, 600)
     indices = indices.to(index_dtype).clamp(1, 78)
     kv[:, 0] = kv[:, 79] = math.nan
     lists, far = indices[0], torch.iinfo(index_dtype)
@@ -65,7 +62,7 @@ def test_skipped_entries_anywhere_and_rows_that_nobody_lists(target, index_dtype
 @pytest.mark.few_processors
 @pytest.mark.parametrize("scale", [0.0, -0.4, 5.0])
 def test_scales_and_extreme_sinks(target, scale):
-    q, kv, indices = random_inputs(target, torch.bfloat16, 1, 9, 36, 16, 90, 200)
+    q, kv, indices = random_inputs(target, torch.bfloat16, 1, 17, 36, 16, 90, 200)
     indices[..., 5::7] = -1
     sinks = target.tensor([-math.inf, -200, 0, 200] * 9, torch.float32)
     check(target, q, kv, indices, softmax_scale=scale, s_aux=sinks)
@@ -74,7 +71,7 @@ def test_scales_and_extreme_sinks(target, scale):
 @pytest.mark.parametrize("layout", layouts.ALL)
 def test_layouts(target, layout):
     inputs, attend = (
-        random_inputs(target, torch.bfloat16, 2, 5, 33, 40, 30, 20),
+        random_inputs(target, torch.bfloat16, 2, 9, 33, 40, 30, 20),
         target.lanewise.sparse_attention,
     )
     assert_same(attend(*map(layout, inputs)), attend(*inputs))
@@ -90,7 +87,7 @@ def test_queries_with_heads_first_and_part_of_a_cache_are_read_in_place(native):
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_rows_past_32_bit_offsets(target, dim):
-    q, kv, indices = random_inputs(target, torch.bfloat16, 2, 5, 33, 16, 3, 9)
+    q, kv, indices = random_inputs(target, torch.bfloat16, 2, 9, 33, 16, 3, 9)
     attend = target.lanewise.sparse_attention
     assert_same(attend(q, layouts.far_apart(kv, dim), indices), attend(q, kv, indices))
 
@@ -105,20 +102,8 @@ def test_empty_inputs(target, empty):
     assert_same(out, torch.zeros_like(q))
 
 
-@pytest.mark.parametrize(("queries", "listed"), [(1, 640), (12, 640), (140, 640), (1, 8320)])
+@pytest.mark.parametrize(("queries", "listed"), [(1, 640), (20, 640), (300, 200), (1, 8320)])
 def test_full_sizes(gpu, dtype, queries, listed):
     q, kv, indices = random_inputs(gpu, dtype, 1, queries, 64, 512, 9000, listed)
+    indices[:, 5::7, :130] = indices[:, 6::7, 64:] = -1
     check(gpu, q, kv, indices.masked_fill(indices % 50 == 0, -1), s_aux=gpu.randn(64, dtype=torch.float32))
-
-
-def test_matches_transformers(target):
-    q, kv, _ = random_inputs(target, torch.float16, 2, 5, 4, 512, 60, 1)
-    indices = (torch.rand(2, 5, 60).argsort()[..., :30] - 10).clamp(min=-1).to(target.device)
-    module = SimpleNamespace(
-        sinks=target.randn(4, dtype=torch.float32), num_key_value_groups=4, training=False
-    )
-    mask = torch.where(build_selection_mask(indices, 60), 0.0, -math.inf)[:, None]
-    rows = kv.float()[:, None]
-    expected, _ = eager_attention_forward(module, q.float().transpose(1, 2), rows, rows, mask, 512**-0.5)
-    out = target.lanewise.sparse_attention(q, kv, indices, s_aux=module.sinks)
-    torch.testing.assert_close(out.float(), expected, rtol=1e-3, atol=1e-3)

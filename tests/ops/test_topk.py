@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import select_topk_indices
 
 from tests.support import layouts
 from tests.support.bounds import assert_same
@@ -10,11 +9,12 @@ from tests.support.bounds import assert_same
 
 def check(target, x, k):
     values, indices = target.lanewise.topk(x, k)
-    # An ascending sort puts NaN last, and a stable one keeps ties in the order of their indices.
-    expected = (-x.cpu().double()).sort(stable=True).indices[..., :k]
+    # A stable ascending sort puts NaN last, and ties by index. Zeros and NaNs are given one sign for it.
+    negated = 0.0 - x.double()
+    expected = negated.where(x == x, math.nan).sort(stable=True).indices[..., :k]
     assert_same(indices, expected.int())
-    assert_same(values, x.cpu().gather(-1, expected))
-    assert_same(values.signbit() | values.isnan(), (x.signbit() | x.isnan()).cpu().gather(-1, expected))
+    assert_same(values, x.gather(-1, expected))
+    assert_same(values.signbit() | values.isnan(), (x.signbit() | x.isnan()).gather(-1, expected))
 
 
 @pytest.mark.parametrize(
@@ -99,11 +99,3 @@ def test_leading_dimensions_and_empty_inputs(target, shape, k):
 def test_the_router_selects_in_the_same_order(target):
     logits = torch.stack([row(torch.randn(256)) for row in HARD_ROWS.values()]).to(target.device)
     assert_same(target.lanewise.moe_route(logits, 40)[0], target.lanewise.topk(logits, 40)[1])
-
-
-def test_matches_transformers(target):
-    scores = target.randn(2, 6, 700, dtype=torch.float32).relu()
-    scores[:, :3, 50:] = -math.inf
-    values, indices = target.lanewise.topk(scores, 512)
-    expected = select_topk_indices(scores, 512, deterministic=True)
-    assert_same(indices.masked_fill(values == -math.inf, -1).long(), expected)
