@@ -37,9 +37,7 @@ def test_generate_batch(native, kind):
 def test_a_switched_and_packed_model_with_graphs_on_a_gpu(native, kind):
     pair = Pair(native, kind)
     native.lanewise.register_transformers(model=pair.ours)
-    for model in (pair.ours, pair.eager):
-        native.lanewise.quantize_(model, progress=False)
-    native.lanewise.dequantize_(pair.eager)
+    pair.pack()
     check_generate_batch(pair, use_cuda_graph=not pair.is_exact)
 
 

@@ -45,6 +45,13 @@ def test_each_step_is_one_call_and_other_models_stay_stock(native, kind, norms, 
     assert not our_ops(lambda: pair.eager(tokens))
 
 
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_a_packed_model_generates_on_every_target(target, kind):
+    pair = switched(target, kind)
+    pair.pack()
+    pair.check_generation(pair.padding("0011111", "1111111"), 3, cache_implementation="static")
+
+
 def test_the_experts_can_be_switched_back(cpu):
     pair = switched(cpu, "gpt_oss")
     pair.ours.set_experts_implementation("eager")

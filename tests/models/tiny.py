@@ -73,9 +73,10 @@ class Pair:
     """One random model twice: with our attention and experts, and with eager ones in f32."""
 
     def __init__(self, target, kind, settings=None, auto=transformers.AutoModelForCausalLM):
-        target.lanewise.register_transformers()
+        self.lanewise = target.lanewise
+        self.lanewise.register_transformers()
         self.device = torch.device(target.device)
-        self.is_exact = self.device.type == "cpu"
+        self.is_exact = not target.runs_gpu_kernels
         self.tolerance = 1e-4 if self.is_exact else 2e-2
         dtype = torch.float32 if self.is_exact else torch.float16
         self.ours = build(kind, settings, auto, **OURS).to(self.device, dtype)
@@ -83,6 +84,13 @@ class Pair:
         self.eager.load_state_dict(self.ours.state_dict())
         if not self.is_exact:
             self.remove_near_ties()
+
+    def pack(self):
+        """Ours becomes MXFP4, and eager gets the same values."""
+        self.lanewise.quantize_(self.ours, progress=False)
+        dense = copy.deepcopy(self.ours)
+        self.lanewise.dequantize_(dense)
+        self.eager.load_state_dict(dense.state_dict())
 
     def remove_near_ties(self):
         for model in (self.ours, self.eager):
