@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .tiny import EAGER, OURS, build
+from .tiny import EAGER, OURS, build, our_ops
 
 SAVED = Path(__file__).parent / "saved_format_1"
 TOKENS = torch.tensor([[5, 9, 3, 17, 30, 4, 11, 8]])
@@ -68,7 +68,10 @@ def test_gpt_oss_loads_without_expanding_its_experts(gpt_oss, monkeypatch):
 
 
 def test_gpt_oss_loads_onto_a_device_and_generates(native, gpt_oss):
-    model = load(gpt_oss, dtype=torch.bfloat16, device_map=str(native.device), **OURS)
+    model = load(gpt_oss, dtype=torch.bfloat16, device_map=str(native.device))
+    native.lanewise.register_transformers(model=model)
+    ops = our_ops(lambda: model(TOKENS.to(native.device)))
+    assert set(ops) >= {"flash_attn_func", "moe_route", "moe_experts", "rms_norm"}
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16, torch.uint8}
     assert model.generate(TOKENS.to(native.device), max_new_tokens=3, min_new_tokens=3).shape == (1, 11)
 
