@@ -204,7 +204,7 @@ class Backward {
       // Under a huge bias the lse rounds coarsely, and could make a weight overflow.
       if (step.is_mixed && scale.needs_pass) {
         for_each_value(weights,
-                       [&](float score, int tile, int i) { return fminf(score, terms_at(tile, i).lse); });
+                       [&](float score, int tile, int i) { return lesser(score, terms_at(tile, i).lse); });
       }
     }
     for_each_value(weights, [&](float score, int tile, int i) {

@@ -11,7 +11,8 @@ struct Line {
   bool is_present;
 };
 
-LANEWISE_DEVICE uint16_t* address_of(const HeadRows& tensor, int batch, int token, int head) {
+// Unsigned, because widening a sign costs another multiply.
+LANEWISE_DEVICE uint16_t* address_of(const HeadRows& tensor, uint32_t batch, uint32_t token, uint32_t head) {
   return static_cast<uint16_t*>(tensor.data) + batch * tensor.batch_stride + token * tensor.token_stride +
          head * tensor.head_stride;
 }

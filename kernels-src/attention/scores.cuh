@@ -132,7 +132,10 @@ LANEWISE_DEVICE void hide_by_content(gpu::Accumulator& scores, const Problem& pr
   }
 
   const AttentionMask& mask = problem.params.mask;
-  const auto mask_row = [&](Row row) { return row.head * mask.head_stride + row.token * mask.query_stride; };
+  const auto mask_row = [&](Row row) {
+    return static_cast<uint32_t>(row.head) * mask.head_stride +
+           static_cast<uint32_t>(row.token) * mask.query_stride;
+  };
   const auto apply_mask = [&](auto type, auto change) {
     columns.for_each(
         static_cast<const decltype(type)*>(mask.data) + work.batch * mask.batch_stride,
