@@ -30,36 +30,44 @@ LANEWISE_DEVICE void write_cluster_sums(const Projection& projection, const Bloc
   const PairWriter<2> writer(projection, block.group.expert, (block.first_output + output) / 2, 0);
   sync_cluster();
 
-  // Another block's memory is slow to answer, so several rows and splits are asked for at once.
-  constexpr int kBatch = 4, kSplitBatch = 5;
+#ifndef X_B
+#define X_B 1
+#endif
+  constexpr int kRows = X_B;
   const int step = projection.splits * kDown;
   LANEWISE_NO_UNROLL
-  for (int first = block.split * kDown + thread / kAcross; first < block.group.count;
-       first += kBatch * step) {
-    int rows[kBatch];
+  for (int first = block.split * kDown + thread / kAcross; first < block.group.count; first += kRows * step) {
+    int rows[kRows];
+    float totals[kRows][4] = {};
     LANEWISE_UNROLL
-    for (int r = 0; r < kBatch; ++r)
-      rows[r] = first + r * step < block.group.count ? block.group.first + first + r * step : -1;
-    float totals[kBatch][4] = {};
+    for (int r = 0; r < kRows; ++r) rows[r] = first + r * step < block.group.count ? first + r * step : -1;
+#ifdef X_ROLL
     LANEWISE_NO_UNROLL
-    for (int done = 0; done < projection.splits; done += kSplitBatch) {
-      float4 parts[kSplitBatch * kBatch] = {};
+    for (int split = 0; split < projection.splits; ++split) {
       LANEWISE_UNROLL
-      for (int i = 0; i < kSplitBatch * kBatch; ++i) {
-        const int split = done + i / kBatch, input = first + i % kBatch * step;
-        if (split < projection.splits && rows[i % kBatch] >= 0)
-          parts[i] = load_from_block(split, (input * kStride + output) * sizeof(float));
-      }
-      LANEWISE_UNROLL
-      for (int i = 0; i < kSplitBatch * kBatch; ++i) {
-        float (&total)[4] = totals[i % kBatch];
-        total[0] += parts[i].x, total[1] += parts[i].y, total[2] += parts[i].z, total[3] += parts[i].w;
+      for (int r = 0; r < kRows; ++r) {
+        const float4 part = load_from_block(split, (greater(rows[r], 0) * kStride + output) * sizeof(float));
+        totals[r][0] += part.x, totals[r][1] += part.y, totals[r][2] += part.z, totals[r][3] += part.w;
       }
     }
+#else
+    float4 parts[kMaxClusterBlocks * kRows] = {};
+    LANEWISE_UNROLL
+    for (int i = 0; i < kMaxClusterBlocks * kRows; ++i) {
+      if (i / kRows < projection.splits)
+        parts[i] =
+            load_from_block(i / kRows, (greater(rows[i % kRows], 0) * kStride + output) * sizeof(float));
+    }
+    LANEWISE_UNROLL
+    for (int i = 0; i < kMaxClusterBlocks * kRows; ++i) {
+      float (&total)[4] = totals[i % kRows];
+      total[0] += parts[i].x, total[1] += parts[i].y, total[2] += parts[i].z, total[3] += parts[i].w;
+    }
+#endif
     writer.write(rows, totals);
   }
   sync_warp();
-  sync_cluster();
+  outlast_cluster_readers();
 }
 
 }  // namespace lanewise::linear_gpu

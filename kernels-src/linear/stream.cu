@@ -29,8 +29,8 @@ struct RowCursor {
 
   LANEWISE_DEVICE RowCursor(const Projection& projection, Segment segment, int row, int piece) {
     const Weights& weights = projection.weights;
-    const int line = projection.stored_index(segment.first_tile * kSlicePairs + row / 2, row % 2),
-              expert = segment.group.expert;
+    const uint32_t line = projection.stored_index(segment.first_tile * kSlicePairs + row / 2, row % 2),
+                   expert = segment.group.expert;
     data = weights.data + expert * weights.expert_stride + line * weights.line_stride + piece * kPieceBytes;
     scales = weights.scales + expert * weights.scale_expert_stride + line * weights.scale_line_stride + piece;
   }
@@ -80,12 +80,9 @@ class SliceReader {
   int rows_left_, pieces_left_;
 };
 
-#ifndef X_PRE
-#define X_PRE 4
-#endif
 // Asks L2 for a warp's first MXFP4 slices.
 LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segment, int first_k) {
-  constexpr int kSlices = X_PRE;
+  constexpr int kSlices = 2;
   if (first_k >= projection.depth) return;
 #ifndef X_NOX
   if (const int input = lane_id() / 4, k = first_k + lane_id() % 4 * 64;
@@ -118,11 +115,8 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
     LANEWISE_UNROLL
     for (Slice& slice : slices) reader.read(slice);
   };
-#ifndef X_IN
-#define X_IN 1
-#endif
   // With no kernel to wait for, the inputs go first, since they are needed first.
-  const bool inputs_first = X_IN && kIsMxfp4 && kVendor == Vendor::kNvidia && !projection.follows_own_kernel;
+  const bool inputs_first = kIsMxfp4 && kVendor == Vendor::kNvidia && !projection.follows_own_kernel;
   if (!inputs_first) start_weights();
 
   follow_previous_kernel();

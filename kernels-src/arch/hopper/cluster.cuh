@@ -31,7 +31,12 @@ LANEWISE_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// The block must not exit before this is done.
+// A block must not exit while another may read it. Unlike sync_cluster, this does not wait for stores to
+// land.
+LANEWISE_DEVICE void outlast_cluster_readers() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 LANEWISE_DEVICE float4 load_from_block(uint32_t rank, uint32_t offset) {
   float4 values;
   asm volatile(
