@@ -171,9 +171,10 @@ Partials allocate_partials(const AttentionParams& params, int splits, const Cont
 Status merge_partials(const AttentionParams& params, Partials partials, int splits, const Context& context) {
   if (splits == 1) return {};
   const int warps = ceil_div(splits, kMergeBatch);
+  const int64_t blocks = count_rows(params) * ceil_div(params.head_size, kMergeChannels);
   return with_element_type(params.dtype, [&](auto type) {
-    return launch<attention_merge<decltype(type)>>(context, count_rows(params), warps * kLanes,
-                                                   warps * kMergeWarpBytes, params, partials, splits);
+    return launch<attention_merge<decltype(type)>>(context, blocks, warps * kLanes, warps * kMergeWarpBytes,
+                                                   params, partials, splits);
   });
 }
 

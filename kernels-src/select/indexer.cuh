@@ -88,6 +88,13 @@ LANEWISE_DEVICE void score_keys(const IndexerParams& params, int splits) {
   const int share = ceil_div(params.queries, splits), first_query = take_digit(block, splits) * share;
   const int64_t batch = block, first_token = batch * params.queries + first_query;
   const int queries = lesser(share, params.queries - first_query);
+  // Decoding is bound by memory, which would stand idle while the previous kernel drains.
+  const int warp_key = first_key + warp_id() * (Shape::kKeys / kIndexerWarps);
+  if (params.key_stride == params.head_size && lane_id() == 0 && warp_key < params.keys) {
+    prefetch(
+        static_cast<const uint16_t*>(params.k) + batch * params.batch_stride + warp_key * params.key_stride,
+        2 * params.head_size * lesser(Shape::kKeys / kIndexerWarps, params.keys - warp_key));
+  }
   follow_previous_kernel();
   if (queries <= 0) return;
 
