@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, NoReturn
 
 import torch
@@ -18,29 +19,30 @@ def _refuse(experts: nn.Module, reason: str) -> NoReturn:
     )
 
 
-def _probe(experts: nn.Module, _identity: int, _has_limit: bool) -> tuple[Any, ...]:
-    """The activation, whether it clamps and whether it interleaves, or () if `moe_experts` has no such one.
-
-    The other arguments make torch.compile probe again when they change.
-    """
+def _probe(experts: nn.Module) -> tuple[Any, ...]:
+    """The activation, whether it clamps and whether it interleaves, or () if `moe_experts` has none such."""
     gating = gating_of(experts)
     return (gating.activation, gating.limit is not None, gating.interleaved) if gating else ()
 
 
+def _probe_while_tracing(identity: int) -> tuple[Any, ...]:
+    """torch 2.11 passes such a function only constants, so the module, which the trace holds, comes by id."""
+    return _probe(ctypes.cast(identity, ctypes.py_object).value)
+
+
 # What `torch.compiler.assume_constant_result` does, without its seconds of imports. The probe then runs
 # while torch.compile traces, and is no part of the graph.
-_probe._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_probe_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _form(experts: nn.Module, has_limit: bool) -> tuple[Any, ...]:
     """Kept on the module as plain values, so that modules which agree can share compiled code."""
     name = "_lanewise_form_with_limit" if has_limit else "_lanewise_form"
-    form = getattr(experts, name, None)
-    if form is None:
-        form = _probe(experts, id(experts), has_limit)
-        if not torch.compiler.is_compiling():
-            setattr(experts, name, form)
-    return form
+    if not hasattr(experts, name):
+        if torch.compiler.is_compiling():
+            return _probe_while_tracing(id(experts))
+        setattr(experts, name, _probe(experts))
+    return getattr(experts, name)
 
 
 def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

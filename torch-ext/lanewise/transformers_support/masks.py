@@ -56,16 +56,17 @@ def make_mask(
     **options: Any,
 ) -> Mask:
     """The function for `transformers.AttentionMaskInterface`."""
-    from transformers import masking_utils
+    # By its own name, because torch 2.11 cannot trace an import from the lazy top-level module.
+    from transformers.masking_utils import bidirectional_mask_function, prepare_padding_mask, sdpa_mask
 
     if isinstance(attention_mask, Mask):  # `generate` makes it ahead of the model, for a static cache.
         return attention_mask
 
     shape = (batch_size, 1, q_length, kv_length)
-    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         padding = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
-    if mask_function is masking_utils.bidirectional_mask_function:
+    if mask_function is bidirectional_mask_function:
         return Mask(shape, attn_mask=padding)
 
     # A window counts back from the last key, so the host must know where that is.
@@ -80,7 +81,7 @@ def make_mask(
             return Mask(shape, packed[0], padding, packed[1])
 
     options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-    dense = masking_utils.sdpa_mask(
+    dense = sdpa_mask(
         batch_size=batch_size,
         q_length=q_length,
         kv_length=kv_length,

@@ -16,6 +16,9 @@ from .._tokenwise import rotary, suit_kernels
 from .probing import agree, probe_values
 
 _PARAMETERS = ["self", "q", "k", "cos", "sin", "unsqueeze_dim"]
+# With a real wrapper as `self`, the class's forward could come back here. It takes the id of this one,
+# which torch 2.11 can trace for a module but not for None.
+_NO_WRAPPER = torch.nn.Module()
 
 
 def run_rotary(
@@ -28,8 +31,7 @@ def run_rotary(
         and _fit(q, k, cos, sin, channels_for_each_angle(wrapper.__class__))
     ):
         return rotary(q, k, cos, sin)
-    # Given a wrapper, this forward could come back here.
-    return type(wrapper).forward(None, q, k, cos, sin, unsqueeze_dim)
+    return type(wrapper).forward(_NO_WRAPPER, q, k, cos, sin, unsqueeze_dim)
 
 
 def _fit(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, channels: int | None) -> bool:
@@ -57,6 +59,6 @@ def channels_for_each_angle(wrapper_class: Any) -> int | None:
         angles = values[6:, ..., : 32 // channels]
         cos, sin = angles.repeat(1, 1, 1, channels)[:, :, None]
         expected = tuple(x * cos + torch.cat([-x[..., 16:], x[..., :16]], -1) * sin for x in (q, k))
-        if agree(wrapper_class.forward, (None, q, k, *angles), expected):
+        if agree(wrapper_class.forward, (_NO_WRAPPER, q, k, *angles), expected):
             return channels
     return None
