@@ -7,6 +7,32 @@
 
 namespace lanewise::linear_gpu {
 
+// Sums and writes every `step`th input from `first`. Another block is slow to answer, so kRows are asked for
+// at once.
+template <int kRows, int kMaxSplits, class Place>
+LANEWISE_DEVICE void add_splits(const PairWriter<2>& writer, int splits, int first, int step, int inputs,
+                                Place place) {
+  LANEWISE_NO_UNROLL
+  for (; first < inputs; first += kRows * step) {
+    int rows[kRows];
+    LANEWISE_UNROLL
+    for (int r = 0; r < kRows; ++r) rows[r] = first + r * step < inputs ? first + r * step : -1;
+    float4 parts[kMaxSplits * kRows] = {};
+    LANEWISE_UNROLL
+    for (int i = 0; i < kMaxSplits * kRows; ++i) {
+      if (i / kRows < 2 || i / kRows < splits)
+        parts[i] = gpu::load_from_block(i / kRows, place(greater(rows[i % kRows], 0)));
+    }
+    float totals[kRows][4] = {};
+    LANEWISE_UNROLL
+    for (int i = 0; i < kMaxSplits * kRows; ++i) {
+      float (&total)[4] = totals[i % kRows];
+      total[0] += parts[i].x, total[1] += parts[i].y, total[2] += parts[i].z, total[3] += parts[i].w;
+    }
+    writer.write(rows, totals);
+  }
+}
+
 // For every multiplying warp of the cluster, whose block of rank s has split s. The sums take the stages'
 // place.
 template <class Tiles>
@@ -30,41 +56,12 @@ LANEWISE_DEVICE void write_cluster_sums(const Projection& projection, const Bloc
   const PairWriter<2> writer(projection, block.group.expert, (block.first_output + output) / 2, 0);
   sync_cluster();
 
-#ifndef X_B
-#define X_B 1
-#endif
-  constexpr int kRows = X_B;
-  const int step = projection.splits * kDown;
-  LANEWISE_NO_UNROLL
-  for (int first = block.split * kDown + thread / kAcross; first < block.group.count; first += kRows * step) {
-    int rows[kRows];
-    float totals[kRows][4] = {};
-    LANEWISE_UNROLL
-    for (int r = 0; r < kRows; ++r) rows[r] = first + r * step < block.group.count ? first + r * step : -1;
-#ifdef X_ROLL
-    LANEWISE_NO_UNROLL
-    for (int split = 0; split < projection.splits; ++split) {
-      LANEWISE_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const float4 part = load_from_block(split, (greater(rows[r], 0) * kStride + output) * sizeof(float));
-        totals[r][0] += part.x, totals[r][1] += part.y, totals[r][2] += part.z, totals[r][3] += part.w;
-      }
-    }
-#else
-    float4 parts[kMaxClusterBlocks * kRows] = {};
-    LANEWISE_UNROLL
-    for (int i = 0; i < kMaxClusterBlocks * kRows; ++i) {
-      if (i / kRows < projection.splits)
-        parts[i] =
-            load_from_block(i / kRows, (greater(rows[i % kRows], 0) * kStride + output) * sizeof(float));
-    }
-    LANEWISE_UNROLL
-    for (int i = 0; i < kMaxClusterBlocks * kRows; ++i) {
-      float (&total)[4] = totals[i % kRows];
-      total[0] += parts[i].x, total[1] += parts[i].y, total[2] += parts[i].z, total[3] += parts[i].w;
-    }
-#endif
-    writer.write(rows, totals);
+  const int first = block.split * kDown + thread / kAcross, step = projection.splits * kDown;
+  const auto place = [&](int input) { return (input * kStride + output) * sizeof(float); };
+  if (projection.splits == 2) {
+    add_splits<4, 2>(writer, projection.splits, first, step, block.group.count, place);
+  } else {
+    add_splits<1, kMaxClusterBlocks>(writer, projection.splits, first, step, block.group.count, place);
   }
   sync_warp();
   outlast_cluster_readers();

@@ -84,12 +84,6 @@ class SliceReader {
 LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segment, int first_k) {
   constexpr int kSlices = 2;
   if (first_k >= projection.depth) return;
-#ifndef X_NOX
-  if (const int input = lane_id() / 4, k = first_k + lane_id() % 4 * 64;
-      input < segment.group.count && k < projection.depth) {
-    prefetch(projection.x + projection.input_index(segment.group.first + input) * projection.x_stride + k);
-  }
-#endif
   const int rows = lesser(rows_of(projection, segment), kSlices * kSliceRows);
   for (int row = lane_id(); row < rows; row += kLanes) {
     const RowCursor cursor(projection, segment, row, first_k / mxfp4::kBlockSize);

@@ -76,7 +76,8 @@ def test_shared_experts_are_never_expanded(native, weight_format):
         return layouts.copied_shapes(lambda: layer.run(native, down=down))
 
     assert copies_with(lambda one: one) == []
-    assert {shape[0] for shape in copies_with(layouts.offset_by_one)} == {1}
+    copied_experts = {shape[0] for shape in copies_with(layouts.offset_by_one)}
+    assert copied_experts == ({1} if native.runs_gpu_kernels else set())  # A CPU reads at any alignment.
 
 
 @each_op
@@ -149,4 +150,4 @@ def test_a_path_that_the_machine_lacks_is_refused(target, monkeypatch):
 
 def test_every_public_name_is_exported(lanewise):
     public = {name for name, value in vars(lanewise).items() if callable(value) and not name.startswith("_")}
-    assert public == set(lanewise.__all__)
+    assert public | {"layers"} == set(lanewise.__all__)

@@ -9,7 +9,8 @@ from tests.support.bounds import FUNCTION_ERROR, Estimate, assert_same, assert_w
 
 
 def check_norm(target, x, weight, epsilon=1e-5, offset=0.0):
-    exact = F.rms_norm(x.double(), weight.shape, weight.double() + offset, epsilon)
+    # On the CPU, because torch's CUDA kernel turns a whole row with an infinity into NaN.
+    exact = F.rms_norm(x.cpu().double(), weight.shape, weight.cpu().double() + offset, epsilon).to(x.device)
     slack = (sum_error(len(weight)) + FUNCTION_ERROR) * exact.abs()
     assert_within(target.lanewise._tokenwise.rms_norm(x, weight, epsilon, offset), Estimate(exact, slack))
 

@@ -66,7 +66,7 @@ def _check_tensors(hidden: Tensor, weight: Tensor, labels: Tensor) -> None:
         if tensor.layout != torch.strided:
             _refuse(name, "sparse", "be a strided tensor")
         if tensor.device != hidden.device:
-            _refuse(name, tensor, f"be with hidden on {hidden.device}")
+            _refuse(name, f"on {tensor.device}", f"be with hidden on {hidden.device}")
     if hidden.dtype not in (torch.bfloat16, torch.float16) and (
         hidden.is_cuda or hidden.dtype != torch.float32
     ):
