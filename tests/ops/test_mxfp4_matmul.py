@@ -212,7 +212,7 @@ def test_empty_inputs(target, m, n, k):
     check_backward(target, target.randn(m, n), weight)
 
 
-@pytest.mark.parametrize("m", [1, 8, 16, 64, 512, 4096])
+@pytest.mark.parametrize("m", [1, 8, 16, 45, 64, 100, 512, 4096])
 @pytest.mark.parametrize(
     ("n", "k", "dtype"),
     [(14336, 4096, torch.bfloat16), (2880, 2880, torch.bfloat16), (2560, 9728, torch.float16)],
