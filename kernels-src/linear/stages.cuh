@@ -27,10 +27,10 @@ struct Stages {
     LANEWISE_DEVICE Feed(const Projection& projection, const BlockTile& block)
         : weights_(Weights::template feed<kCopyThreads>(projection, block)), inputs_(projection, block) {}
 
-    LANEWISE_DEVICE void start(uint32_t stage, int k) {
+    LANEWISE_DEVICE void start_weights(uint32_t stage, int k) {
       weights_.start(stage + InputTile::kBytes, k);
-      inputs_.start(stage, k);
     }
+    LANEWISE_DEVICE void start_inputs(uint32_t stage, int k) { inputs_.start(stage, k); }
 
     LANEWISE_DEVICE void finish(uint32_t stage) {
       weights_.finish(stage + InputTile::kBytes);

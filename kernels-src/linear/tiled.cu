@@ -20,7 +20,10 @@ class Engine : public Stages<T, kKernel, kLayout> {
   LANEWISE_DEVICE Engine(const Projection& projection, const BlockTile& block)
       : feed_(projection, block), weights_(projection, block, warp_id()), count_(block.group.count) {}
 
-  LANEWISE_DEVICE void start(uint32_t stage, int k) { feed_.start(stage, k); }
+  LANEWISE_DEVICE void start(uint32_t stage, int k) {
+    feed_.start_weights(stage, k);
+    feed_.start_inputs(stage, k);
+  }
   LANEWISE_DEVICE void finish(uint32_t stage) { feed_.finish(stage); }
 
   LANEWISE_DEVICE void multiply(typename Base::Sums& sums, uint32_t stage, int k) {

@@ -2,7 +2,7 @@
 //
 // A block lasts for many tiles. One warpgroup copies, running ahead into the next tile. Two more decode and
 // multiply, each at its own pace, so one's decoding hides under the other's multiplies.
-#include "arch/hopper/handoff.cuh"
+#include "arch/hopper/tensor_map.cuh"
 #include "arch/hopper/wgmma.cuh"
 #include "linear/cluster_sums.cuh"
 #include "linear/stages.cuh"
@@ -33,7 +33,8 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
     }
   }
 
-  LANEWISE_DEVICE static void copy(const Projection& projection, uint32_t tiles, Ring ring) {
+  LANEWISE_DEVICE static void copy(const Projection& projection, const TensorMap& input_map, uint32_t tiles,
+                                   Ring ring) {
     uint32_t turn = 0;
     for_each_tile(projection, tiles, [&](const BlockTile& block) {
       typename Base::template Feed<kWarpgroupThreads> feed(projection, block);
@@ -41,7 +42,12 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
       LANEWISE_NO_UNROLL
       for (int k = 0; k == 0 || k < block.depth; k += Base::kDepth, ++turn) {
         ring.wait_until_free(turn);
-        feed.start(stage(turn), k);
+        if (input_map.is_usable && thread_id() == 0) {
+          input_map.copy(typename Base::InputTile{{stage(turn)}}, 0, block.group.first, 0, ring, turn,
+                         block.first_k + k);
+        }
+        feed.start_weights(stage(turn), k);
+        if (!input_map.is_usable) feed.start_inputs(stage(turn), k);
         ring.mark_filled(turn);
       }
     });
@@ -50,7 +56,8 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
     wait_for_copies<0>();
   }
 
-  LANEWISE_DEVICE static void multiply(const Projection& projection, uint32_t tiles, Ring ring, int warp) {
+  LANEWISE_DEVICE static void multiply(const Projection& projection, const TensorMap& input_map,
+                                       uint32_t tiles, Ring ring, int warp) {
     using InputTile = typename Base::InputTile;
     uint32_t turn = 0;
     for_each_tile(projection, tiles, [&](const BlockTile& block) {
@@ -61,7 +68,8 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
       LANEWISE_NO_UNROLL
       for (int k = 0; k == 0 || k < block.depth; k += Base::kDepth, ++turn) {
         ring.wait_until_filled(turn);
-        wgmma::publish_shared();
+        // The tensor cores see at once what TMA wrote, and weights reach them through registers.
+        if (!input_map.is_usable) wgmma::publish_shared();
         const InputTile inputs{{stage(turn)}};
         // bf16 sums never need rescaling.
         weights.read(
@@ -93,22 +101,34 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
 
 template <Kernel kKernel, Layout kLayout>
 __global__ void __launch_bounds__((HopperTiles<kKernel, kLayout>::kBlockThreads), 1)
-    linear_tile_hopper(Projection projection, uint32_t tiles) {
+    linear_tile_hopper(Projection projection, const __grid_constant__ TensorMap input_map, uint32_t tiles) {
 #if LANEWISE_HAS_WGMMA
   using Tiles = HopperTiles<kKernel, kLayout>;
   const typename Tiles::Ring ring{Tiles::kRing};
-  if (thread_id() == 0) ring.initialize(kWarpgroupThreads, Tiles::kThreads / kLanes);
+  if (thread_id() == 0) {
+    if (input_map.is_usable) input_map.prefetch();
+    ring.initialize(kWarpgroupThreads, Tiles::kThreads / kLanes);
+    wgmma::publish_shared();
+  }
   sync_block();
   // Finding a tile takes a while, and only routed rows make it depend on an earlier kernel.
   if (projection.groups.ids.data) follow_previous_kernel();
   if (const int warp = warp_after_copiers(); warp < 0) {
     give_registers_down_to<88>();
-    Tiles::copy(projection, tiles, ring);
+    Tiles::copy(projection, input_map, tiles, ring);
   } else {
     take_registers_up_to<208>();
-    Tiles::multiply(projection, tiles, ring, warp);
+    Tiles::multiply(projection, input_map, tiles, ring, warp);
   }
 #endif
+}
+
+// TMA cannot gather, so it serves only groups of consecutive rows.
+TensorMap map_inputs(const Projection& projection, int tile_inputs) {
+  if (projection.groups.ids.data || projection.rows_per_input != 1) return {};
+  return TensorMap::describe(const_cast<uint16_t*>(projection.x),
+                             {projection.depth, 1, projection.groups.rows, 1}, {0, projection.x_stride, 0},
+                             tile_inputs);
 }
 
 template <Kernel kKernel, Layout kLayout>
@@ -129,7 +149,8 @@ Status launch_hopper_tiles(const Projection& given, const Context& context) {
   const int cluster = projection.adds_own_splits ? projection.splits : 1;
   const int64_t blocks = cluster > 1 ? tiles : lesser<int64_t>(tiles, context.device.processors);
   return launch_clusters<kFunction>(context, blocks, cluster, Tiles::kBlockThreads, Tiles::kSharedBytes,
-                                    projection, static_cast<uint32_t>(tiles));
+                                    projection, map_inputs(projection, Tiles::kInputs),
+                                    static_cast<uint32_t>(tiles));
 }
 
 Launch hopper_tiled_launch(Layout layout, Kernel kernel) {

@@ -42,17 +42,20 @@ struct TensorMap {
     return result;
   }
 
+  // Spares the first copy a trip to memory.
+  LANEWISE_DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
   // For one thread, before it marks the turn filled. Columns past the tensor's arrive as zeros.
   template <class Tile, int kStages>
   LANEWISE_DEVICE void copy(Tile tile, int outer, int first_line, int middle, StageRing<kStages> ring,
-                            uint32_t turn) const {
+                            uint32_t turn, int first_column = 0) const {
     const uint32_t barrier = ring.expect_bytes(turn, Tile::kBytes);
     LANEWISE_UNROLL
     for (int column = 0; column < Tile::kColumns; column += 64) {
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, "
           "%4, %5}], [%6];" ::"r"(shared_address(tile.base + tile.place(0, column / 8))),
-          "l"(&map), "r"(column), "r"(middle), "r"(first_line), "r"(outer), "r"(barrier)
+          "l"(&map), "r"(first_column + column), "r"(middle), "r"(first_line), "r"(outer), "r"(barrier)
           : "memory");
     }
   }
