@@ -64,27 +64,44 @@ def _digest_problems(folder: Path, metadata: dict[str, Any]) -> Iterator[str]:
 
 
 def python_problems(package: Path) -> Iterator[str]:
-    """Imports inside a function are free: they run only for those who call it."""
+    """Imports inside a function are free, and so are the modules that only such imports reach."""
+    trees = {}
     for path in sorted(package.rglob("*.py")):
         try:
-            tree = ast.parse(path.read_bytes(), feature_version=OLDEST_PYTHON)
+            trees[path] = ast.parse(path.read_bytes(), feature_version=OLDEST_PYTHON)
         except SyntaxError as error:
             yield f"{path.name} is not Python 3.9: {error.msg}"
-            continue
-        for module in _imported_at_load(tree):
+    ever = {file for path, tree in trees.items() for file in _own_files(path, ast.walk(tree))}
+    at_load = {file for path, tree in trees.items() for file in _own_files(path, _run_at_load(tree))}
+    for path in sorted(trees.keys() - (ever - at_load)):
+        for module in _outside_modules(_run_at_load(trees[path])):
             if module.partition(".")[0] not in {"torch", *sys.stdlib_module_names}:
                 yield f"{path.name} imports {module}, which is neither torch nor the standard library"
 
 
-def _imported_at_load(node: ast.AST) -> Iterator[str]:
+def _run_at_load(node: ast.AST) -> Iterator[ast.AST]:
     is_for_types = isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom) and node.level == 0:
-        yield str(node.module)
-    elif not isinstance(node, ast.FunctionDef) and not is_for_types:
+    if not isinstance(node, ast.FunctionDef) and not is_for_types:
+        yield node
         for child in ast.iter_child_nodes(node):
-            yield from _imported_at_load(child)
+            yield from _run_at_load(child)
+
+
+def _outside_modules(nodes: Iterator[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            yield str(node.module)
+
+
+def _own_files(path: Path, nodes: Iterator[ast.AST]) -> Iterator[Path]:
+    """The files that relative imports in `path` may name."""
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.level > 0:
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            yield base.with_suffix(".py")
+            yield from (base / f"{alias.name}.py" for alias in node.names)
 
 
 def _link_problems(library: Path, runtime: str) -> Iterator[str]:

@@ -113,11 +113,16 @@ def test_python_that_the_hub_does_not_allow(draft):
     bad = draft()
     (bad.variant / "new.py").write_text("match 1:\n    case 1: pass\n")
     (bad.variant / "absolute.py").write_text("from lanewise import describe\n")
-    (bad.variant / "late.py").write_text("def register():\n    import transformers\n")
+    (bad.variant / "late.py").write_text(
+        "from .early import x\ndef register():\n    import transformers\n    from . import deferred, early\n"
+    )
+    for name in ("deferred.py", "early.py"):
+        (bad.variant / name).write_text("import transformers\n")
     bad.seal()
     output = refusal(bad)
     assert "new.py is not Python 3.9" in output and "absolute.py imports lanewise" in output
-    assert "late.py" not in output
+    assert "early.py imports transformers" in output
+    assert "late.py" not in output and "deferred.py" not in output
 
 
 def test_a_spill_on_thor_is_seen(tmp_path):
