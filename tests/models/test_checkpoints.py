@@ -68,7 +68,7 @@ def test_gpt_oss_loads_without_expanding_its_experts(gpt_oss, monkeypatch):
 
 
 def test_gpt_oss_loads_onto_a_device_and_generates(native, gpt_oss):
-    model = load(gpt_oss, dtype=torch.bfloat16, device_map=str(native.device))
+    model = load(gpt_oss, dtype=torch.bfloat16, device_map=str(native.device), use_kernels=False)
     native.lanewise.register_transformers(model=model)
     ops = our_ops(lambda: model(TOKENS.to(native.device)))
     assert set(ops) >= {"flash_attn_func", "moe_route", "moe_experts", "rms_norm"}
