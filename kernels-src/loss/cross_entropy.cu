@@ -1,5 +1,5 @@
 // The vocabulary loss on the GPU. A block reads a row of logits, and writes its gradient in the same place.
-#include "arch/gpu.cuh"
+#include "arch/values.cuh"
 #include "loss/params.h"
 #include "loss/row.h"
 
@@ -26,35 +26,19 @@ struct alignas(kPieceBytes) Board {
   int found_count;
 };
 
-struct Values {
-  float at[kPieceElements];
-
-  LANEWISE_DEVICE float largest() const {
-    float result = at[0];
-    LANEWISE_UNROLL
-    for (const float value : at) result = fmaxf(result, value);
-    return result;
-  }
-};
-
-template <class T>
-LANEWISE_DEVICE Values values_of(Piece piece) {
-  Values values;
+LANEWISE_DEVICE float largest(const Values& logits) {
+  float result = logits.values[0];
   LANEWISE_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const float2 pair = unpack<T>(piece.word[i]);
-    values.at[2 * i] = pair.x;
-    values.at[2 * i + 1] = pair.y;
-  }
-  return values;
+  for (const float value : logits.values) result = fmaxf(result, value);
+  return result;
 }
 
 template <class T, class Function>
-LANEWISE_DEVICE Piece piece_of(const Values& values, Function function) {
+LANEWISE_DEVICE Piece piece_of(const Values& wide, Function function) {
   Piece piece;
   LANEWISE_UNROLL
   for (int i = 0; i < 4; ++i)
-    piece.word[i] = pack<T>(function(values.at[2 * i]), function(values.at[2 * i + 1]));
+    piece.word[i] = pack<T>(function(wide.values[2 * i]), function(wide.values[2 * i + 1]));
   return piece;
 }
 
@@ -75,7 +59,7 @@ struct Row {
   LANEWISE_DEVICE int pieces() const { return ceil_div(vocabulary, kPieceElements); }
   LANEWISE_DEVICE static bool owns(int column) { return column / kPieceElements % kThreads == thread_id(); }
 
-  // Calls visit(index, values) for this thread's pieces. The label and the padding read as -inf.
+  // Calls visit(index, logits) for this thread's pieces. The label and the padding read as -inf.
   template <bool kIsFirstReading, class Visit>
   LANEWISE_DEVICE void read(Visit visit) const {
     Piece* shared = shared_at<Piece>(sizeof(Board));
@@ -94,17 +78,17 @@ struct Row {
         if (index > last) continue;
         if (kIsFirstReading && index < kept) shared[index] = batch[i];
         if (!kIsFirstReading && index < kept) batch[i] = shared[index];
-        Values values = values_of<T>(batch[i]);
-        if (index == last || index == label / kPieceElements) hide(index * kPieceElements, values);
-        visit(index, values);
+        Values logits = widened<T>(batch[i]);
+        if (index == last || index == label / kPieceElements) hide(index * kPieceElements, logits);
+        visit(index, logits);
       }
     }
   }
 
-  LANEWISE_DEVICE void hide(int first_column, Values& values) const {
+  LANEWISE_DEVICE void hide(int first_column, Values& logits) const {
     LANEWISE_UNROLL
     for (int i = 0; i < kPieceElements; ++i) {
-      if (first_column + i == label || first_column + i >= vocabulary) values.at[i] = -kInfinity;
+      if (first_column + i == label || first_column + i >= vocabulary) logits.values[i] = -kInfinity;
     }
   }
 
@@ -135,10 +119,10 @@ LANEWISE_DEVICE float exact_logit(const CrossEntropyParams& params, int column) 
     }
     LANEWISE_UNROLL
     for (int i = 0; i < kPiecesInFlight; ++i) {
-      const Values a = values_of<T>(left[i]), b = values_of<T>(right[i]);
+      const Values a = widened<T>(left[i]), b = widened<T>(right[i]);
       float part = 0.0f;
       LANEWISE_UNROLL
-      for (int j = 0; j < kPieceElements; ++j) part += a.at[j] * b.at[j];
+      for (int j = 0; j < kPieceElements; ++j) part += a.values[j] * b.values[j];
       sum += first + i * kLanes < pieces ? part : 0.0f;
     }
   }
@@ -148,13 +132,13 @@ LANEWISE_DEVICE float exact_logit(const CrossEntropyParams& params, int column) 
 // Adds the rivals among this thread's logits to the board, in any order.
 template <class T>
 LANEWISE_DEVICE void find_rivals(const Row<T>& row, float max, float margin, Board& board) {
-  row.template read<false>([&](int index, const Values& values) {
-    if (!(values.largest() - max > margin)) return;
+  row.template read<false>([&](int index, const Values& logits) {
+    if (!(largest(logits) - max > margin)) return;
     LANEWISE_UNROLL
     for (int i = 0; i < kPieceElements; ++i) {
-      if (!(values.at[i] - max > margin)) continue;
+      if (!(logits.values[i] - max > margin)) continue;
       const int slot = atomicAdd(&board.found_count, 1);
-      if (slot < kMaxRefined) board.found[slot] = {index * kPieceElements + i, values.at[i], 0.0f};
+      if (slot < kMaxRefined) board.found[slot] = {index * kPieceElements + i, logits.values[i], 0.0f};
     }
   });
 }
@@ -184,11 +168,11 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_rows(CrossEntropyParam
   }
 
   ExpSum own;
-  row.template read<true>([&](int, const Values& values) {
-    const float max = fmaxf(own.max, values.largest());
+  row.template read<true>([&](int, const Values& logits) {
+    const float max = fmaxf(own.max, largest(logits));
     own = {max, own.sum * fast_exp(own.max - max)};
     LANEWISE_UNROLL
-    for (const float value : values.at) own.sum += fast_exp(value - max);
+    for (const float value : logits.values) own.sum += fast_exp(value - max);
   });
   Board& board = *shared_at<Board>(0);
   const ExpSum of_warp = merge_lanes(own);
@@ -224,7 +208,7 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_rows(CrossEntropyParam
 
   const auto gradient_of = [&](float logit) { return result.factor * fast_exp(logit - result.max); };
   row.template read<false>(
-      [&](int index, const Values& values) { row.data[index] = piece_of<T>(values, gradient_of); });
+      [&](int index, const Values& logits) { row.data[index] = piece_of<T>(logits, gradient_of); });
   for (int i = 0; i < count; ++i) {
     const Refined refined = board.sorted[i];
     if (!row.owns(refined.column)) continue;
@@ -247,7 +231,7 @@ __global__ void __launch_bounds__(kRescaleThreads) rescale_pieces(RescaleParams 
   const int64_t first = int64_t{blockIdx.x} * kRescaleThreads + thread_id();
   for (int64_t index = first; index < pieces; index += int64_t{gridDim.x} * kRescaleThreads) {
     Piece* piece = static_cast<Piece*>(params.values) + index;
-    *piece = piece_of<T>(values_of<T>(*piece), [&](float value) { return value * factor; });
+    *piece = piece_of<T>(widened<T>(*piece), [&](float value) { return value * factor; });
   }
   if (const int64_t odd = pieces * kPieceElements + first; odd < params.count) {
     uint16_t& value = static_cast<uint16_t*>(params.values)[odd];
