@@ -152,6 +152,8 @@ REFUSALS = {
     "q4_0_matmul": [
         ({"raw": half}, "raw (float16|must be uint8"),
         ({"raw": narrowed(17)}, "raw (uint8 [40, 17])|multiple of 18"),
+        ({"raw": huge(2**24 + 1, 576)}, "raw (|output features|limit is 16777216"),
+        ({"x": huge(2**30 + 1, 1024)}, "x (|rows|limit is 1073741824"),
         ({"raw": drop_a_dimension}, "raw (uint8 [576]) must have shape [N, K/32*18]"),
         ({"x": narrowed(32)}, "x (bfloat16 [3, 32])|1024"),
         ({"bias": drop_one}, "bias (float32 [39])|[40]"),
@@ -174,6 +176,7 @@ REFUSALS = {
         ({"logits": drop_a_dimension}, "logits (bfloat16 [16]) must have shape [T, E]"),
         ({"logits": double}, "logits (float64|float32"),
         ({"logits": huge(3, 4097)}, "logits (|4097 experts|limit is 4096"),
+        ({"logits": huge(2**28 + 1, 16)}, "logits (|tokens|limit is 268435456"),
         ({"top_k": 17}, "top_k is 17|16 experts"),
         ({"top_k": -1}, "top_k is -1|from 0"),
         ({"scoring": "tanh"}, 'scoring is "tanh"|"softmax"'),
@@ -227,6 +230,7 @@ REFUSALS = {
     "int8_attention": [
         ({"k": half}, "k (float16|must be bfloat16, as q is"),
         ({"q": lambda q: q[:, :, :3]}, "q (|whole number of heads"),
+        (dict.fromkeys("kv", huge(2, 2**30 + 1, 2, 16)), "k (|keys|limit is 1073741824"),
     ],
     "topk": [
         ({"x": double}, "x (float64 [3, 4200]) must be bfloat16, float16 or float32"),
@@ -243,6 +247,7 @@ REFUSALS = {
         ({"k": narrowed(8)}, "k (|[batch, keys, head_size] = [1, *, 16]"),
         ({"weights": narrowed(8)}, "weights (|[batch, queries, heads] = [1, 3, 34]"),
         ({"weights": double}, "weights (float64|must be bfloat16, float16 or float32"),
+        ({"k": huge(1, 2**30 + 1, 16)}, "k (|keys|limit is 1073741824"),
         ({"visible": narrowed(2)}, "visible (|[batch, queries] = [1, 3]"),
         ({"visible": half}, "visible (float16|must be int32 or int64"),
         ({"scale": math.inf}, "scale is inf, but must be finite"),
@@ -253,6 +258,8 @@ REFUSALS = {
         ({"kv": half}, "kv (float16|must be bfloat16, as q is"),
         ({"kv": narrowed(8)}, "kv (|[batch, rows, head_size] = [1, *, 16]"),
         ({"indices": drop_a_dimension}, "indices (|[batch, queries, listed] = [1, 3, *]"),
+        ({"kv": huge(1, 2**30 + 1, 16)}, "kv (|rows|limit is 1073741824"),
+        ({"indices": huge(1, 3, 2**30 + 1)}, "indices (|entries in a list|limit is 1073741824"),
         ({"indices": half}, "indices (float16|must be int32 or int64"),
         ({"s_aux": drop_one}, "s_aux (|[query_heads] = [34]"),
         ({"softmax_scale": math.nan}, "softmax_scale is nan, but must be finite"),
@@ -260,6 +267,9 @@ REFUSALS = {
     "hyper_connection_mix": [
         ({"x": narrowed(60)}, "x (|hidden size that is a positive multiple of 8"),
         ({"x": huge(3, 17, 64)}, "x (|17 streams, but the limit is 16"),
+        ({"x": huge(2**30 + 1, 4, 64)}, "x (|tokens|limit is 1073741824"),
+        ({"x": huge(3, 4, 2**29)}, "x (|values for a token|limit is 1073741824"),
+        ({"iterations": 1001}, "iterations is 1001, but must be from 1 to 1000"),
         ({"fn": drop_one}, "fn (float32 [23, 256])|[24, 256]"),
         ({"base": drop_one}, "base (|[24]"),
         ({"scale": drop_one}, "scale (|[3]"),

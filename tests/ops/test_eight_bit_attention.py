@@ -8,9 +8,16 @@ import torch.nn.functional as F
 
 from tests.support import layouts
 from tests.support.attention import attention, random_qkv
-from tests.support.bounds import assert_same, assert_within
+from tests.support.bounds import assert_same
+from tests.support.eight_bit import (
+    E4M3,
+    assert_rows_near,
+    check_fp8,
+    decoded,
+    quantized,
+    rounded_inputs,
+)
 
-E4M3 = torch.float8_e4m3fn
 # Batch, queries, keys, query heads, KV heads, head size.
 SHAPES = [
     *[(1, 1, 1, 1, 1, 8), (2, 37, 129, 7, 1, 128), (1, 127, 127, 2, 2, 72), (2, 70, 33, 4, 2, 64)],
@@ -20,15 +27,6 @@ each_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 each_mask = pytest.mark.parametrize("causal", [False, True])
 
 
-def quantized(qkv):
-    scales = [tensor.abs().max().item() / 448 for tensor in qkv]
-    return [(tensor.float() / scale).to(E4M3) for tensor, scale in zip(qkv, scales, strict=True)], scales
-
-
-def decoded(codes, scales):
-    return [tensor.double() * scale for tensor, scale in zip(codes, scales, strict=True)]
-
-
 def cosine(a, b):
     return F.cosine_similarity(a.double().flatten(), b.double().flatten(), 0).item()
 
@@ -36,18 +34,6 @@ def cosine(a, b):
 def sdpa(q, k, v, **options):
     heads_first = (tensor.float().transpose(1, 2) for tensor in (q, k, v))
     return F.scaled_dot_product_attention(*heads_first, enable_gqa=True, **options).transpose(1, 2)
-
-
-def has_byte_products(target, head_size):
-    return target.environment.get("LANEWISE_GPU_PATH") == "hopper" and head_size <= 128
-
-
-def check_fp8(target, codes, scales, **options):
-    out = target.lanewise.fp8_attention(*codes, *scales, **options)
-    assert out.dtype == torch.bfloat16
-    weights = E4M3 if has_byte_products(target, out.shape[-1]) else torch.bfloat16
-    assert_within(out, attention(*decoded(codes, scales), weights, **options)[0])
-    return out
 
 
 @each_shape
@@ -94,27 +80,6 @@ def test_fp8_on_the_cross_workload(gpu):
     similarity = cosine(gpu.lanewise.fp8_attention(*codes, *scales), sdpa(*decoded(codes, scales)))
     print(f"{gpu.name}: cosine {similarity:.6f}")
     assert similarity >= 0.9995
-
-
-def int8_rounded(x, dims):
-    scale = x.abs().amax(dims, keepdim=True).clamp(min=1e-30) / 127
-    return (x / scale).round() * scale
-
-
-def rounded_inputs(q, k, v, fp8_v):
-    q, k, v = q.double(), k.double(), v.double()
-    blocks = (k - k.mean(1, keepdim=True)).split(32, 1)
-    if fp8_v:
-        scale = v.abs().amax(1, keepdim=True) / 448
-        v = (v / scale).to(E4M3).double() * scale
-    return int8_rounded(q, 3), torch.cat([int8_rounded(block, (1, 3)) for block in blocks], 1), v
-
-
-def assert_rows_near(out, expected, share):
-    errors = (out - expected).norm(dim=-1)
-    assert (errors <= share * expected.norm(dim=-1)).all(), (
-        (errors / expected.norm(dim=-1)).nan_to_num().max()
-    )
 
 
 @each_shape

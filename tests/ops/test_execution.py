@@ -42,6 +42,23 @@ def test_calls_from_several_threads_at_once(native):
 
 
 @each_op
+def test_calls_from_two_threads_on_two_streams(gpu, name):
+    work = [good_call(gpu, name, tokens) for tokens in (2, 150)]
+    expected = [with_gradients(call, name) for call in work]
+    torch.cuda.synchronize()
+
+    def repeat_on_a_new_stream(call):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            results = [with_gradients(call, name) for _ in range(20)]
+        stream.synchronize()
+        return results
+
+    with ThreadPoolExecutor(2) as pool:
+        for results, alone in zip(pool.map(repeat_on_a_new_stream, work), expected, strict=True):
+            assert_same(results, [alone] * len(results))
+
+
+@each_op
 def test_inference_mode(native, name):
     expected = (call := good_call(native, name))()
     with torch.inference_mode():

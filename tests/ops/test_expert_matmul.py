@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from tests.support import layouts
-from tests.support.bounds import assert_same, assert_within
-from tests.support.moe import expert_matmul, random_ids, summed_over_slots
+from tests.support.bounds import assert_same
+from tests.support.matmul import check_expert_matmul
+from tests.support.moe import random_ids
 from tests.support.weights import FORMATS, random_weight
 
 each_format = pytest.mark.parametrize("weight_format", FORMATS)
@@ -20,27 +21,13 @@ SHAPES = [
 ]
 
 
-def check(target, x, ids, weight, n):
-    """Checks the output and the gradient of x, which is [T, K], [T, 1, K] or [T, top_k, K]."""
-    k = x.shape[-1]
-    x, grad = x.detach().requires_grad_(), target.randn(*ids.shape, n, dtype=x.dtype)
-    out = target.lanewise.expert_matmul(x, ids, weight)
-    by_slot = (x if x.dim() == 3 else x[:, None]).detach()
-    assert out.dtype == x.dtype
-    assert_within(out, expert_matmul(by_slot.expand(*ids.shape, k), ids, weight, n))
-    expected = expert_matmul(grad, ids, weight, k, transpose=True)
-    if by_slot.shape[1] == 1:
-        expected = summed_over_slots(expected, keepdim=x.dim() == 3)
-    assert_within(torch.autograd.grad(out, x, grad)[0], expected)
-
-
 @pytest.mark.few_processors
 @each_format
 @pytest.mark.parametrize(("tokens", "top_k", "experts", "n", "k"), SHAPES)
 def test_matches_float64(target, dtype, weight_format, tokens, top_k, experts, n, k):
     weight = random_weight(target, weight_format, dtype, experts, n, k)
     x = target.randn(tokens, k, dtype=dtype) if experts % 2 else target.randn(tokens, top_k, k, dtype=dtype)
-    check(target, x, random_ids(target, tokens, top_k, experts), weight, n)
+    check_expert_matmul(target, x, random_ids(target, tokens, top_k, experts), weight, n)
 
 
 @pytest.mark.kernels_ci
@@ -51,7 +38,7 @@ def test_repeated_ids_and_ids_out_of_range(target, weight_format, tokens, slots)
     n, k = (33, 64) if weight_format == "mxfp4" else (33 if weight_format == "dense" else 24, 40)
     ids = target.randint(-1, 4, tokens, 3, dtype=torch.int64)
     ids[0] = target.tensor([1, 2**32 + 1, 1], torch.int64)
-    check(
+    check_expert_matmul(
         target,
         target.randn(tokens, *slots, k),
         ids,
@@ -64,7 +51,7 @@ def test_repeated_ids_and_ids_out_of_range(target, weight_format, tokens, slots)
 def test_transposed_weights_with_margins_or_an_odd_width(target, tokens):
     x, ids = target.randn(tokens, 40), random_ids(target, tokens, 2, 3)
     for n in (24, 33):
-        check(target, x, ids, layouts.embedded(target.randn(3, 40, n)).mT, n)
+        check_expert_matmul(target, x, ids, layouts.embedded(target.randn(3, 40, n)).mT, n)
 
 
 @pytest.mark.parametrize("weight_format", ["dense", "mxfp4"])
@@ -81,7 +68,7 @@ def test_any_layout_gives_the_same_bits(target, weight_format, layout):
 )
 def test_empty_inputs(target, sizes):
     tokens, top_k, experts, n, k = sizes
-    check(
+    check_expert_matmul(
         target, target.randn(tokens, k), target.randint(0, 3, tokens, top_k), target.randn(experts, n, k), n
     )
 
@@ -90,4 +77,4 @@ def test_empty_inputs(target, sizes):
 @pytest.mark.parametrize("tokens", [1, 8, 64, 2048])
 def test_full_size(gpu, weight_format, tokens):
     weight = random_weight(gpu, weight_format, torch.bfloat16, 16, 1536, 2048)
-    check(gpu, gpu.randn(tokens, 2048), random_ids(gpu, tokens, 4, 16), weight, 1536)
+    check_expert_matmul(gpu, gpu.randn(tokens, 2048), random_ids(gpu, tokens, 4, 16), weight, 1536)

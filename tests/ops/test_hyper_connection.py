@@ -4,39 +4,12 @@ import pytest
 import torch
 
 from tests.support import layouts
-from tests.support.bounds import FUNCTION_ERROR, Estimate, assert_same, assert_within, spread, sum_error
+from tests.support.bounds import assert_same
 from tests.support.calls import good_call
-from tests.support.hyper_connection import random_parameters
+from tests.support.hyper_connection import check_collapse, check_expand, check_mix, random_parameters
 
 F32 = torch.float32
 SHAPES = [((1,), 4, 4096), ((2, 3), 1, 8), ((), 3, 1032), ((7,), 5, 72), ((2,), 128, 16)]
-
-
-def check_mix(target, x, fn, base, scale, iterations=20, eps=1e-6, norm_eps=1e-6):
-    results = target.lanewise.hyper_connection_mix(
-        x, fn, base, scale, iterations=iterations, eps=eps, norm_eps=norm_eps
-    )
-    n, flat, fn = x.shape[-2], x.double().flatten(-2), fn.double()
-    flat = flat / (flat.square().mean(-1, keepdim=True) + norm_eps).sqrt()
-    sizes = [n, n, n * n][: len(scale)]
-    scales = scale.double().repeat_interleave(target.tensor(sizes))
-    logits = (flat @ fn.T * scales + base.double()).split(sizes, -1)
-    # A GPU holds fn to 17 bits.
-    slack = spread(2**-17 * flat.abs(), fn.T) + 2 * sum_error(fn.shape[1]) * (flat.abs() @ fn.T.abs())
-    slack = (slack * scales.abs()).amax(-1, keepdim=True) + 2 * FUNCTION_ERROR
-
-    # Each result changes by a share of itself that the largest change of a logit bounds.
-    expected = [(logits[0].sigmoid() + eps, slack)]
-    if len(scale) == 1:
-        assert results[1:] == (None, None)
-    else:
-        comb = logits[2].unflatten(-1, (n, n)).softmax(-1) + eps
-        for dim in [-2] + [-1, -2] * (iterations - 1):
-            comb = comb / (comb.sum(dim, keepdim=True) + eps)
-        expected += [(2 * logits[1].sigmoid(), slack), (comb, 4 * slack[..., None])]
-    for result, (value, share) in zip(results, expected, strict=False):
-        assert result.dtype == F32
-        assert_within(result, Estimate(value, share * value))
 
 
 @pytest.mark.few_processors
@@ -78,10 +51,7 @@ def test_collapse(target, dtype, tokens, streams, hidden, gated):
     pre = target.randn(*x.shape, dtype=dtype, std=3.0) if gated else target.randn(*tokens, streams, dtype=F32)
     if gated:
         pre[..., 0, :4] = target.tensor([math.inf, -math.inf, 200, -200], dtype)
-    terms = -0.6 * x.double() * (pre.double().sigmoid() if gated else pre.double()[..., None])
-    out = target.lanewise.hyper_connection_collapse(x, pre, gated=gated, scale=-0.6)
-    assert out.dtype == dtype
-    assert_within(out, Estimate(terms.sum(-2), (sum_error(streams) + FUNCTION_ERROR) * terms.abs().sum(-2)))
+    check_collapse(target, x, pre, gated, -0.6)
 
 
 @pytest.mark.parametrize("mixes", [False, True])
@@ -89,12 +59,7 @@ def test_collapse(target, dtype, tokens, streams, hidden, gated):
 def test_expand(target, dtype, tokens, streams, hidden, mixes):
     y, x = target.randn(*tokens, hidden, dtype=dtype), target.randn(*tokens, streams, hidden, dtype=dtype)
     post, comb = target.randn(*tokens, streams, dtype=F32), target.randn(*tokens, streams, streams, dtype=F32)
-    out = target.lanewise.hyper_connection_expand(y, x, post, comb if mixes else None)
-    added = post.double()[..., None] * y.double()[..., None, :]
-    matrix = comb.double().mT if mixes else torch.eye(streams, dtype=torch.float64, device=x.device)
-    slack = sum_error(streams) * (added.abs() + matrix.abs() @ x.double().abs())
-    assert out.dtype == dtype
-    assert_within(out, Estimate(added + matrix @ x.double(), slack))
+    check_expand(target, y, x, post, comb if mixes else None)
 
 
 each_op = pytest.mark.parametrize(

@@ -4,34 +4,9 @@ import pytest
 import torch
 
 from tests.support import layouts
-from tests.support.bounds import Estimate, assert_same, assert_within, product, sum_error
+from tests.support.bounds import assert_same
 from tests.support.calls import peak_bytes
-
-
-def random_inputs(target, dtype, batch, queries, keys, heads, head_size):
-    return (
-        target.randn(batch, queries, heads, head_size, dtype=dtype),
-        target.randn(batch, keys, head_size, dtype=dtype),
-        target.randn(batch, queries, heads, dtype=torch.float32),
-    )
-
-
-def reference(q, k, weights, visible=None, scale=1.0):
-    dots, slack = product(q.double(), k.double().mT[:, None])
-    weights = scale * weights.double()[..., None]
-    scores = (weights * dots.relu()).sum(2)
-    slack = (weights.abs() * (slack + sum_error(q.shape[2]) * dots.relu())).sum(2)
-    if visible is not None:
-        scores = scores.masked_fill(
-            torch.arange(k.shape[1], device=k.device) >= visible[..., None], -math.inf
-        )
-    return Estimate(scores, slack)
-
-
-def check(target, *inputs, **options):
-    scores = target.lanewise.indexer_scores(*inputs, **options)
-    assert scores.dtype == torch.float32
-    assert_within(scores, reference(*inputs, **options))
+from tests.support.selection import check_indexer, indexer_inputs
 
 
 @pytest.mark.few_processors
@@ -50,48 +25,48 @@ def check(target, *inputs, **options):
     ids=str,
 )
 def test_shapes(target, dtype, shape):
-    check(target, *random_inputs(target, dtype, *shape), scale=-0.3)
+    check_indexer(target, *indexer_inputs(target, dtype, *shape), scale=-0.3)
 
 
 @pytest.mark.few_processors
 @pytest.mark.parametrize("heads", [4, 70])
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
 def test_hidden_keys_score_minus_infinity_whatever_they_hold(target, heads, index_dtype):
-    q, k, weights = random_inputs(target, torch.bfloat16, 2, 5, 600, heads, 64)
+    q, k, weights = indexer_inputs(target, torch.bfloat16, 2, 5, 600, heads, 64)
     far = torch.iinfo(index_dtype).max
     visible = target.tensor([[0, 257, 1, -far, 256], [600, 385, far, 0, 601]], index_dtype)
     k[0, 257:] = math.nan
-    check(target, q, k, weights, visible=visible)
+    check_indexer(target, q, k, weights, visible=visible)
 
 
 @pytest.mark.parametrize("heads", [3, 40])
 def test_a_nan_reaches_only_its_own_query_or_key(target, heads):
-    q, k, weights = random_inputs(target, torch.bfloat16, 1, 4, 40, heads, 32)
+    q, k, weights = indexer_inputs(target, torch.bfloat16, 1, 4, 40, heads, 32)
     q[0, 1, 2, 3] = k[0, 7, 0] = weights[0, 3, 0] = math.nan
-    check(target, q, k, weights)
+    check_indexer(target, q, k, weights)
 
 
 @pytest.mark.parametrize("layout", layouts.ALL)
 def test_layouts_and_16_bit_weights(target, layout):
-    q, k, weights = random_inputs(target, torch.bfloat16, 2, 3, 50, 35, 24)
+    q, k, weights = indexer_inputs(target, torch.bfloat16, 2, 3, 50, 35, 24)
     scores = target.lanewise.indexer_scores
     assert_same(scores(*map(layout, (q, k, weights.half()))), scores(q, k, weights.half().float()))
 
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_keys_past_32_bit_offsets(target, dim):
-    q, k, weights = random_inputs(target, torch.bfloat16, 2, 2, 5, 40, 16)
-    check(target, q, layouts.far_apart(k, dim), weights)
+    q, k, weights = indexer_inputs(target, torch.bfloat16, 2, 2, 5, 40, 16)
+    check_indexer(target, q, layouts.far_apart(k, dim), weights)
 
 
 @pytest.mark.parametrize(
     "shape", [(0, 2, 3, 4, 8), (1, 0, 3, 4, 8), (1, 2, 0, 4, 8), (1, 2, 3, 0, 8)], ids=str
 )
 def test_empty_inputs(target, shape):
-    check(target, *random_inputs(target, torch.bfloat16, *shape))
+    check_indexer(target, *indexer_inputs(target, torch.bfloat16, *shape))
 
 
 def test_full_size_needs_only_the_scores(gpu, dtype):
-    inputs = random_inputs(gpu, dtype, 1, 64, 16384, 64, 128)
-    check(gpu, *inputs, visible=gpu.randint(0, 16384, 1, 64))
+    inputs = indexer_inputs(gpu, dtype, 1, 64, 16384, 64, 128)
+    check_indexer(gpu, *inputs, visible=gpu.randint(0, 16384, 1, 64))
     assert peak_bytes(lambda: gpu.lanewise.indexer_scores(*inputs)) < 2 * 64 * 16384 * 4

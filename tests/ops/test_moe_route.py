@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.support import layouts
-from tests.support.bounds import FUNCTION_ERROR, Estimate, assert_same, assert_within, sum_error
-from tests.support.moe import best, route
+from tests.support.bounds import assert_same
+from tests.support.routing import best, check_route, route
 
 # Experts, top_k, options. A true "bias" stands for a random one.
 ROUTERS = {
@@ -30,32 +30,14 @@ ROUTERS = {
 each_scoring = pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrt_softplus"])
 
 
-def check(target, logits, top_k, **options):
-    logits = logits.detach().requires_grad_()
-    ids, weights = target.lanewise.moe_route(logits, top_k, **options)
-    exact = logits.detach().double().requires_grad_()
-    expected_ids, expected = route(exact, top_k, **options)
-    assert_same(ids, expected_ids)
-    assert weights.dtype == torch.float32
-    error = 4 * FUNCTION_ERROR + sum_error(logits.shape[1])
-    assert_within(weights, Estimate(expected.detach(), error * expected.detach().abs()))
-
-    grad = target.randn(*weights.shape, dtype=torch.float32)
-    (grad_logits,) = torch.autograd.grad(weights, logits, grad)
-    assert grad_logits.dtype == logits.dtype
-    # No score's slope exceeds the score, so each gradient is a sum of terms that these bound.
-    terms = 2 * (grad * expected.detach()).abs().sum(1, keepdim=True)
-    assert_within(
-        grad_logits, Estimate(torch.autograd.grad(expected, exact, grad.double())[0], error * terms)
-    )
-
-
 @pytest.mark.parametrize("logits_type", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("experts", "top_k", "options"), ROUTERS.values(), ids=ROUTERS)
 def test_matches_float64(target, experts, top_k, options, logits_type):
     if options.get("bias"):
         options = {**options, "bias": target.randn(experts, dtype=logits_type, std=0.1)}
-    check(target, layouts.embedded(target.randn(11, experts, dtype=logits_type, std=2.0)), top_k, **options)
+    check_route(
+        target, layouts.embedded(target.randn(11, experts, dtype=logits_type, std=2.0)), top_k, **options
+    )
 
 
 @pytest.mark.kernels_ci
@@ -63,16 +45,18 @@ def test_matches_float64(target, experts, top_k, options, logits_type):
 @pytest.mark.parametrize("tokens", [1, 67])
 def test_selection_and_given_ids(target, scoring, tokens):
     logits = target.randn(tokens, 40, dtype=torch.float32)
-    check(target, logits, 3, scoring=scoring)
+    check_route(target, logits, 3, scoring=scoring)
     ids = target.randint(-2, 42, tokens, 4, dtype=torch.int64)
     ids[0] = target.tensor([7, 7, 2**32 + 1, 39], torch.int64)
     ids[1::9] = -1
     for renormalize in (True, False):
-        check(target, logits, 4, scoring=scoring, ids=ids, renormalize=renormalize, scale=1.5)
+        check_route(target, logits, 4, scoring=scoring, ids=ids, renormalize=renormalize, scale=1.5)
 
 
 def test_groups_without_a_bias(target):
-    check(target, target.randn(9, 64, dtype=torch.float32), 6, scoring="sigmoid", num_groups=4, top_groups=2)
+    check_route(
+        target, target.randn(9, 64, dtype=torch.float32), 6, scoring="sigmoid", num_groups=4, top_groups=2
+    )
 
 
 @each_scoring
@@ -128,8 +112,8 @@ def test_any_layout_gives_the_same_bits(target, layout):
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(0, 2), (3, 0)])
 def test_empty_inputs(target, tokens, top_k):
-    check(target, target.randn(tokens, 8), top_k)
+    check_route(target, target.randn(tokens, 8), top_k)
 
 
 def test_full_size(gpu):
-    check(gpu, gpu.randn(300_000, 128), 8)
+    check_route(gpu, gpu.randn(300_000, 128), 8)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.support import layouts
-from tests.support.bounds import Estimate, assert_same, assert_within, plus, product, sum_error
+from tests.support.bounds import Estimate, assert_same, assert_within, product, sum_error
+from tests.support.matmul import check_mxfp4, check_mxfp4_gradient, mxfp4_gradient
 from tests.support.weights import random_mxfp4, values_of
 
 # M, N, K. Up to 8 rows stream the weight, in tiles of 16 weight rows and runs of 256 to 4096 along K. More
@@ -42,29 +43,6 @@ SHAPES = [
 each_regime = pytest.mark.parametrize("m", [1, 5, 20, 140])
 
 
-def estimate(target, x, matrix):
-    value, slack = product(x.double(), matrix)
-    if target.is_rdna3:  # Its matrix units may flush subnormal operands.
-        slack = slack + x.double().abs() @ (matrix.abs() * (matrix.abs() < 2.0**-126))
-    return Estimate(value, slack)
-
-
-def check(target, x, weight, bias=None):
-    out = target.lanewise.mxfp4_matmul(x, weight, bias)
-    assert out.dtype == x.dtype
-    assert_within(out, plus(estimate(target, x, values_of(weight).T), bias))
-    return out
-
-
-def gradient(target, grad, weight):
-    x = grad.new_zeros(*grad.shape[:-1], 32 * weight[1].shape[-1], requires_grad=True)
-    return torch.autograd.grad(target.lanewise.mxfp4_matmul(x, weight), x, grad)[0]
-
-
-def check_backward(target, grad, weight):
-    assert_within(gradient(target, grad, weight), estimate(target, grad, values_of(weight)))
-
-
 def fenced_mxfp4(target, n, k):
     return layouts.relaid(layouts.followed_by_poison, random_mxfp4(target, n, k))
 
@@ -73,7 +51,7 @@ def fenced_mxfp4(target, n, k):
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
 def test_matches_float64(target, dtype, m, n, k):
     x = layouts.embedded(target.randn(m, k, dtype=dtype))
-    check(target, x, fenced_mxfp4(target, n, k), target.randn(n, dtype=dtype) if n % 2 else None)
+    check_mxfp4(target, x, fenced_mxfp4(target, n, k), target.randn(n, dtype=dtype) if n % 2 else None)
 
 
 @pytest.mark.few_processors
@@ -82,14 +60,18 @@ def test_matches_float64(target, dtype, m, n, k):
     [(1, 1, 32), (1, 33, 96), (8, 2880, 64), (9, 130, 288), (33, 1441, 160), (64, 8, 544), (129, 200, 288)],
 )
 def test_gradient_matches_float64(target, dtype, m, n, k):
-    check_backward(target, layouts.embedded(target.randn(m, n, dtype=dtype)), fenced_mxfp4(target, n, k))
+    check_mxfp4_gradient(
+        target, layouts.embedded(target.randn(m, n, dtype=dtype)), fenced_mxfp4(target, n, k)
+    )
 
 
 @pytest.mark.kernels_ci
 @pytest.mark.parametrize("m", [1, 3, 19])
 def test_odd_sizes(target, dtype, m):
     weight = fenced_mxfp4(target, 33, 160)
-    check_backward(target, check(target, target.randn(m, 160, dtype=dtype), weight, target.randn(33)), weight)
+    check_mxfp4_gradient(
+        target, check_mxfp4(target, target.randn(m, 160, dtype=dtype), weight, target.randn(33)), weight
+    )
 
 
 @pytest.mark.parametrize("leading", [(), (2, 3), (3, 2, 4)], ids=str)
@@ -97,7 +79,7 @@ def test_odd_sizes(target, dtype, m):
 def test_leading_dimensions_and_bias(target, leading, bias_type):
     x, weight = target.randn(*leading, 96), random_mxfp4(target, 33, 96)
     bias, grad = target.randn(33, dtype=bias_type), target.randn(*leading, 33)
-    check(target, x, weight, bias)
+    check_mxfp4(target, x, weight, bias)
     inputs = x.requires_grad_(), bias.requires_grad_()
     grad_x, grad_bias = torch.autograd.grad(target.lanewise.mxfp4_matmul(x, weight, bias), inputs, grad)
     assert (grad_x.dtype, grad_bias.dtype) == (x.dtype, bias_type)
@@ -119,15 +101,15 @@ def every_scale(target):
 def test_every_scale_byte(target, dtype, m):
     blocks, scales = every_scale(target)
     small, large = (2.0**-9, 2.0**12) if dtype == torch.float16 else (2.0**-20, 2.0**60)
-    out = check(target, target.randn(m, 96, dtype=dtype, std=small), (blocks, scales))
+    out = check_mxfp4(target, target.randn(m, 96, dtype=dtype, std=small), (blocks, scales))
     assert out[:, 255].isnan().all()
-    check(target, target.randn(m, 96, dtype=dtype, std=large), (blocks[:128], scales[:128]))
+    check_mxfp4(target, target.randn(m, 96, dtype=dtype, std=large), (blocks[:128], scales[:128]))
 
 
 @each_regime
 def test_tiny_activations_under_huge_scales(target, m):
     blocks, scales = random_mxfp4(target, 20, 160)
-    check(target, target.randn(m, 160, std=2.0**-110), (blocks, scales + 110))
+    check_mxfp4(target, target.randn(m, 160, std=2.0**-110), (blocks, scales + 110))
 
 
 @pytest.mark.parametrize("m", [1, 40])
@@ -136,8 +118,10 @@ def test_gradient_under_every_scale_byte(target, dtype, m):
     blocks[:, 253:] &= 0xBB
     scales[:] = torch.arange(256)
     small, large = (2.0**-9, 2.0**12) if dtype == torch.float16 else (2.0**-20, 2.0**60)
-    check_backward(target, target.randn(m, 8, dtype=dtype, std=small), (blocks, scales))
-    check_backward(target, target.randn(m, 8, dtype=dtype, std=large), (blocks[:, :128], scales[:, :128]))
+    check_mxfp4_gradient(target, target.randn(m, 8, dtype=dtype, std=small), (blocks, scales))
+    check_mxfp4_gradient(
+        target, target.randn(m, 8, dtype=dtype, std=large), (blocks[:, :128], scales[:, :128])
+    )
 
 
 # Powers of two for scales outside f16's range, and for the activations that bring each product back into it.
@@ -150,11 +134,11 @@ def test_scales_beyond_f16_mixed_within_a_row(target, m):
     scale_exponents, x_exponents = MIXED_EXPONENTS.repeat(2, 1).T.to(target.device)
     scales[:] = 127 + scale_exponents
     x = (target.randn(m, 10, 32, dtype=torch.float32) * 2.0 ** x_exponents[:, None]).half()
-    check(target, x.flatten(1), (blocks, scales))
+    check_mxfp4(target, x.flatten(1), (blocks, scales))
     # With the large products gone, only the small scales are left to give the result.
     x[:, scale_exponents >= 0] = 0
     scales[:, 0] = 230
-    check(target, x.flatten(1), (blocks, scales))
+    check_mxfp4(target, x.flatten(1), (blocks, scales))
 
 
 @pytest.mark.parametrize("m", [1, 40])
@@ -163,15 +147,15 @@ def test_gradient_under_scales_beyond_f16_mixed_within_a_column(target, m):
     scale_exponents, grad_exponents = MIXED_EXPONENTS.repeat(8, 1).T.to(target.device)
     scales[:] = 127 + scale_exponents[:, None]
     grad = (target.randn(m, 40, dtype=torch.float32) * 2.0**grad_exponents).half()
-    check_backward(target, grad, (blocks, scales))
-    check_backward(target, grad * (scale_exponents < 0), (blocks, scales))
+    check_mxfp4_gradient(target, grad, (blocks, scales))
+    check_mxfp4_gradient(target, grad * (scale_exponents < 0), (blocks, scales))
 
 
 @each_regime
 def test_nan_reaches_only_its_own_row_or_column(target, dtype, m):
     x, (blocks, scales) = target.randn(m + 1, 160, dtype=dtype), random_mxfp4(target, 40, 160)
     x[0, 159], scales[17, 0], blocks[17, 0] = math.nan, 255, 0
-    out = check(target, x, (blocks, scales))
+    out = check_mxfp4(target, x, (blocks, scales))
     assert out.isnan().sum() == 40 + m
 
 
@@ -183,15 +167,17 @@ def test_any_layout_gives_the_same_bits(target, m, layout):
     for shaped in (blocks, blocks.flatten(1)):
         weight = layout(shaped), layout(scales)
         assert_same(target.lanewise.mxfp4_matmul(layout(x), weight, layout(bias)), expected)
-    assert_same(gradient(target, layout(expected), weight), gradient(target, expected, (blocks, scales)))
+    assert_same(
+        mxfp4_gradient(target, layout(expected), weight), mxfp4_gradient(target, expected, (blocks, scales))
+    )
 
 
 @each_regime
 def test_broadcast_rows(target, m):
     blocks, scales = random_mxfp4(target, 40, 96)
-    check(target, target.randn(1, 96).expand(m, 96), (blocks, scales[:1].expand_as(scales)))
-    check(target, target.randn(3, m, 96).transpose(0, 1), (blocks[:1].expand_as(blocks), scales))
-    check_backward(target, target.randn(1, 1).expand(m, 40), (blocks, scales))
+    check_mxfp4(target, target.randn(1, 96).expand(m, 96), (blocks, scales[:1].expand_as(scales)))
+    check_mxfp4(target, target.randn(3, m, 96).transpose(0, 1), (blocks[:1].expand_as(blocks), scales))
+    check_mxfp4_gradient(target, target.randn(1, 1).expand(m, 40), (blocks, scales))
 
 
 @pytest.mark.parametrize("m", [3, 70])
@@ -207,9 +193,9 @@ def test_offsets_past_32_bits(target, m):
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 5, 32), (3, 0, 32), (3, 5, 0)])
 def test_empty_inputs(target, m, n, k):
     x, weight = target.randn(m, k), random_mxfp4(target, n, k)
-    check(target, x, weight)
-    check(target, x, weight, target.randn(n, dtype=torch.float32))
-    check_backward(target, target.randn(m, n), weight)
+    check_mxfp4(target, x, weight)
+    check_mxfp4(target, x, weight, target.randn(n, dtype=torch.float32))
+    check_mxfp4_gradient(target, target.randn(m, n), weight)
 
 
 @pytest.mark.parametrize("m", [1, 8, 16, 45, 64, 100, 512, 4096])
@@ -220,12 +206,12 @@ def test_empty_inputs(target, m, n, k):
 )
 def test_full_size(gpu, dtype, m, n, k):
     x, weight, bias = gpu.randn(m, k, dtype=dtype), random_mxfp4(gpu, n, k), gpu.randn(n)
-    out = check(gpu, x, weight, bias)
+    out = check_mxfp4(gpu, x, weight, bias)
     for _ in range(3):
         assert torch.equal(gpu.lanewise.mxfp4_matmul(x, weight, bias), out)
-    check_backward(gpu, out, weight)
+    check_mxfp4_gradient(gpu, out, weight)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1_100_000, 32), (8_500_000, 8, 32), (2, 16, 1 << 20)])
 def test_sizes_past_a_grid_dimension(gpu, m, n, k):
-    check(gpu, gpu.randn(m, k), random_mxfp4(gpu, n, k))
+    check_mxfp4(gpu, gpu.randn(m, k), random_mxfp4(gpu, n, k))

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tests.support import layouts
-from tests.support.bounds import assert_same, assert_within, plus, product
-from tests.support.weights import q4_0_values, random_q4_0
+from tests.support.bounds import assert_same
+from tests.support.matmul import check_q4_0
+from tests.support.weights import random_q4_0
 
 each_precision = pytest.mark.parametrize("int4", [False, True], ids=["w4a16", "w4a4"])
 SHAPES = [
@@ -20,22 +21,6 @@ SHAPES = [
 ]
 
 
-def as_int4(x):
-    """The values that four-bit activations stand for. The divisions are f32, as the kernels' are."""
-    blocks = x.float().unflatten(-1, (-1, 32))
-    largest = blocks.abs().amax(-1, keepdim=True)
-    step = torch.where(largest.isfinite(), largest / torch.full_like(largest, 7), math.nan)
-    codes = torch.where(step == 0, 0, blocks / step).round().clamp(-7, 7)
-    return (codes.double() * step.double()).flatten(-2)
-
-
-def check(target, x, raw, bias, int4):
-    out = target.lanewise.q4_0_matmul(x, raw, bias, int4_activations=int4)
-    assert out.dtype == x.dtype
-    assert_within(out, plus(product(as_int4(x) if int4 else x.double(), q4_0_values(raw).T), bias))
-    return out
-
-
 @pytest.mark.few_processors
 @each_precision
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
@@ -44,14 +29,14 @@ def test_matches_float64(target, dtype, m, n, k, int4):
         layouts.embedded(target.randn(m, k, dtype=dtype)),
         layouts.followed_by_poison(random_q4_0(target, n, k)),
     )
-    check(target, x, raw, target.randn(n, dtype=dtype) if n % 2 else None, int4)
+    check_q4_0(target, x, raw, target.randn(n, dtype=dtype) if n % 2 else None, int4)
 
 
 @pytest.mark.kernels_ci
 @each_precision
 @pytest.mark.parametrize("leading", [(), (3, 7)], ids=str)
 def test_leading_dimensions_and_an_f32_bias(target, dtype, leading, int4):
-    check(
+    check_q4_0(
         target,
         target.randn(*leading, 96, dtype=dtype),
         random_q4_0(target, 33, 96),
@@ -67,7 +52,7 @@ def test_zeros_ties_and_nan_in_the_activations(target, m, int4):
     x[0, :32], x[1, :29], x[2, 40] = 0, torch.arange(-7, 7.5, 0.5), math.nan
     if int4:
         x[3, 0] = math.inf
-    out = check(target, x, random_q4_0(target, 20, 64), None, int4)
+    out = check_q4_0(target, x, random_q4_0(target, 20, 64), None, int4)
     assert out[:2].isfinite().all() and out[2].isnan().all()
 
 
@@ -79,8 +64,8 @@ def test_the_largest_and_smallest_steps(target, m, int4):
         :, None
     ].view(torch.uint8)
     for activations in (torch.bfloat16, torch.float16):
-        check(target, target.randn(m, 32, dtype=activations, std=2.0**-8), raw, None, int4)
-        check(target, target.randn(m, 32, dtype=activations, std=2.0**8), raw[2:], None, int4)
+        check_q4_0(target, target.randn(m, 32, dtype=activations, std=2.0**-8), raw, None, int4)
+        check_q4_0(target, target.randn(m, 32, dtype=activations, std=2.0**8), raw[2:], None, int4)
 
 
 def test_four_bit_activations_cost_about_a_tenth(native):
@@ -109,4 +94,4 @@ def test_empty_inputs(target, m, n, k):
 @each_precision
 @pytest.mark.parametrize("m", [1, 512])
 def test_full_size(gpu, m, int4):
-    check(gpu, gpu.randn(m, 2560), random_q4_0(gpu, 9728, 2560), None, int4)
+    check_q4_0(gpu, gpu.randn(m, 2560), random_q4_0(gpu, 9728, 2560), None, int4)

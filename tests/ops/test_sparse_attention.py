@@ -4,30 +4,8 @@ import pytest
 import torch
 
 from tests.support import layouts
-from tests.support.attention import attention
-from tests.support.bounds import Estimate, assert_same, assert_within
-
-
-def random_inputs(target, dtype, batch, queries, heads, head_size, rows, listed):
-    return (
-        target.randn(batch, queries, heads, head_size, dtype=dtype),
-        target.randn(batch, rows, head_size, dtype=dtype),
-        target.randint(0, rows, batch, queries, listed),
-    )
-
-
-def check(target, q, kv, indices, **options):
-    """Against dense attention of each query over its own gathered rows."""
-    out = target.lanewise.sparse_attention(q, kv, indices, **options)
-    assert out.dtype == q.dtype
-    keep = (indices >= 0) & (indices < kv.shape[1])
-    for b in range(len(q)):
-        rows = kv[b, indices[b] * keep[b]].masked_fill(~keep[b, :, :, None], 0)[:, :, None]
-        for s in range(q.shape[1]):
-            own = (q[b, s, None, None], rows[s, None], rows[s, None], target.between_products(q.dtype))
-            expected = attention(*own, attn_mask=keep[b, s], **options)[0]
-            assert_within(out[b, s], Estimate(*(part[0, 0] for part in expected)))
-    return out
+from tests.support.bounds import assert_same
+from tests.support.selection import check_sparse, sparse_inputs
 
 
 @pytest.mark.few_processors
@@ -40,14 +18,16 @@ def check(target, q, kv, indices, **options):
     ids=str,
 )
 def test_shapes(target, dtype, shape):
-    check(target, *random_inputs(target, dtype, *shape), s_aux=target.randn(shape[2], dtype=torch.float32))
+    check_sparse(
+        target, *sparse_inputs(target, dtype, *shape), s_aux=target.randn(shape[2], dtype=torch.float32)
+    )
 
 
 @pytest.mark.few_processors
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("with_sinks", [False, True])
 def test_skipped_entries_anywhere_and_rows_that_nobody_lists(target, index_dtype, with_sinks):
-    q, kv, indices = random_inputs(target, torch.bfloat16, 1, 17, 34, 32, 80, 600)
+    q, kv, indices = sparse_inputs(target, torch.bfloat16, 1, 17, 34, 32, 80, 600)
     indices = indices.to(index_dtype).clamp(1, 78)
     kv[:, 0] = kv[:, 79] = math.nan
     lists, far = indices[0], torch.iinfo(index_dtype)
@@ -55,30 +35,30 @@ def test_skipped_entries_anywhere_and_rows_that_nobody_lists(target, index_dtype
     lists[5, :4] = target.tensor([80, far.max, far.min + 5, -2], index_dtype)
     lists[6, 3:] = -1
     lists[6, 30::30] = 7  # Repeats round alike, and the bound allows for no more than 25 that do.
-    out = check(target, q, kv, indices, s_aux=target.randn(34) if with_sinks else None)
+    out = check_sparse(target, q, kv, indices, s_aux=target.randn(34) if with_sinks else None)
     assert not out[0, 0].any()
 
 
 @pytest.mark.few_processors
 @pytest.mark.parametrize("scale", [0.0, -0.4, 5.0])
 def test_scales_and_extreme_sinks(target, scale):
-    q, kv, indices = random_inputs(target, torch.bfloat16, 1, 17, 36, 16, 90, 200)
+    q, kv, indices = sparse_inputs(target, torch.bfloat16, 1, 17, 36, 16, 90, 200)
     indices[..., 5::7] = -1
     sinks = target.tensor([-math.inf, -200, 0, 200] * 9, torch.float32)
-    check(target, q, kv, indices, softmax_scale=scale, s_aux=sinks)
+    check_sparse(target, q, kv, indices, softmax_scale=scale, s_aux=sinks)
 
 
 @pytest.mark.parametrize("layout", layouts.ALL)
 def test_layouts(target, layout):
     inputs, attend = (
-        random_inputs(target, torch.bfloat16, 2, 9, 33, 40, 30, 20),
+        sparse_inputs(target, torch.bfloat16, 2, 9, 33, 40, 30, 20),
         target.lanewise.sparse_attention,
     )
     assert_same(attend(*map(layout, inputs)), attend(*inputs))
 
 
 def test_queries_with_heads_first_and_part_of_a_cache_are_read_in_place(native):
-    q, kv, indices = random_inputs(native, torch.bfloat16, 2, 4, 4, 64, 30, 20)
+    q, kv, indices = sparse_inputs(native, torch.bfloat16, 2, 4, 4, 64, 30, 20)
     assert (
         layouts.copied_shapes(lambda: native.lanewise.sparse_attention(q.transpose(1, 2), kv[:, :9], indices))
         == []
@@ -87,7 +67,7 @@ def test_queries_with_heads_first_and_part_of_a_cache_are_read_in_place(native):
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_rows_past_32_bit_offsets(target, dim):
-    q, kv, indices = random_inputs(target, torch.bfloat16, 2, 9, 33, 16, 3, 9)
+    q, kv, indices = sparse_inputs(target, torch.bfloat16, 2, 9, 33, 16, 3, 9)
     attend = target.lanewise.sparse_attention
     assert_same(attend(q, layouts.far_apart(kv, dim), indices), attend(q, kv, indices))
 
@@ -104,6 +84,8 @@ def test_empty_inputs(target, empty):
 
 @pytest.mark.parametrize(("queries", "listed"), [(1, 640), (20, 640), (300, 200), (1, 8320)])
 def test_full_sizes(gpu, dtype, queries, listed):
-    q, kv, indices = random_inputs(gpu, dtype, 1, queries, 64, 512, 9000, listed)
+    q, kv, indices = sparse_inputs(gpu, dtype, 1, queries, 64, 512, 9000, listed)
     indices[:, 5::7, :130] = indices[:, 6::7, 64:] = -1
-    check(gpu, q, kv, indices.masked_fill(indices % 50 == 0, -1), s_aux=gpu.randn(64, dtype=torch.float32))
+    check_sparse(
+        gpu, q, kv, indices.masked_fill(indices % 50 == 0, -1), s_aux=gpu.randn(64, dtype=torch.float32)
+    )

@@ -5,16 +5,7 @@ import torch
 
 from tests.support import layouts
 from tests.support.bounds import assert_same
-
-
-def check(target, x, k):
-    values, indices = target.lanewise.topk(x, k)
-    # A stable ascending sort puts NaN last, and ties by index. Zeros and NaNs are given one sign for it.
-    negated = 0.0 - x.double()
-    expected = negated.where(x == x, math.nan).sort(stable=True).indices[..., :k]
-    assert_same(indices, expected.int())
-    assert_same(values, x.gather(-1, expected))
-    assert_same(values.signbit() | values.isnan(), (x.signbit() | x.isnan()).gather(-1, expected))
+from tests.support.selection import check_topk
 
 
 @pytest.mark.parametrize(
@@ -26,7 +17,7 @@ def check(target, x, k):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_shapes(target, dtype, rows, columns, k):
-    check(target, target.randn(rows, columns, dtype=dtype), k)
+    check_topk(target, target.randn(rows, columns, dtype=dtype), k)
 
 
 def _padded(x, kept):
@@ -59,7 +50,9 @@ HARD_ROWS = {
 
 @pytest.mark.parametrize(("columns", "k"), [(300, 40), (300, 300), (9001, 7), (16384, 200)])
 def test_hard_rows(target, columns, k):
-    check(target, torch.stack([row(torch.randn(columns)) for row in HARD_ROWS.values()]).to(target.device), k)
+    check_topk(
+        target, torch.stack([row(torch.randn(columns)) for row in HARD_ROWS.values()]).to(target.device), k
+    )
 
 
 @pytest.mark.parametrize("threads", [1, 5])
@@ -67,7 +60,7 @@ def test_a_million_columns(target, threads):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        check(target, target.randn(1, 2**20 + 3, dtype=torch.float32).mul(64).round(), 2048)
+        check_topk(target, target.randn(1, 2**20 + 3, dtype=torch.float32).mul(64).round(), 2048)
     finally:
         torch.set_num_threads(before)
 
@@ -76,24 +69,24 @@ def test_a_million_columns(target, threads):
 def test_full_sizes(gpu, rows, columns, k):
     x = torch.randn(rows, columns)
     x[: len(HARD_ROWS)] = torch.stack([row(x[0]) for row in HARD_ROWS.values()])
-    check(gpu, x.to(gpu.device), k)
+    check_topk(gpu, x.to(gpu.device), k)
 
 
 @pytest.mark.parametrize("layout", layouts.ALL)
 def test_layouts(target, layout):
     for dtype in (torch.float32, torch.bfloat16):
-        check(target, layout(target.randn(2, 2, 4200, dtype=dtype)), 9)
+        check_topk(target, layout(target.randn(2, 2, 4200, dtype=dtype)), 9)
 
 
 def test_rows_past_32_bit_offsets(target):
-    check(target, layouts.far_apart(target.randn(3, 5000, dtype=torch.float32), 0), 4)
+    check_topk(target, layouts.far_apart(target.randn(3, 5000, dtype=torch.float32), 0), 4)
 
 
 @pytest.mark.parametrize(
     ("shape", "k"), [((7,), 2), ((0, 5), 2), ((3, 5), 0), ((2, 0), 0), ((2, 1, 3, 5), 5)]
 )
 def test_leading_dimensions_and_empty_inputs(target, shape, k):
-    check(target, target.randn(*shape), k)
+    check_topk(target, target.randn(*shape), k)
 
 
 def test_the_router_selects_in_the_same_order(target):

@@ -5,64 +5,22 @@ import math
 
 import pytest
 import torch
-from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import layouts
-from tests.support.bounds import Estimate, assert_same, assert_within, product, rounding_error
+from tests.support.bounds import assert_same
 from tests.support.calls import captured
+from tests.support.loss import check_loss, loss_and_gradients, loss_inputs, loss_of_logits
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-
-
-def problem(target, dtype, tokens, features, vocabulary, logit_std=1.0):
-    hidden = target.randn(tokens, features, dtype=dtype)
-    weight = target.randn(vocabulary, features, dtype=dtype, std=logit_std / math.sqrt(features))
-    return hidden, weight, target.randint(0, vocabulary, tokens, dtype=torch.int64)
-
-
-def run(loss_of, hidden, weight, labels, upstream=1.0, **options):
-    inputs = [tensor.detach().requires_grad_() for tensor in (hidden, weight)]
-    loss = loss_of(*inputs, labels, **options)
-    return loss.detach(), *torch.autograd.grad(loss * upstream, inputs)
-
-
-def loss_of_logits(logits, labels, z_loss_weight=0.0, ignore_index=-100, num_items_in_batch=None):
-    valid = labels != ignore_index
-    total = functional.cross_entropy(logits, labels.long(), ignore_index=ignore_index, reduction="sum")
-    total = total + z_loss_weight * logits[valid].logsumexp(-1).square().sum()
-    return total / (num_items_in_batch or valid.sum().clamp(min=1))
 
 
 def in_float64(hidden, weight, labels, logit_scale=1.0, **options):
     return loss_of_logits(logit_scale * hidden.double() @ weight.double().T, labels, **options)
 
 
-def check(target, hidden, weight, labels, upstream=1.0, logit_scale=1.0, chunks=1, **options):
-    """Each logit may be off by its rounding, and each element of its gradient is rounded too."""
-    ours = run(
-        target.lanewise.vocab_ce_loss, hidden, weight, labels, upstream, logit_scale=logit_scale, **options
-    )
-    dtype, hidden, weight = hidden.dtype, hidden.double(), weight.double()
-    logits = (logit_scale * hidden @ weight.T).requires_grad_()
-    loss = loss_of_logits(logits, labels, **options)
-    (grad,) = torch.autograd.grad(loss * upstream, logits)
-    logits, grad = logits.detach(), grad * logit_scale
-
-    logit_errors = rounding_error(logits.abs(), dtype) + 1e-5
-    lse_errors = (logits.softmax(-1) * logit_errors).sum(-1, keepdim=True)
-    errors = grad.abs() * (logit_errors + 2 * lse_errors + torch.finfo(dtype).eps)
-    assert (ours[0].dtype, ours[1].dtype, ours[2].dtype) == (F32, dtype, dtype)
-    assert_within(ours[0], Estimate(loss.detach(), lse_errors.max() * max(1, loss.item())))
-    for result, left, slack, right in ((ours[1], grad, errors, weight), (ours[2], grad.T, errors.T, hidden)):
-        roundings = chunks * rounding_error(left.abs() @ right.abs(), dtype)
-        exact = product(left, right, slack)
-        assert_within(result, Estimate(exact.value, exact.slack + roundings))
-    return ours
-
-
 def assert_gradients_near(ours, hidden, weight, labels, share, **options):
-    exact = run(in_float64, hidden.double(), weight.double(), labels, **options)
+    exact = loss_and_gradients(in_float64, hidden.double(), weight.double(), labels, **options)
     for result, expected in zip(ours[1:], exact[1:], strict=True):
         assert (result.double() - expected).norm() <= share * expected.norm()
     return exact[0].item()
@@ -72,9 +30,9 @@ def assert_gradients_near(ours, hidden, weight, labels, share, **options):
     "shape", [(1, 8, 1), (3, 5, 7), (9, 64, 1000), (4, 1100, 257), (3, 16, 8193), (2, 8, 130_001)], ids=str
 )
 def test_matches_float64(target, dtype, shape):
-    hidden, weight, labels = problem(target, dtype, *shape)
+    hidden, weight, labels = loss_inputs(target, dtype, *shape)
     labels[0], labels[-1] = 0, len(weight) - 1
-    check(target, hidden, weight, labels)
+    check_loss(target, hidden, weight, labels)
 
 
 OPTIONS = [
@@ -86,66 +44,68 @@ OPTIONS = [
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_options_match_float64(target, dtype, options):
-    hidden, weight, labels = problem(target, dtype, 7, 32, 300, logit_std=3)
+    hidden, weight, labels = loss_inputs(target, dtype, 7, 32, 300, logit_std=3)
     labels[1::3] = options.get("ignore_index", -100)
-    check(target, hidden, weight, labels.int(), **options)
+    check_loss(target, hidden, weight, labels.int(), **options)
 
 
 @pytest.mark.parametrize("confident", [False, True])
 @pytest.mark.parametrize("vocabulary", [40, 40_000])
 def test_large_logits_keep_their_precision(target, vocabulary, confident):
     """With logits rounded to bf16, the gradients would be off by several percent."""
-    hidden, weight, labels = problem(target, BF16, 12, 64, vocabulary, logit_std=5)
+    hidden, weight, labels = loss_inputs(target, BF16, 12, 64, vocabulary, logit_std=5)
     hidden[:, 0], weight[:, 0] = 4, 5
     if confident:
         labels = (hidden.double() @ weight.double().T).argmax(-1)
-    ours = run(target.lanewise.vocab_ce_loss, hidden, weight, labels)
+    ours = loss_and_gradients(target.lanewise.vocab_ce_loss, hidden, weight, labels)
     assert ours[0].item() == pytest.approx(
         assert_gradients_near(ours, hidden, weight, labels, 0.015), abs=5e-3
     )
-    assert_same(run(target.lanewise.vocab_ce_loss, hidden, weight, labels), ours)
+    assert_same(loss_and_gradients(target.lanewise.vocab_ce_loss, hidden, weight, labels), ours)
 
 
 @pytest.mark.parametrize("equals", [29, 30, 31, 64])
 def test_many_equal_logits_at_the_top(target, equals):
-    hidden, weight, labels = problem(target, BF16, 2, 16, 9000)
+    hidden, weight, labels = loss_inputs(target, BF16, 2, 16, 9000)
     hidden[:, 0], weight[:, 0] = 4, 0
     weight[100 : 100 + 137 * equals : 137] = target.tensor([8.0] + [0.0] * 15, BF16)
-    check(target, hidden, weight, labels)
+    check_loss(target, hidden, weight, labels)
 
 
 @pytest.mark.parametrize(("tokens", "chunks"), [(257, 2), (700, 3), (20_000, 32)])
 def test_chunks_add_up(native, dtype, tokens, chunks):
-    hidden, weight, labels = problem(native, dtype, tokens, 16, 100)
+    hidden, weight, labels = loss_inputs(native, dtype, tokens, 16, 100)
     labels[::5] = -100
-    ours = check(native, hidden + 1, weight, labels, chunks=chunks, z_loss_weight=1e-3)
+    ours = check_loss(native, hidden + 1, weight, labels, chunks=chunks, z_loss_weight=1e-3)
     assert_gradients_near(ours, hidden + 1, weight, labels, 0.015, z_loss_weight=1e-3)
 
 
 @pytest.mark.few_processors
 def test_an_upstream_factor_reaches_every_element(target, dtype):
     """Neither gradient is a whole number of vectors."""
-    check(target, *problem(target, dtype, 3, 71, 999), upstream=-300.0)
+    check_loss(target, *loss_inputs(target, dtype, 3, 71, 999), upstream=-300.0)
 
 
 def test_f16_holds_small_probabilities_under_a_loss_scale(native):
-    hidden, weight, labels = problem(native, F16, 64, 8, 150_000)
-    grad_weight = run(native.lanewise.vocab_ce_loss, hidden, weight, labels, 65536.0)[2]
-    expected = run(in_float64, hidden.double(), weight.double(), labels, 65536.0)[2]
+    hidden, weight, labels = loss_inputs(native, F16, 64, 8, 150_000)
+    grad_weight = loss_and_gradients(native.lanewise.vocab_ce_loss, hidden, weight, labels, 65536.0)[2]
+    expected = loss_and_gradients(in_float64, hidden.double(), weight.double(), labels, 65536.0)[2]
     errors = (grad_weight - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < 0.015
 
 
 def test_full_size(gpu):
-    hidden, weight, labels = problem(gpu, BF16, 4100, 1024, 151_936, logit_std=4)
+    hidden, weight, labels = loss_inputs(gpu, BF16, 4100, 1024, 151_936, logit_std=4)
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    ours = run(gpu.lanewise.vocab_ce_loss, hidden, weight, labels)
+    ours = loss_and_gradients(gpu.lanewise.vocab_ce_loss, hidden, weight, labels)
     assert torch.cuda.max_memory_allocated() - before < 2.4 * weight.nbytes
     total, grad_weight = 0, 0
     for rows in torch.arange(4100, device=gpu.device).split(512):
-        exact = run(in_float64, hidden[rows].double(), weight.double(), labels[rows], num_items_in_batch=4100)
+        exact = loss_and_gradients(
+            in_float64, hidden[rows].double(), weight.double(), labels[rows], num_items_in_batch=4100
+        )
         assert ((ours[1][rows] - exact[1]).norm(dim=1) <= 0.015 * exact[1].norm(dim=1)).all()
         total, grad_weight = total + exact[0], grad_weight + exact[2]
     assert (ours[2] - grad_weight).norm() <= 0.015 * grad_weight.norm()
@@ -153,27 +113,29 @@ def test_full_size(gpu):
 
 
 def test_ignored_rows_do_not_matter(target, dtype):
-    hidden, weight, labels = problem(target, dtype, 5, 16, 77)
+    hidden, weight, labels = loss_inputs(target, dtype, 5, 16, 77)
     labels[2] = -100
-    expected = run(target.lanewise.vocab_ce_loss, hidden, weight, labels)
+    expected = loss_and_gradients(target.lanewise.vocab_ce_loss, hidden, weight, labels)
     hidden[2] = torch.nan
-    assert_same(run(target.lanewise.vocab_ce_loss, hidden, weight, labels), expected)
+    assert_same(loss_and_gradients(target.lanewise.vocab_ce_loss, hidden, weight, labels), expected)
     assert (expected[1][2] == 0).all()
 
 
 @pytest.mark.parametrize("tokens", [0, 3])
 @pytest.mark.parametrize("count", [None, 0, torch.tensor(0)], ids=repr)
 def test_no_labels_give_zero(target, tokens, count):
-    hidden, weight, labels = problem(target, BF16, tokens, 16, 77)
-    ours = run(target.lanewise.vocab_ce_loss, hidden, weight, labels.fill_(-100), num_items_in_batch=count)
+    hidden, weight, labels = loss_inputs(target, BF16, tokens, 16, 77)
+    ours = loss_and_gradients(
+        target.lanewise.vocab_ce_loss, hidden, weight, labels.fill_(-100), num_items_in_batch=count
+    )
     assert_same(ours, (torch.tensor(0.0), torch.zeros_like(hidden), torch.zeros_like(weight)))
 
 
 @pytest.mark.parametrize("label", [-1, 77, 2**32 + 3, -(2**63)])
 def test_a_label_out_of_range_gives_nan(target, label):
-    hidden, weight, labels = problem(target, BF16, 3, 16, 77)
+    hidden, weight, labels = loss_inputs(target, BF16, 3, 16, 77)
     labels[1] = label
-    loss, grad_hidden, grad_weight = run(target.lanewise.vocab_ce_loss, hidden, weight, labels)
+    loss, grad_hidden, grad_weight = loss_and_gradients(target.lanewise.vocab_ce_loss, hidden, weight, labels)
     assert loss.isnan() and grad_weight.isnan().all()
     assert grad_hidden.isnan().all(1).tolist() == [False, True, False]
 
@@ -181,38 +143,44 @@ def test_a_label_out_of_range_gives_nan(target, label):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("column", [4, 70])
 def test_a_logit_that_is_not_finite_reaches_the_loss(target, bad, column):
-    hidden, weight, labels = problem(target, BF16, 2, 16, 77)
+    hidden, weight, labels = loss_inputs(target, BF16, 2, 16, 77)
     hidden[:, 0], weight[column, 0] = 1, bad
     assert target.lanewise.vocab_ce_loss(hidden, weight, labels.fill_(4)).isnan()
 
 
 def test_no_features_give_a_uniform_guess(target):
     hidden, weight = target.randn(3, 0), target.randn(50, 0)
-    loss, *gradients = run(target.lanewise.vocab_ce_loss, hidden, weight, target.tensor([1, 2, 3]))
+    loss, *gradients = loss_and_gradients(
+        target.lanewise.vocab_ce_loss, hidden, weight, target.tensor([1, 2, 3])
+    )
     assert loss.item() == pytest.approx(math.log(50)) and [g.shape for g in gradients] == [(3, 0), (50, 0)]
 
 
 def test_leading_dimensions_and_views(target):
-    hidden, weight, labels = problem(target, BF16, 6, 24, 90)
-    expected = run(target.lanewise.vocab_ce_loss, hidden, weight, labels)
+    hidden, weight, labels = loss_inputs(target, BF16, 6, 24, 90)
+    expected = loss_and_gradients(target.lanewise.vocab_ce_loss, hidden, weight, labels)
     shifted = torch.cat([weight.new_zeros(1), weight.flatten()])[1:].view_as(weight)
     for view in (weight.T.contiguous().T, torch.cat([weight, weight], 1)[:, 24:], shifted):
         batched = hidden.T.contiguous().T.unflatten(0, (2, 3))
-        ours = run(target.lanewise.vocab_ce, batched, view, torch.stack([labels] * 2, 1)[:, 0].view(2, 3))
+        ours = loss_and_gradients(
+            target.lanewise.vocab_ce, batched, view, torch.stack([labels] * 2, 1)[:, 0].view(2, 3)
+        )
         torch.testing.assert_close((ours[0], ours[1].flatten(0, 1), ours[2]), expected, rtol=2e-2, atol=2e-4)
 
 
 def test_a_count_on_the_device_equals_an_int(native):
-    inputs = problem(native, BF16, 5, 16, 77)
-    expected = run(native.lanewise.vocab_ce_loss, *inputs, num_items_in_batch=16)
+    inputs = loss_inputs(native, BF16, 5, 16, 77)
+    expected = loss_and_gradients(native.lanewise.vocab_ce_loss, *inputs, num_items_in_batch=16)
     for count in (native.tensor([16]), torch.tensor(16.0)):
-        assert_same(run(native.lanewise.vocab_ce_loss, *inputs, num_items_in_batch=count), expected)
+        assert_same(
+            loss_and_gradients(native.lanewise.vocab_ce_loss, *inputs, num_items_in_batch=count), expected
+        )
 
 
 def test_frozen_inputs_and_a_retained_graph(target):
-    hidden, weight, labels = problem(target, BF16, 4, 16, 77)
+    hidden, weight, labels = loss_inputs(target, BF16, 4, 16, 77)
     loss_of = target.lanewise.vocab_ce_loss
-    expected = run(loss_of, hidden, weight, labels)
+    expected = loss_and_gradients(loss_of, hidden, weight, labels)
     assert_same(loss_of(hidden, weight, labels), expected[0])
     for trained, gradient in zip((hidden, weight), expected[1:], strict=True):
         trained.requires_grad_()
@@ -225,10 +193,10 @@ def test_frozen_inputs_and_a_retained_graph(target):
 
 
 def test_autocast_gives_gradients_in_each_input_s_dtype(native):
-    hidden, weight, labels = problem(native, BF16, 5, 16, 77)
-    expected = run(native.lanewise.vocab_ce_loss, hidden, weight, labels)
+    hidden, weight, labels = loss_inputs(native, BF16, 5, 16, 77)
+    expected = loss_and_gradients(native.lanewise.vocab_ce_loss, hidden, weight, labels)
     with torch.autocast(native.device, BF16):
-        ours = run(native.lanewise.vocab_ce_loss, hidden.float(), weight.float(), labels)
+        ours = loss_and_gradients(native.lanewise.vocab_ce_loss, hidden.float(), weight.float(), labels)
     assert_same(ours, tuple(tensor.float() for tensor in expected))
 
 
@@ -241,7 +209,7 @@ def test_no_tensor_is_as_large_as_the_logits(cpu):
             sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    hidden, weight, labels = problem(cpu, F32, 2048, 16, 640)
+    hidden, weight, labels = loss_inputs(cpu, F32, 2048, 16, 640)
     sweep = importlib.import_module(cpu.lanewise.vocab_ce_loss.__module__)._sweep._init_fn
     with Sizes():
         sweep(hidden, weight, labels, torch.tensor(1.0), -100, 1.0, 0.0, True, True)
@@ -251,28 +219,31 @@ def test_no_tensor_is_as_large_as_the_logits(cpu):
 def test_compiles_whole(native):
     compiled = torch.compile(native.lanewise.vocab_ce_loss, fullgraph=True, backend="aot_eager")
     for tokens in (5, 300):
-        inputs = problem(native, BF16, tokens, 16, 77)
+        inputs = loss_inputs(native, BF16, tokens, 16, 77)
         options = {"z_loss_weight": 0.01, "upstream": 3.0}
-        assert_same(run(compiled, *inputs, **options), run(native.lanewise.vocab_ce_loss, *inputs, **options))
+        assert_same(
+            loss_and_gradients(compiled, *inputs, **options),
+            loss_and_gradients(native.lanewise.vocab_ce_loss, *inputs, **options),
+        )
 
 
 def test_the_weight_is_read_in_place(native):
-    hidden, weight, labels = problem(native, BF16, 5, 16, 77)
+    hidden, weight, labels = loss_inputs(native, BF16, 5, 16, 77)
     view = torch.cat([weight, weight], 1)[:, 16:]
     assert [77, 16] not in layouts.copied_shapes(lambda: native.lanewise.vocab_ce_loss(hidden, view, labels))
 
 
 def test_replays_in_a_graph_with_no_sync(gpu):
-    inputs = problem(gpu, BF16, 300, 64, 5000)
+    inputs = loss_inputs(gpu, BF16, 300, 64, 5000)
     options = {"num_items_in_batch": gpu.tensor(123), "upstream": 3.0}
-    run(gpu.lanewise.vocab_ce_loss, *inputs, **options)
-    graph, replayed = captured(lambda: run(gpu.lanewise.vocab_ce_loss, *inputs, **options))
-    for tensor, fresh in zip(inputs, problem(gpu, BF16, 300, 64, 5000), strict=True):
+    loss_and_gradients(gpu.lanewise.vocab_ce_loss, *inputs, **options)
+    graph, replayed = captured(lambda: loss_and_gradients(gpu.lanewise.vocab_ce_loss, *inputs, **options))
+    for tensor, fresh in zip(inputs, loss_inputs(gpu, BF16, 300, 64, 5000), strict=True):
         tensor.copy_(fresh)
     inputs[2][::2] = -100
     options["num_items_in_batch"].fill_(150)
     graph.replay()
-    assert_same(replayed, run(gpu.lanewise.vocab_ce_loss, *inputs, **options))
+    assert_same(replayed, loss_and_gradients(gpu.lanewise.vocab_ce_loss, *inputs, **options))
 
 
 BAD = {
@@ -284,6 +255,10 @@ BAD = {
     "weight is sparse": lambda call: {"weight": call["weight"].to_sparse()},
     "labels .*int32 or int64": lambda call: {"labels": call["labels"].float()},
     r"labels .*\[4\].*\[5\]": lambda call: {"labels": call["labels"][1:]},
+    "weight .*at most 1073741824 rows": lambda call: {"weight": call["weight"][:1].expand(2**30 + 1, -1)},
+    "labels .*at most 1073741824": lambda call: {
+        name: call[name].expand(2**28, *call[name].shape) for name in ("hidden", "labels")
+    },
     "z_loss_weight is nan": lambda call: {"z_loss_weight": math.nan},
     "logit_scale is float32": lambda call: {"logit_scale": torch.tensor(2.0)},
     "ignore_index is None": lambda call: {"ignore_index": None},
@@ -294,13 +269,13 @@ BAD = {
 
 @pytest.mark.parametrize("message", BAD)
 def test_bad_input_is_refused(native, message):
-    call = dict(zip(("hidden", "weight", "labels"), problem(native, BF16, 5, 16, 77), strict=True))
+    call = dict(zip(("hidden", "weight", "labels"), loss_inputs(native, BF16, 5, 16, 77), strict=True))
     with pytest.raises(RuntimeError, match=f"vocab_ce_loss: {message}"):
         native.lanewise.vocab_ce_loss(**{**call, **BAD[message](call)})
 
 
 def test_a_second_derivative_is_refused(native):
-    hidden, weight, labels = problem(native, BF16, 5, 16, 77)
+    hidden, weight, labels = loss_inputs(native, BF16, 5, 16, 77)
     loss = native.lanewise.vocab_ce_loss(hidden.requires_grad_(), weight, labels)
     with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(loss, hidden, create_graph=True)

@@ -42,6 +42,14 @@ def reversed_dimensions(tensor):
 ALL = [embedded, followed_by_poison, offset_by_one, odd_row_stride, every_other_element, reversed_dimensions]
 
 
+def strided(tensor, order, gap, offset):
+    """`order` lists the dimensions from the outermost. `gap` elements follow each run of each."""
+    strides, span = [0] * tensor.dim(), 1
+    for dim in reversed(order):
+        strides[dim], span = span, span * max(tensor.shape[dim], 1) + gap
+    return _poisoned(tensor, [offset + span]).as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
 def far_apart(tensor, dim):
     """Spreads `dim` out until its last entry starts past 2**32 bytes. The gaps are never touched."""
     strides = list(tensor.contiguous().stride())

@@ -1,6 +1,5 @@
-"""The router and the experts in float64, with their gradients."""
+"""The experts in float64, with their gradients."""
 
-import math
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,48 +9,6 @@ from .bounds import FUNCTION_ERROR, Estimate, assert_within, plus, product, roun
 from .weights import expert_count, expert_of, random_weight, values_of
 
 GPT_OSS = {"activation": "gpt_oss", "limit": 7.0, "interleaved": True}
-
-
-def scores_of(logits, scoring):
-    if scoring == "softmax":
-        return logits.softmax(-1)
-    return logits.sigmoid() if scoring == "sigmoid" else F.softplus(logits).sqrt()
-
-
-def best(values, count):
-    """By value, then by lowest index, with NaN below -inf."""
-    ranks = values.double().nan_to_num(nan=-math.inf, neginf=-1e300, posinf=1e300)
-    return ranks.sort(dim=-1, descending=True, stable=True).indices[..., :count]
-
-
-def route(
-    logits,
-    top_k,
-    scoring="softmax",
-    bias=None,
-    renormalize=True,
-    scale=1.0,
-    num_groups=1,
-    top_groups=1,
-    ids=None,
-):
-    """Gives ids and float64 weights, which are differentiable."""
-    logits = logits.double()
-    scores = scores_of(logits, scoring)
-    if ids is None:
-        ranking = (
-            logits if bias is None and num_groups == 1 else scores + (0 if bias is None else bias.double())
-        )
-        if num_groups > 1:
-            groups = ranking.unflatten(-1, (num_groups, -1))
-            kept = F.one_hot(best(groups.topk(2).values.sum(-1), top_groups), num_groups).sum(1).bool()
-            ranking = groups.masked_fill(~kept[..., None], math.nan).flatten(1)
-        ids = best(ranking, top_k)
-    valid = (ids >= 0) & (ids < logits.shape[1])
-    weights = scores.gather(1, ids.long() * valid) * valid
-    if renormalize:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return torch.where(valid, ids, -1).int(), weights * scale
 
 
 def random_ids(target, tokens, top_k, experts):

@@ -13,6 +13,7 @@ from ._dispatch import autocast_dtype, cast, check_first_order, check_tensor, fa
 from ._ops import add_op_namespace_prefix, ops
 
 _OP = "vocab_ce_loss"
+_MAX_SIZE = 2**30  # The kernel checks it too, but only after a chunk of logits has been made.
 # f16 cannot hold a mean's gradient before the loss scale is known, so it is made at this gain instead.
 # That leaves room for both a probability of 1e-6 and a gradient of 255.
 _F16_GAIN = 256.0
@@ -81,6 +82,10 @@ def _check_tensors(hidden: Tensor, weight: Tensor, labels: Tensor) -> None:
         _refuse("labels", labels, "be int32 or int64")
     if labels.shape != hidden.shape[:-1]:
         _refuse("labels", labels, f"have the leading shape of hidden, {list(hidden.shape[:-1])}")
+    if weight.shape[0] > _MAX_SIZE or weight.shape[1] > _MAX_SIZE:
+        _refuse("weight", weight, f"have at most {_MAX_SIZE} rows and columns")
+    if labels.numel() > _MAX_SIZE:
+        _refuse("labels", labels, f"have at most {_MAX_SIZE} elements")
 
 
 def _check_options(z_loss_weight: float, ignore_index: int, logit_scale: float) -> None:

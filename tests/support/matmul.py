@@ -1,0 +1,67 @@
+"""The matmuls, against float64."""
+
+import math
+
+import torch
+
+from .bounds import (
+    Estimate,
+    assert_within,
+    plus,
+    product,
+)
+from .moe import expert_matmul, summed_over_slots
+from .weights import q4_0_values, values_of
+
+
+def mxfp4_product(target, x, matrix):
+    value, slack = product(x.double(), matrix)
+    if target.is_rdna3:  # Its matrix units may flush subnormal operands.
+        slack = slack + x.double().abs() @ (matrix.abs() * (matrix.abs() < 2.0**-126))
+    return Estimate(value, slack)
+
+
+def check_mxfp4(target, x, weight, bias=None):
+    out = target.lanewise.mxfp4_matmul(x, weight, bias)
+    assert out.dtype == x.dtype
+    assert_within(out, plus(mxfp4_product(target, x, values_of(weight).T), bias))
+    return out
+
+
+def mxfp4_gradient(target, grad, weight):
+    x = grad.new_zeros(*grad.shape[:-1], 32 * weight[1].shape[-1], requires_grad=True)
+    return torch.autograd.grad(target.lanewise.mxfp4_matmul(x, weight), x, grad)[0]
+
+
+def check_mxfp4_gradient(target, grad, weight):
+    assert_within(mxfp4_gradient(target, grad, weight), mxfp4_product(target, grad, values_of(weight)))
+
+
+def as_int4(x):
+    """The values that four-bit activations stand for. The divisions are f32, as the kernels' are."""
+    blocks = x.float().unflatten(-1, (-1, 32))
+    largest = blocks.abs().amax(-1, keepdim=True)
+    step = torch.where(largest.isfinite(), largest / torch.full_like(largest, 7), math.nan)
+    codes = torch.where(step == 0, 0, blocks / step).round().clamp(-7, 7)
+    return (codes.double() * step.double()).flatten(-2)
+
+
+def check_q4_0(target, x, raw, bias, int4):
+    out = target.lanewise.q4_0_matmul(x, raw, bias, int4_activations=int4)
+    assert out.dtype == x.dtype
+    assert_within(out, plus(product(as_int4(x) if int4 else x.double(), q4_0_values(raw).T), bias))
+    return out
+
+
+def check_expert_matmul(target, x, ids, weight, n):
+    """Checks the output and the gradient of x, which is [T, K], [T, 1, K] or [T, top_k, K]."""
+    k = x.shape[-1]
+    x, grad = x.detach().requires_grad_(), target.randn(*ids.shape, n, dtype=x.dtype)
+    out = target.lanewise.expert_matmul(x, ids, weight)
+    by_slot = (x if x.dim() == 3 else x[:, None]).detach()
+    assert out.dtype == x.dtype
+    assert_within(out, expert_matmul(by_slot.expand(*ids.shape, k), ids, weight, n))
+    expected = expert_matmul(grad, ids, weight, k, transpose=True)
+    if by_slot.shape[1] == 1:
+        expected = summed_over_slots(expected, keepdim=x.dim() == 3)
+    assert_within(torch.autograd.grad(out, x, grad)[0], expected)
