@@ -32,6 +32,7 @@ def check_install(python, checkout):
     output = shell.run(python, "-I", "-c", USE, cwd=python.parent)
     assert str(python.parents[1]) in output and "torch-stable-abi210-cpu-x86_64-linux" in output
     assert not list(python.parents[1].glob("lib/*/site-packages/torch")), "pip fetched another torch"
+    assert not list(python.parents[1].glob("lib/*/site-packages/torch-ext"))
     return output
 
 
