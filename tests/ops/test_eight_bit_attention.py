@@ -43,11 +43,13 @@ def test_fp8(target, shape, causal):
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.1])
+@pytest.mark.kernels_ci
 def test_fp8_scales(target, scale):
     inputs = quantized(random_qkv(target, torch.bfloat16, 1, 40, 140, 2, 1, 32))
     check_fp8(target, *inputs, softmax_scale=scale, causal=True)
 
 
+@pytest.mark.kernels_ci
 def test_fp8_decodes_every_byte_as_torch_does(target):
     v = torch.arange(256, dtype=torch.uint8, device=target.device).view(E4M3).view(1, 1, 2, 128)
     zeros = torch.zeros_like(v)
@@ -99,6 +101,7 @@ def test_int8(target, dtype, shape, causal, fp8_v):
     assert_rows_near(out, rounded.value, 0.15 if fp8_v else 0.03)
 
 
+@pytest.mark.kernels_ci
 def test_int8_rounds_as_documented(target):
     q, k, v = random_qkv(target, torch.float16, 1, 64, 200, 2, 1, 64)
     out = target.lanewise.int8_attention(q, k, v)

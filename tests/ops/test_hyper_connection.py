@@ -26,6 +26,7 @@ def test_mix(target, dtype, tokens, streams, hidden, is_head):
 @pytest.mark.parametrize(
     "options", [{"iterations": 1}, {"iterations": 2, "eps": 0.1}, {"eps": 0.0, "norm_eps": 0.5}], ids=str
 )
+@pytest.mark.kernels_ci
 def test_mix_options(target, streams, options):
     check_mix(target, target.randn(3, streams, 16), *random_parameters(target, streams, 16), **options)
 
@@ -46,6 +47,7 @@ def test_mix_of_zero_and_nan_tokens_and_saturated_logits(target):
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("tokens", "streams", "hidden"), SHAPES, ids=str)
+@pytest.mark.kernels_ci
 def test_collapse(target, dtype, tokens, streams, hidden, gated):
     x = target.randn(*tokens, streams, hidden, dtype=dtype)
     pre = target.randn(*x.shape, dtype=dtype, std=3.0) if gated else target.randn(*tokens, streams, dtype=F32)
@@ -56,6 +58,7 @@ def test_collapse(target, dtype, tokens, streams, hidden, gated):
 
 @pytest.mark.parametrize("mixes", [False, True])
 @pytest.mark.parametrize(("tokens", "streams", "hidden"), SHAPES, ids=str)
+@pytest.mark.kernels_ci
 def test_expand(target, dtype, tokens, streams, hidden, mixes):
     y, x = target.randn(*tokens, hidden, dtype=dtype), target.randn(*tokens, streams, hidden, dtype=dtype)
     post, comb = target.randn(*tokens, streams, dtype=F32), target.randn(*tokens, streams, streams, dtype=F32)

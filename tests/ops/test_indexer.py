@@ -31,6 +31,7 @@ def test_shapes(target, dtype, shape):
 @pytest.mark.few_processors
 @pytest.mark.parametrize("heads", [4, 70])
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.kernels_ci
 def test_hidden_keys_score_minus_infinity_whatever_they_hold(target, heads, index_dtype):
     q, k, weights = indexer_inputs(target, torch.bfloat16, 2, 5, 600, heads, 64)
     far = torch.iinfo(index_dtype).max

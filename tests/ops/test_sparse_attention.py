@@ -41,6 +41,7 @@ def test_skipped_entries_anywhere_and_rows_that_nobody_lists(target, index_dtype
 
 @pytest.mark.few_processors
 @pytest.mark.parametrize("scale", [0.0, -0.4, 5.0])
+@pytest.mark.kernels_ci
 def test_scales_and_extreme_sinks(target, scale):
     q, kv, indices = sparse_inputs(target, torch.bfloat16, 1, 17, 36, 16, 90, 200)
     indices[..., 5::7] = -1

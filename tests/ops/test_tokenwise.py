@@ -16,6 +16,7 @@ def check_norm(target, x, weight, epsilon=1e-5, offset=0.0):
 
 
 @pytest.mark.parametrize("shape", [(8,), (2, 9, 128), (3, 256), (2, 264), (2, 2880), (1, 4096), (2, 8200)])
+@pytest.mark.kernels_ci
 def test_norm(target, dtype, shape):
     x, weight = target.randn(*shape, dtype=dtype, std=30), target.randn(shape[-1], dtype=dtype)
     check_norm(target, x, weight)
@@ -43,6 +44,7 @@ def rotary_inputs(target, dtype, batch, heads, kv_heads, tokens, size, angle_bat
         (2, 0, 2, 2, 80, 2, 40),
     ],
 )
+@pytest.mark.kernels_ci
 def test_rotary(target, dtype, sizes):
     q, k, cos, sin = inputs = rotary_inputs(target, dtype, *sizes)
     cos, sin = (angles.double().repeat(1, 1, q.shape[3] // cos.shape[2])[:, None] for angles in (cos, sin))

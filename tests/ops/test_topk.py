@@ -49,6 +49,7 @@ HARD_ROWS = {
 
 
 @pytest.mark.parametrize(("columns", "k"), [(300, 40), (300, 300), (9001, 7), (16384, 200)])
+@pytest.mark.kernels_ci
 def test_hard_rows(target, columns, k):
     check_topk(
         target, torch.stack([row(torch.randn(columns)) for row in HARD_ROWS.values()]).to(target.device), k

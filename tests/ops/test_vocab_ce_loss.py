@@ -43,6 +43,7 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.kernels_ci
 def test_options_match_float64(target, dtype, options):
     hidden, weight, labels = loss_inputs(target, dtype, 7, 32, 300, logit_std=3)
     labels[1::3] = options.get("ignore_index", -100)
