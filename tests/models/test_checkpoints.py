@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .tiny import EAGER, OURS, build, our_ops
+from .tiny import EAGER, OURS, build, our_ops, save_gpt_oss
 
 SAVED = Path(__file__).parent / "saved_format_1"
 TOKENS = torch.tensor([[5, 9, 3, 17, 30, 4, 11, 8]])
@@ -24,20 +24,7 @@ def registered(lanewise):
 
 @pytest.fixture
 def gpt_oss(tmp_path):
-    """A checkpoint with the keys, shapes and quantization_config of gpt-oss, made without our code."""
-    model, tensors = build("gpt_oss").bfloat16(), {}
-    for key, value in model.state_dict().items():
-        if key.endswith("_proj"):
-            experts, k, n = value.shape
-            tensors[f"{key}_blocks"] = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
-            tensors[f"{key}_scales"] = torch.randint(121, 124, (experts, n, k // 32), dtype=torch.uint8)
-        else:
-            tensors[key] = value
-    dense = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    model.config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": dense}
-    model.config.save_pretrained(tmp_path)
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    return tmp_path
+    return save_gpt_oss(tmp_path)
 
 
 def expanded_by_transformers(folder):

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 SMALL = {"vocab_size": 97, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 DECODER = {**SMALL, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
@@ -52,6 +53,23 @@ def build(kind, settings=None, auto=transformers.AutoModelForCausalLM, **impleme
     if model.can_generate():
         model.generation_config.eos_token_id = None
     return model.eval()
+
+
+def save_gpt_oss(folder):
+    """A checkpoint with the keys, shapes and quantization_config of gpt-oss, made without our code."""
+    model, tensors = build("gpt_oss").bfloat16(), {}
+    for key, value in model.state_dict().items():
+        if key.endswith("_proj"):
+            experts, k, n = value.shape
+            tensors[f"{key}_blocks"] = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+            tensors[f"{key}_scales"] = torch.randint(121, 124, (experts, n, k // 32), dtype=torch.uint8)
+        else:
+            tensors[key] = value
+    dense = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    model.config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": dense}
+    model.config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def our_ops(run):

@@ -1,0 +1,196 @@
+"""Runs each example in the manual as it is printed, but for the names of cards and of Hub repositories."""
+
+import contextlib
+import math
+import sys
+
+import kernels
+import peft
+import pytest
+import torch
+import transformers
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
+
+from tests.models.tiny import build, needs_kernels, our_ops, save_gpt_oss
+from tests.support.attention import attention
+from tests.support.bounds import assert_same, assert_within
+from tests.support.hyper_connection import random_parameters
+from tests.support.weights import random_mxfp4, values_of
+from tools import local
+
+from . import manual
+
+IDS = torch.arange(3, 15).view(2, 6)
+COVERED = set()
+
+
+def example(page, words):
+    """Hands a test `run`, which runs the page's one example that has these words."""
+    (block,) = (
+        each for each in manual.blocks() if each.page == page and each.is_example and words in each.code
+    )
+    COVERED.add(block)
+    return pytest.mark.parametrize("run", [block], ids=[page], indirect=True)
+
+
+@pytest.fixture
+def run(request, cpu, tmp_path, monkeypatch):
+    """Takes the example's inputs, and gives all its variables."""
+    monkeypatch.chdir(tmp_path)
+
+    def execute(*replacements, **inputs):
+        code = request.param.code
+        for old, new in replacements:
+            assert old in code
+            code = code.replace(old, new)
+        variables = {"torch": torch, "math": math, "lanewise": cpu.lanewise, **inputs}
+        exec(compile(code, request.param.page, "exec"), variables)
+        return variables
+
+    return execute
+
+
+def assert_multiplied(found):
+    exact = found["out"].flatten(2).double() @ values_of(found["weight"]).T
+    torch.testing.assert_close(found["y"].double(), exact, rtol=2**-8, atol=1e-3)
+
+
+@example("README.md", "import")
+def test_readme(run, lanewise, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lanewise", lanewise)
+    assert_multiplied(run())
+
+
+@example("CARD.md", "get_kernel")
+def test_card(run):
+    assert_multiplied(run(("{{ repo_id }}", local.REPO_ID), ("{{ version }}", "1")))
+
+
+@example("publishing.md", "get_kernel")
+def test_loading_a_version(run):
+    found = run(("OWNER/NAME", local.REPO_ID), ("version=1", "version=1, backend='cpu'"), kernels=kernels)
+    assert found["lanewise"].describe()["backend"] == "cpu"
+
+
+@example("api.md", "doc_ids")
+def test_documents(run):
+    q, k, v = torch.randn(3, 1, 5, 2, 8)
+    out = run(q=q, k=k, v=v, position_ids=torch.tensor([[0, 1, 2, 0, 1]]))["out"]
+    assert_within(out[:, 3:], attention(q[:, 3:], k[:, 3:], v[:, 3:], q.dtype, causal=True)[0])
+
+
+@example("api.md", "graph")
+def test_a_decode_step(run, native):
+    (q, k, v), (k_cache, v_cache) = native.randn(3, 1, 1, 2, 8), native.randn(2, 1, 9, 2, 8)
+    inputs = {"q": q, "k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "lengths": native.tensor([4])}
+    if q.is_cuda:
+        run(graph=(graph := torch.cuda.CUDAGraph()), **inputs)
+        graph.replay()
+    else:
+        run(("torch.cuda.graph(graph)", "no_graph"), no_graph=contextlib.nullcontext(), **inputs)
+    assert inputs["lengths"].item() == 5 and k_cache[:, 4:5].equal(k)
+
+
+@example("deepseek.md", "indexer_scores")
+def test_deepseek(run, cpu):
+    q, kv, x = torch.randn(1, 2, 4, 16), torch.randn(1, 3 + 7, 16), torch.randn(2, 4, 8)
+    indexer = {"index_q": torch.randn(1, 2, 4, 8), "index_keys": torch.randn(1, 7, 8)}
+    indexer.update(head_weights=torch.randn(1, 2, 4), visible=torch.tensor([[0, 7]]))
+    mixing = dict(zip(("fn", "base", "scale"), random_parameters(cpu, 4, 8), strict=True))
+    window = torch.arange(3).expand(1, 2, 3)
+    found = run(
+        q=q, kv=kv, x=x, raw_rows=3, window=window, sinks=None, sublayer=torch.tanh, **indexer, **mixing
+    )
+    for query, rows in enumerate([kv[:, :3, None], kv[:, :, None]]):
+        assert_within(found["out"][:, query, None], attention(q[:, query, None], rows, rows, q.dtype)[0])
+    assert found["x"].shape == x.shape
+
+
+@example("eight-bit-attention.md", "scales")
+def test_fp8(run):
+    q, k, v = torch.randn(3, 1, 40, 2, 64)
+    out, exact = run(q=q, k=k, v=v)["out"], attention(q, k, v, q.dtype)[0].value
+    assert (out - exact).norm() < 0.1 * exact.norm()
+
+
+@example("loss.md", "vocab_ce_loss")
+def test_loss(run):
+    model, head = build("llama"), torch.nn.Linear(8, 20, bias=False)
+    run(hidden=torch.randn(2, 6, 8), head=head, ids=IDS, model=model)
+    assert head.weight.grad.any() and model.lm_head.weight.grad.any()
+
+
+@example("optimizer.md", "zero_grad")
+def test_optimizer(run):
+    model = torch.nn.Linear(4, 4)
+    before = model.weight.detach().clone()
+    run(model=model, loss=model.weight.sum())
+    torch.testing.assert_close(model.weight, before - 1e-4)
+
+
+@example("optimizer.md", "dcp")
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_checkpoint(run, lanewise):
+    model = torch.nn.Linear(4, 4).bfloat16()
+    optimizer = lanewise.CPUAdamW(model.parameters())
+    model.weight.sum().add(model.bias.sum()).backward()
+    optimizer.step()
+    master = optimizer.state[model.weight]["master"].clone()
+    run(model=model, optimizer=optimizer, folder="saved")
+    assert_same(optimizer.state[model.weight]["master"], master)
+
+
+@example("training.md", "fuse_loss_")
+def test_training(run):
+    model = build("llama").train()
+    optimizer = run(model=model)["optimizer"]
+    ops = our_ops(lambda: (model(IDS, labels=IDS).loss.backward(), optimizer.step()))
+    assert ops["flash_attn_func"] and ops["adamw_step"] and model(IDS, labels=IDS).logits is None
+
+
+@example("transformers.md", "gpt-oss-20b")
+def test_loading_gpt_oss(run, tmp_path):
+    names = ("openai/gpt-oss-20b", str(save_gpt_oss(tmp_path))), ('"cuda"', '"cpu"')
+    model = run(*names, AutoModelForCausalLM=transformers.AutoModelForCausalLM)["model"]
+    assert model.model.layers[0].mlp.experts.is_mxfp4
+    assert our_ops(lambda: model(IDS))["moe_experts"] == 2
+
+
+@example("transformers.md", "save_pretrained")
+def test_saving(run, lanewise):
+    lanewise.register_transformers()
+    model = build("qwen3_moe")
+    loaded = run(model=model, AutoModelForCausalLM=transformers.AutoModelForCausalLM)["model"]
+    assert loaded is not model and loaded.model.layers[0].mlp.experts.is_mxfp4
+    assert_same(loaded.state_dict(), model.state_dict())
+
+
+@example("transformers.md", "LoraConfig")
+def test_lora(run):
+    model = run(model=build("llama"), get_peft_model=peft.get_peft_model, LoraConfig=peft.LoraConfig)["model"]
+    assert type(model.model.layers[0].self_attn.q_proj) is torch.nn.Linear
+
+
+@needs_kernels
+@example("transformers.md", "kernelize")
+def test_kernelize(run, lanewise, monkeypatch):
+    # A layer's repository takes no backend, so a CUDA torch with no GPU would look for the cuda variant.
+    monkeypatch.setattr(
+        kernels.LayerRepository, "load", lambda self: getattr(lanewise.layers, self.layer_name)
+    )
+    monkeypatch.setattr(Qwen3MoeTopKRouter, "kernel_layer_name", None, raising=False)
+    model = build("qwen3_moe")
+    run(('{"cuda"', '{"cpu"'), model=model)
+    assert our_ops(lambda: model(IDS))["moe_route"] == 2
+
+
+@pytest.mark.emulated
+@example("rdna3.md", "emulator")
+def test_emulator(run, cpu):
+    x, weight = cpu.randn(1, 64), random_mxfp4(cpu, 16, 64)
+    exact = x.double() @ values_of(weight).T
+    torch.testing.assert_close(run(x=x, weight=weight)["out"].double(), exact, rtol=2**-8, atol=1e-3)
+
+
+def test_every_example_is_run():
+    assert {block for block in manual.blocks() if block.is_example} == COVERED
