@@ -1,0 +1,97 @@
+"""A copy of the sources gets faults in its kernels, and each op's own tests must notice.
+
+The faults share one build, so no test file here may reach the fault of another on the same device.
+"""
+
+import re
+from typing import NamedTuple
+
+import pytest
+
+from tests.packaging import shell
+
+
+class Fault(NamedTuple):
+    source: str
+    old: str
+    new: str
+    tests: str
+
+
+# fmt: off
+ON_THE_CPU = {
+    "mask_off_by_one": Fault(
+        "attention/cpu_tiles.h", "position - params->window_left;", "position - params->window_left - 1;",
+        "ops/test_attention.py"),
+    "dropped_scale_in_a_gradient": Fault(
+        "moe/cpu_router.h", "through_divisor) * params_.scale", "through_divisor)",
+        "ops/test_moe_route.py"),
+    "dropped_clipping": Fault(
+        "adam/step_simd.h", "at, end) * s.grad_scale", "at, end)",
+        "optim/test_step.py"),
+    "last_index_left_out": Fault(
+        "attention/sparse_simd.h", "entry); row >= 0)", "entry); row >= 0 && entry != 639)",
+        "ops/test_sparse_attention.py"),
+}
+ON_A_GPU = {
+    "mask_off_by_one": Fault(
+        "attention/schedule.cuh", "within(position + after + 1)", "within(position + after + 2)",
+        "ops/test_attention.py"),
+    "dropped_scale": Fault(
+        "select/indexer.cuh", "(0.5f * params.scale)", "0.5f",
+        "ops/test_indexer.py"),
+    "dropped_scale_in_a_gradient": Fault(
+        "moe/route.cu", "grad_score * params.scale", "grad_score",
+        "ops/test_moe_route.py"),
+    "no_barrier_before_sums_are_overwritten": Fault(
+        "linear/stream.cu", "projection.depth);\n      sync_block();", "projection.depth);",
+        "ops/test_mxfp4_matmul.py"),
+    "no_barrier_before_bins_are_read": Fault(
+        "select/topk.cu", "own_bins() = starts;\n    sync_block();", "own_bins() = starts;",
+        "ops/test_topk.py"),
+    "no_barrier_before_rivals_are_counted": Fault(
+        "loss/cross_entropy.cu", "margin, board);\n  sync_block();", "margin, board);",
+        "ops/test_vocab_ce_loss.py"),
+}
+# fmt: on
+FAULTS = [*ON_THE_CPU.values(), *ON_A_GPU.values()]
+
+
+def test_each_fault_still_has_one_place_to_go():
+    places = [(shell.ROOT / "kernels-src" / fault.source).read_text().count(fault.old) for fault in FAULTS]
+    assert places == [1] * len(FAULTS)
+
+
+@pytest.fixture(scope="module")
+def broken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("broken")
+    shell.tool("build", "cpu", "rocm", "--out", folder / "unbroken")
+    shell.copy_with_objects(folder)
+    for fault in FAULTS:
+        shell.edit(folder / "kernels-src" / fault.source, fault.old, fault.new)
+    shell.tool("build", "cpu", cwd=folder)
+    return folder
+
+
+def assert_caught(folder, fault, *selection):
+    output = shell.python(
+        *("-m", "pytest", "-qx", "--tb=line", f"tests/{fault.tests}", *selection),
+        cwd=folder,
+        env={"CUDA_VISIBLE_DEVICES": -1, "COLUMNS": 300},
+        fails=True,
+    )
+    (failure,) = re.findall(r"^FAILED .*", output, re.MULTILINE)
+    print(failure)
+    assert re.search(" - (AssertionError|assert|.*Fault)", failure)
+
+
+@pytest.mark.planted
+@pytest.mark.parametrize("fault", ON_THE_CPU.values(), ids=ON_THE_CPU)
+def test_on_the_cpu(broken, fault):
+    assert_caught(broken, fault)
+
+
+@pytest.mark.planted
+@pytest.mark.parametrize("fault", ON_A_GPU.values(), ids=ON_A_GPU)
+def test_on_an_emulated_gpu(broken, fault):
+    assert_caught(broken, fault, "-m", "emulated", "-k", "gfx1151")

@@ -1,0 +1,51 @@
+"""The CPU kernels and the binding are clean under ASan and UBSan."""
+
+import sys
+
+import pytest
+
+from tests.packaging import shell
+
+pytestmark = pytest.mark.sanitized
+
+FLAGS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+TESTS = ["tests/properties", "tests/ops", "tests/optim/test_step.py"]
+# These spend their time in torch's compiler or in other libraries, or ask for more memory than there is.
+LEFT_OUT = "compile or other_libraries or modules or quantize_model or trainer or out_of_memory"
+# The tensor claims one more block than its allocation has.
+OVERRUN = """
+import ctypes, torch
+from tools import local
+memory = torch.zeros(64)
+claimed = torch.frombuffer((ctypes.c_float * 96).from_address(memory.data_ptr()), dtype=torch.float32)
+local.load().mxfp4_quantize(claimed.view(1, 96))
+"""
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sanitized")
+    shell.tool("build", "cpu", "--out", folder, env={"CXX": "g++", "CXXFLAGS": FLAGS})
+    # ASan must load first, and finds the C++ runtime's throw only if that is loaded with it.
+    runtimes = [
+        shell.run("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")
+    ]
+    return {
+        "LANEWISE_BUILD": folder,
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",  # Python frees little at exit.
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+        "CUDA_VISIBLE_DEVICES": -1,
+    }
+
+
+def test_an_overrun_is_seen(sanitized):
+    assert "heap-buffer-overflow" in shell.python("-c", OVERRUN, env=sanitized, fails=True)
+
+
+def test_the_ops_are_clean(sanitized):
+    # Only Python's output is captured, since a report ends the process.
+    options = ["-q", "--capture=sys", "-p", "no:cacheprovider", "-k", f"not ({LEFT_OUT})"]
+    summary = shell.run(sys.executable, "-m", "pytest", *options, *TESTS, env=sanitized).splitlines()[-1]
+    print(summary)
+    assert " passed" in summary
