@@ -82,7 +82,7 @@ def assert_caught(folder, fault, *selection):
     )
     (failure,) = re.findall(r"^FAILED .*", output, re.MULTILINE)
     print(failure)
-    assert re.search(" - (AssertionError|assert|.*Fault)", failure)
+    assert re.search(" - (AssertionError|assert|RuntimeError: .* on gfx1151: )", failure)
 
 
 @pytest.mark.planted

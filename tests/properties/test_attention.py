@@ -13,6 +13,8 @@ from tests.support.masks import additive, random_keep
 
 from .case import for_any_case
 
+HUGE = [2**31 - 1, 2**32 + 1, 2**63 - 1]
+
 
 def heads(case, largest_size=256):
     """Query heads, KV heads and the head size."""
@@ -23,7 +25,7 @@ def heads(case, largest_size=256):
 def softmax_options(case, query_heads):
     options = {
         "causal": case.flag(),
-        "window_size": [case.pick([-1, case.size(300) - 1]) for _ in range(2)],
+        "window_size": [case.pick([-1, case.size(300) - 1, case.pick(HUGE)]) for _ in range(2)],
         "softcap": case.pick([0.0, 0.0, 2.0]),
         "softmax_scale": case.pick([None, 0.05, -0.1]),
     }
@@ -77,7 +79,7 @@ def test_packed_sequences_and_their_gradients(case):
     count, options = case.size(6), softmax_options(case, q.shape[1])
     wild = [case.indices(len(x) + 1, count + 1).sort().values for x in (q, k)]
     offsets = [each.clamp(0, len(x)).tolist() for each, x in zip(wild, (q, k), strict=True)]
-    hints = case.size(500), case.size(500)
+    hints = [case.pick([case.size(500), 0, case.pick(HUGE)]) for _ in range(2)]
     check_varlen(case, q, k, v, *offsets, hints, **options)
 
     grad = case.randn(*q.shape, dtype=case.dtype)
@@ -115,7 +117,7 @@ def test_a_cache_with_any_lengths_and_pages(case):
         cache.table = wild.where((wild < 0) | (wild >= cache.pages), cache.table.to(wild.dtype))
     cache.k, cache.v = map(case.written, cache.stored())
     q, *new = cache.tokens(case.size(40), query_heads // kv_heads)
-    splits = {"num_splits": case.pick([0, 0, 1, 3, 1000])}
+    splits = {"num_splits": case.pick([0, 0, 1, 3, 1000, case.pick(HUGE)])}
     cache.check(q, *new * case.flag(), given=splits, **softmax_options(case, query_heads))
 
 

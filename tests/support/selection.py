@@ -1,5 +1,6 @@
 """Top-k, the indexer and sparse attention, against their definitions."""
 
+import itertools
 import math
 
 import torch
@@ -59,14 +60,17 @@ def sparse_inputs(target, dtype, batch, queries, heads, head_size, rows, listed)
 
 
 def check_sparse(target, q, kv, indices, **options):
-    """Against dense attention of each query over its own gathered rows."""
+    """Against dense attention of each query over its own rows.
+
+    Every copy of a repeated row rounds alike, so it is one key with that many times the weight.
+    """
     out = target.lanewise.sparse_attention(q, kv, indices, **options)
     assert out.dtype == q.dtype
-    keep = (indices >= 0) & (indices < kv.shape[1])
-    for b in range(len(q)):
-        rows = kv[b, indices[b] * keep[b]].masked_fill(~keep[b, :, :, None], 0)[:, :, None]
-        for s in range(q.shape[1]):
-            own = (q[b, s, None, None], rows[s, None], rows[s, None], target.between_products(q.dtype))
-            expected = attention(*own, attn_mask=keep[b, s], **options)[0]
-            assert_within(out[b, s], Estimate(*(part[0, 0] for part in expected)))
+    for b, s in itertools.product(*map(range, q.shape[:2])):
+        listed, counts = indices[b, s].unique(return_counts=True)
+        is_valid = (listed >= 0) & (listed < kv.shape[1])
+        rows, bias = kv[b, listed[is_valid]][None, :, None], counts[is_valid].double().log()
+        own = (q[b, s, None, None], rows, rows, target.between_products(q.dtype))
+        expected = attention(*own, attn_mask=bias, **options)[0]
+        assert_within(out[b, s], Estimate(*(part[0, 0] for part in expected)))
     return out
