@@ -8,7 +8,7 @@ from .lines import BATCHES, Entry
 
 # As a share of the RMS of stock's logits. In narrow models of these depths, stock's own bf16 was typically 2%
 # from its f32, and 11% at the worst token. Leaving out attention or the experts gave 19% to 73%.
-_WRONG = 0.15
+_WRONG = 0.10
 _HEADING = "{:<63}{:>8}{:>9}{:>7}{:>8}{:>10}{:>6}{:>6}{:>7}".format(
     "", "ms", "tokens/s", "ratio", "to best", "ungraphed", "GB", "peak", "error"
 )

@@ -123,6 +123,7 @@ def _masked(documents: Documents, lanewise: ModuleType, device: torch.device) ->
     cudnn = partial(sdpa, SDPBackend.CUDNN_ATTENTION, attn_mask=mask[None, None])
     peers = [
         Contender("cuDNN", partial(rotating, cudnn, *qkv)),
+        Contender("FlexAttention, mask unread", partial(_flex, sees, False, qkv), "ready block mask"),
         Contender("FlexAttention", partial(_flex, sees, True, qkv), "block mask timed"),
     ]
     workload = _workload(documents, qkv, partial(lanewise.flash_attn_func, attn_mask=mask), peers)

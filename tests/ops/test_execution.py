@@ -35,6 +35,17 @@ def test_results_are_the_same_bits_on_any_number_of_threads(target, name, tokens
     assert_same(call.tensors(), inputs)
 
 
+@each_op
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_any_stride_may_reach_past_32_bits(target, name, tokens):
+    call = good_call(target, name, tokens).mapped(torch.Tensor.contiguous)
+    expected = with_gradients(call, name)
+    for tensor in call.tensors():
+        for dim in (dim for dim in range(tensor.dim() - 1) if tensor.shape[dim] > 1):
+            spread = {id(tensor): layouts.far_apart(tensor, dim)}
+            assert_same(with_gradients(call.mapped(lambda x, s=spread: s.get(id(x), x)), name), expected)
+
+
 def test_calls_from_several_threads_at_once(native):
     work = [good_call(native, name, tokens) for name in calls.ALL for tokens in (2, 40)]
     with ThreadPoolExecutor(4) as pool:
