@@ -10,7 +10,7 @@ pytestmark = pytest.mark.sanitized
 
 FLAGS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 TESTS = ["tests/properties", "tests/ops", "tests/optim/test_step.py"]
-# These spend their time in torch's compiler or in other libraries, or ask for gigabytes, which ASan must shadow.
+# These spend their time in torch's compiler or other libraries, or ask for gigabytes that ASan must shadow.
 LEFT_OUT = "compile or other_libraries or modules or quantize_model or trainer or out_of_memory or past_32"
 # The tensor claims one more block than its allocation has.
 OVERRUN = """

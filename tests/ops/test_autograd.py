@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from tests.support import calls, layouts
 from tests.support.bounds import assert_same
@@ -157,3 +158,15 @@ def test_backward_never_expands_a_weight(gpu, tokens):
     assert peak_bytes(lambda: gpu.lanewise.mxfp4_matmul(x, weight).sum().backward()) < 5760 * 2880
     layer = Layer.random(gpu, torch.bfloat16, "mxfp4", tokens, 4, 32, 2880, 2880, **GPT_OSS)
     assert peak_bytes(lambda: layer.run_backward(gpu, layer.x)) < 2 * 5760 * 2880  # One expert's, in bf16.
+
+
+@pytest.mark.parametrize("name", [name for name in calls.ALL if not name.endswith(("quantize", "gguf"))])
+def test_a_tangent_is_refused_and_never_dropped(native, name):
+    call = good_call(native, name)
+    key, x = next(iter(call.arguments.items()))
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(lambda x: call(**{key: x}), (x,), (torch.ones_like(x),))
+    with forward_ad.dual_level():
+        assert_same(call(), call())  # Inputs with no tangent are constants.
+        with torch.no_grad(), pytest.raises(RuntimeError, match="forward-mode"):
+            call(**{key: forward_ad.make_dual(x, torch.ones_like(x))})

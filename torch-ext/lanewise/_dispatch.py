@@ -7,6 +7,7 @@ from typing import Any, Callable, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ._ops import add_op_namespace_prefix, ops
 
@@ -62,11 +63,19 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def wants_gradient(*tensors: Tensor | None) -> bool:
     """Autograd costs more host time than a decode kernel takes, so calls skip it unless this is true."""
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(tensors)
     if torch.is_grad_enabled():
         for tensor in tensors:
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 return True
     return False
+
+
+def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
+    """Torch would drop them, and `jvp` would give zeros."""
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise RuntimeError("lanewise: an input has a tangent, but no op has a forward-mode derivative")
 
 
 def check_first_order(op: str) -> None:

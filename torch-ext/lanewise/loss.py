@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, check_first_order, check_tensor, fake
+from ._dispatch import autocast_dtype, cast, check_first_order, check_tensor, fake, wants_gradient
 from ._ops import add_op_namespace_prefix, ops
 
 _OP = "vocab_ce_loss"
@@ -47,7 +47,7 @@ def vocab_ce_loss(
     hidden, labels = hidden.reshape(labels.numel(), weight.shape[1]), labels.reshape(-1).long()
     share = hidden.new_ones((), dtype=torch.float32) / _divisor(labels, ignore_index, num_items_in_batch)
     options = (int(ignore_index), float(logit_scale), float(z_loss_weight))
-    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
+    if wants_gradient(hidden, weight):
         return _Loss.apply(hidden, weight, labels, share, options)
     return _sweep(hidden, weight, labels, share, *options, False, False)[0]
 
