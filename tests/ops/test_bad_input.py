@@ -1,5 +1,6 @@
 """Each refusal is a RuntimeError that names the op, the argument, what came and what is accepted."""
 
+import inspect
 import math
 import re
 
@@ -353,6 +354,19 @@ def test_a_tensor_left_on_the_meta_device(native, name):
     stray = call.tensors()[1]
     with pytest.raises(RuntimeError, match="is on meta, but must be with"):
         call.mapped(lambda tensor: tensor.to("meta") if tensor is stray else tensor)()
+
+
+def test_a_learned_tensor_never_passes_for_a_number(native):
+    numbers = [
+        (call, key)
+        for call in (good_call(native, name) for name in calls.ALL)
+        for key, parameter in inspect.signature(call.function).parameters.items()
+        if parameter.annotation in ("float", "float | None")
+    ]
+    assert {"softmax_scale", "limit", "norm_eps"} <= {key for _, key in numbers}
+    for call, key in numbers:
+        with pytest.raises(RuntimeError, match=f"{call.function.__name__}: {key} is"):
+            call(**{key: torch.tensor(0.5, requires_grad=True)})
 
 
 def test_running_out_of_memory_says_so(native):

@@ -47,6 +47,13 @@ def check_tensor(op: str, name: str, value: object) -> None:
         raise RuntimeError(f"{op}: {name} is a {type(value).__name__}, but must be a tensor")
 
 
+def check_numbers(op: str, **options: object) -> None:
+    """Torch would read a tensor without a word, wait for its device, and drop its gradient."""
+    for name, value in options.items():
+        if value is not None and type(value) is not float and isinstance(value, Tensor):
+            raise RuntimeError(f"{op}: {name} is a tensor, but must be a number; pass {name}.item()")
+
+
 def autocast_dtype(op: str, name: str, tensor: Tensor) -> torch.dtype | None:
     """The dtype that autocast asks for on the device of an op's first argument, if it is on."""
     if not isinstance(tensor, Tensor):

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, check_first_order, fake, refused_gradients, wants_gradient
+from ._dispatch import (
+    autocast_dtype,
+    cast,
+    check_first_order,
+    check_numbers,
+    fake,
+    refused_gradients,
+    wants_gradient,
+)
 from ._ops import ops
 
 _DENSE, _PACKED = "flash_attn_func", "flash_attn_varlen_func"
@@ -77,6 +85,7 @@ def flash_attn_varlen_func(
 def softmax_options(
     op: str, dropout_p: float, scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float
 ) -> tuple[Any, ...]:
+    check_numbers(op, softmax_scale=scale, softcap=softcap)
     if dropout_p != 0:
         raise RuntimeError(f"{op}: dropout_p is {dropout_p}, but only 0 is supported")
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:

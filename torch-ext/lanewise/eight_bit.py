@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, check_tensor, fake, forward_only
+from ._dispatch import autocast_dtype, cast, check_numbers, check_tensor, fake, forward_only
 from ._ops import ops
 
 _fp8_attention = ops.fp8_attention.default
@@ -31,9 +31,7 @@ def fp8_attention(
     """
     check_tensor("fp8_attention", "q", q)
     scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
-    for name, scale in scales.items():
-        if isinstance(scale, Tensor):  # torch would read it without a word, and wait for its device.
-            raise RuntimeError(f"fp8_attention: {name} is a tensor, but must be a number; pass {name}.item()")
+    check_numbers("fp8_attention", **scales, softmax_scale=softmax_scale)
     tensors = {"q": q, "k": k, "v": v}
     return forward_only("fp8_attention", _fp8_attention, tensors, *scales.values(), softmax_scale, causal)
 
@@ -52,6 +50,7 @@ def int8_attention(
     It rounds q, and k less its mean, to int8, and with `fp8_v` rounds v to e4m3. A causal mask aligns
     bottom-right.
     """
+    check_numbers("int8_attention", softmax_scale=softmax_scale)
     dtype = autocast_dtype("int8_attention", "q", q)
     if dtype is not None:
         q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)

@@ -7,7 +7,15 @@ from typing import Any, Union
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, check_first_order, fake, refused_gradients, wants_gradient
+from ._dispatch import (
+    autocast_dtype,
+    cast,
+    check_first_order,
+    check_numbers,
+    fake,
+    refused_gradients,
+    wants_gradient,
+)
 from ._ops import ops
 from .mxfp4 import BLOCK_SIZE, packed_bytes
 
@@ -41,6 +49,7 @@ def moe_experts(
     `gate_up` [E, 2I, H] and `down` [E, H, I] are dense or MXFP4. `activation` is "swiglu" or "gpt_oss", and
     is clamped if `limit` is given. An id outside [0, E) adds nothing. It has gradients for x and `weights`.
     """
+    check_numbers("moe_experts", limit=limit, alpha=alpha)
     dtype = autocast_dtype("moe_experts", "x", x)
     if dtype is not None:
         x = cast(x, dtype)

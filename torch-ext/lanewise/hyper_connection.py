@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, fake, forward_only
+from ._dispatch import autocast_dtype, cast, check_numbers, fake, forward_only
 from ._ops import ops
 
 _mix = ops.hyper_connection_mix.default
@@ -30,6 +30,7 @@ def hyper_connection_mix(
     `fn` is [n * (n + 2), n * H], `base` has a value for each of its rows, and `scale` is [3]. With the final
     head's `fn` [n, n * H] and `scale` [1], post and comb are None.
     """
+    check_numbers("hyper_connection_mix", eps=eps, norm_eps=norm_eps)
     dtype = autocast_dtype("hyper_connection_mix", "x", x)
     if dtype is not None:
         x = cast(x, dtype)
@@ -43,6 +44,7 @@ def hyper_connection_collapse(x: Tensor, pre: Tensor, *, gated: bool = False, sc
 
     With `gated`, `pre` has the shape and dtype of x, and its sigmoid weighs each channel.
     """
+    check_numbers("hyper_connection_collapse", scale=scale)
     dtype = autocast_dtype("hyper_connection_collapse", "x", x)
     if dtype is not None:
         x, pre = cast(x, dtype), cast(pre, dtype) if gated else pre

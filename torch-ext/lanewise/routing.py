@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import check_first_order, check_tensor, fake, wants_gradient
+from ._dispatch import check_first_order, check_numbers, check_tensor, fake, wants_gradient
 from ._ops import ops
 
 _moe_route = ops.moe_route.default
@@ -31,6 +31,7 @@ def moe_route(
     Given `ids`, it selects nothing and weighs those. The weights have a gradient for the logits.
     """
     check_tensor("moe_route", "logits", logits)
+    check_numbers("moe_route", scale=scale)
     options = (top_k, scoring, renormalize, scale, num_groups, top_groups)
     if isinstance(bias, Tensor) and bias.requires_grad:
         bias = bias.detach()  # Selection is flat almost everywhere, so the bias has no gradient to give.

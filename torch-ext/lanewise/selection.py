@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, check_tensor, fake, forward_only
+from ._dispatch import autocast_dtype, cast, check_numbers, check_tensor, fake, forward_only
 from ._ops import ops
 
 _topk = ops.topk.default
@@ -31,6 +31,7 @@ def indexer_scores(
     q is [B, S, heads, D], k is [B, N, D] and `weights` is [B, S, heads]. A query sees the first
     `visible` [B, S] keys, and the rest score -inf.
     """
+    check_numbers("indexer_scores", scale=scale)
     dtype = autocast_dtype("indexer_scores", "q", q)
     if dtype is not None:
         q, k = cast(q, dtype), cast(k, dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, fake, forward_only
+from ._dispatch import autocast_dtype, cast, check_numbers, fake, forward_only
 from ._ops import ops
 
 _sparse_attention = ops.sparse_attention.default
@@ -20,6 +20,7 @@ def sparse_attention(
     A row is both key and value, for every head. An index outside [0, N), such as -1, is skipped, and a
     repeated one counts each time. `s_aux` [H] holds the sinks.
     """
+    check_numbers("sparse_attention", softmax_scale=softmax_scale)
     dtype = autocast_dtype("sparse_attention", "q", q)
     if dtype is not None:
         q, kv = cast(q, dtype), cast(kv, dtype)
