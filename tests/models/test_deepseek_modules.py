@@ -20,7 +20,6 @@ def test_topk(target):
     assert_same(indices.masked_fill(values == -math.inf, -1).long(), expected)
 
 
-@torch.no_grad()
 def test_indexer(target):
     scorer = modeling.DeepseekV4IndexerScorer(DeepseekV4Config(hidden_size=32)).to(target.device)
     q, k = target.randn(2, 3, 64, 128), target.randn(2, 90, 128)
@@ -49,7 +48,6 @@ class Doubling(torch.nn.Module):
         return 2 * hidden_states
 
 
-@torch.no_grad()
 def test_hyper_connections(target):
     """Their decoder layer and head in f32, with the sublayers taken out."""
     sizes = {"n_routed_experts": 1, "moe_intermediate_size": 8, "num_attention_heads": 8, "q_lora_rank": 8}

@@ -345,7 +345,7 @@ def test_tensors_on_two_devices(gpu, name, elsewhere):
     call = good_call(gpu, name)
     for stray in call.tensors()[1:]:
         with pytest.raises(RuntimeError, match=f"is on {elsewhere}, but must be with .* on cuda:0"):
-            call.mapped(lambda tensor, stray=stray: tensor.to(elsewhere) if tensor is stray else tensor)()
+            call.replacing(stray, stray.to(elsewhere))()
 
 
 @pytest.mark.parametrize("name", ["mxfp4_matmul", "flash_attn_func", "moe_experts", "mxfp4_dequantize"])
@@ -353,7 +353,7 @@ def test_a_tensor_left_on_the_meta_device(native, name):
     call = good_call(native, name)
     stray = call.tensors()[1]
     with pytest.raises(RuntimeError, match="is on meta, but must be with"):
-        call.mapped(lambda tensor: tensor.to("meta") if tensor is stray else tensor)()
+        call.replacing(stray, stray.to("meta"))()
 
 
 def test_a_learned_tensor_never_passes_for_a_number(native):

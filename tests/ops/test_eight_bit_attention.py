@@ -9,14 +9,7 @@ import torch.nn.functional as F
 from tests.support import layouts
 from tests.support.attention import attention, random_qkv
 from tests.support.bounds import assert_same
-from tests.support.eight_bit import (
-    E4M3,
-    assert_rows_near,
-    check_fp8,
-    decoded,
-    quantized,
-    rounded_inputs,
-)
+from tests.support.eight_bit import E4M3, assert_rows_near, check_fp8, decoded, quantized, rounded_inputs
 
 # Batch, queries, keys, query heads, KV heads, head size.
 SHAPES = [

@@ -42,8 +42,8 @@ def test_any_stride_may_reach_past_32_bits(target, name, tokens):
     expected = with_gradients(call, name)
     for tensor in call.tensors():
         for dim in (dim for dim in range(tensor.dim() - 1) if tensor.shape[dim] > 1):
-            spread = {id(tensor): layouts.far_apart(tensor, dim)}
-            assert_same(with_gradients(call.mapped(lambda x, s=spread: s.get(id(x), x)), name), expected)
+            spread = call.replacing(tensor, layouts.far_apart(tensor, dim))
+            assert_same(with_gradients(spread, name), expected)
 
 
 def test_calls_from_several_threads_at_once(native):

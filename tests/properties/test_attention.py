@@ -4,7 +4,15 @@ import math
 
 import torch
 
-from tests.support.attention import assert_attends, attention, check_attention, check_varlen, kept, random_qkv
+from tests.support.attention import (
+    assert_attends,
+    attention,
+    check_attention,
+    check_varlen,
+    kept,
+    packed_qkv,
+    random_qkv,
+)
 from tests.support.attention_gradients import batched_gradients, packed_gradients, run_backward
 from tests.support.bounds import assert_within
 from tests.support.cache import Cache
@@ -22,6 +30,12 @@ def heads(case, largest_size=256):
     return kv_heads * case.size(7), kv_heads, 8 * case.size(largest_size // 8)
 
 
+def packed_inputs(case, largest_size=256):
+    queries, keys = case.size(150), case.size(400)
+    *counts, head_size = heads(case, largest_size)
+    return packed_qkv(case, case.dtype, queries, keys, head_size, counts)
+
+
 def softmax_options(case, query_heads):
     options = {
         "causal": case.flag(),
@@ -32,7 +46,7 @@ def softmax_options(case, query_heads):
     return options | ({"s_aux": case.floats(query_heads, std=2.0)} if case.flag() else {})
 
 
-def assert_gradients(actual, expected):
+def assert_each_within(actual, expected):
     """Element by element alone: with a few keys a gradient cancels, and its norm bounds nothing."""
     for gradient, estimate in zip(actual, expected, strict=False):
         assert_within(gradient, estimate)
@@ -70,12 +84,12 @@ def test_masks_and_gradients(case):
     assert_attends(case, attend(q, *poisoned, return_lse=True, **options), q, k, v, **options)
     grad = case.randn(*q.shape, dtype=case.dtype)
     actual = run_backward(attend, q, *poisoned, grad, **options)
-    assert_gradients(actual, batched_gradients(case, q, k, v, grad, **options))
+    assert_each_within(actual, batched_gradients(case, q, k, v, grad, **options))
 
 
 @for_any_case
 def test_packed_sequences_and_their_gradients(case):
-    q, k, v = (x[0] for x in random_qkv(case, case.dtype, 1, case.size(150), case.size(400), *heads(case)))
+    q, k, v = packed_inputs(case)
     count, options = case.size(6), softmax_options(case, q.shape[1])
     wild = [case.indices(len(x) + 1, count + 1).sort().values for x in (q, k)]
     offsets = [each.clamp(0, len(x)).tolist() for each, x in zip(wild, (q, k), strict=True)]
@@ -84,15 +98,13 @@ def test_packed_sequences_and_their_gradients(case):
 
     grad = case.randn(*q.shape, dtype=case.dtype)
     actual = run_backward(case.lanewise.flash_attn_varlen_func, q, k, v, grad, *wild, *hints, **options)
-    assert_gradients(actual, packed_gradients(case, q, k, v, grad, *offsets, **options))
+    assert_each_within(actual, packed_gradients(case, q, k, v, grad, *offsets, **options))
 
 
 @for_any_case
 def test_offsets_in_no_order_read_nothing_but_the_tensors(case):
     """What overlapping sequences share is unspecified, but it cannot come from the NaN around the inputs."""
-    q, k, v = (
-        x[0] for x in random_qkv(case, case.dtype, 1, case.size(150), case.size(400), *heads(case, 64))
-    )
+    q, k, v = packed_inputs(case, 64)
     count = case.size(6)
     offsets = [case.indices(len(x) + 1, count + 1) for x in (q, k)]
     packing = *offsets, case.size(500), case.size(500)

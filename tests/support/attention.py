@@ -14,8 +14,8 @@ def random_qkv(target, dtype, batch, queries, keys, query_heads, kv_heads, head_
     return q, k, v
 
 
-def packed_qkv(target, dtype, queries, keys, head_size=64):
-    return [tensor[0] for tensor in random_qkv(target, dtype, 1, queries, keys, 4, 2, head_size)]
+def packed_qkv(target, dtype, queries, keys, head_size=64, heads=(4, 2)):
+    return [tensor[0] for tensor in random_qkv(target, dtype, 1, queries, keys, *heads, head_size)]
 
 
 def visible(queries, keys, causal=False, window_size=(-1, -1), device="cpu"):

@@ -5,9 +5,7 @@ import math
 import torch
 
 from .attention import assert_attends, random_qkv
-from .bounds import (
-    assert_same,
-)
+from .bounds import assert_same
 
 
 class Cache:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils import _pytree as pytree
 
-from .attention import random_qkv
+from .attention import packed_qkv, random_qkv
 from .masks import additive, random_keep
 from .moe import GPT_OSS, Layer, random_ids
 from .weights import random_mxfp4, random_q4_0, random_weight
@@ -24,6 +24,9 @@ class Call:
 
     def mapped(self, function):
         return Call(self.function, pytree.tree_map_only(torch.Tensor, function, self.arguments))
+
+    def replacing(self, old, new):
+        return self.mapped(lambda tensor: new if tensor is old else tensor)
 
 
 def _attention(target, dtype, tokens):
@@ -60,7 +63,7 @@ def _appending(target, dtype, tokens):
 
 
 def _varlen(target, dtype, tokens):
-    q, k, v = (tensor[0] for tensor in random_qkv(target, dtype, 1, tokens, 1100, 4, 2, 64))
+    q, k, v = packed_qkv(target, dtype, tokens, 1100)
     offsets = {
         f"cu_seqlens_{side}": target.tensor([0, torch.randint(0, total, ()).item(), total])
         for side, total in (("q", tokens), ("k", 1100))

@@ -2,13 +2,7 @@
 
 import torch
 
-from .bounds import (
-    FUNCTION_ERROR,
-    Estimate,
-    assert_within,
-    spread,
-    sum_error,
-)
+from .bounds import FUNCTION_ERROR, Estimate, assert_within, spread, sum_error
 
 
 def random_parameters(target, streams, hidden, is_head=False):

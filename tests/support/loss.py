@@ -5,12 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from .bounds import (
-    Estimate,
-    assert_within,
-    product,
-    rounding_error,
-)
+from .bounds import Estimate, assert_within, product, rounding_error
 
 
 def loss_inputs(target, dtype, tokens, features, vocabulary, logit_std=1.0):

@@ -4,12 +4,7 @@ import math
 
 import torch
 
-from .bounds import (
-    Estimate,
-    assert_within,
-    plus,
-    product,
-)
+from .bounds import Estimate, assert_within, plus, product
 from .moe import expert_matmul, summed_over_slots
 from .weights import q4_0_values, values_of
 

@@ -5,13 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from .bounds import (
-    FUNCTION_ERROR,
-    Estimate,
-    assert_same,
-    assert_within,
-    sum_error,
-)
+from .bounds import FUNCTION_ERROR, Estimate, assert_same, assert_within, sum_error
 
 
 def scores_of(logits, scoring):

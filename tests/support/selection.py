@@ -6,13 +6,7 @@ import math
 import torch
 
 from .attention import attention
-from .bounds import (
-    Estimate,
-    assert_same,
-    assert_within,
-    product,
-    sum_error,
-)
+from .bounds import Estimate, assert_same, assert_within, product, sum_error
 
 
 def check_topk(target, x, k):
