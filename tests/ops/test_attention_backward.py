@@ -1,6 +1,7 @@
 """The gradients of flash_attn_func and flash_attn_varlen_func."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from tests.support import layouts
-from tests.support.attention import attention, kept, packed_qkv, random_qkv
+from tests.support.attention import attention, check_attention, kept, packed_qkv, random_qkv
 from tests.support.attention_gradients import (
     assert_gradients,
     batched_gradients,
@@ -365,3 +366,28 @@ def test_training_on_256k_packed_tokens_takes_linear_memory(gpu, packing):
     last = [tensor[:, -length:] for tensor in (q, k, v, grad)]
     for gradient, expected in zip(results, gradients(*last, q.dtype, causal=True), strict=False):
         assert_within(gradient[:, -length:], expected)
+
+
+def size(draw, largest):
+    """Small sizes are as likely as large ones."""
+    return round(largest ** draw.random())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_drawn_masks_keep_the_bound_on_each_gradients_norm(target, seed):
+    draw = random.Random(seed)
+    queries, dtype = size(draw, 150), draw.choice(list(target.dtypes.values()))
+    keys, kv_heads = draw.choice([queries, 20 + size(draw, 200)]), size(draw, 2)
+    heads = kv_heads * size(draw, 5)
+    qkv = random_qkv(target, dtype, 2, queries, keys, heads, kv_heads, 8 * size(draw, 32))
+    keep = random_keep(target, *(draw.choice([1, extent]) for extent in (2, heads, queries)), keys)
+    options = {
+        "causal": draw.random() < 0.5,
+        "window_size": [draw.choice([-1, 4 + size(draw, 200)]) for _ in range(2)],
+        "softcap": draw.choice([0.0, 0.0, 2.0]),
+        "attn_mask": draw.choice([keep, additive(keep, dtype)]),
+    }
+    if keys == queries:
+        options["doc_ids"] = target.randint(0, 3, 2, keys).sort().values
+    check_attention(target, *qkv, **options)
+    check_gradients(target, *qkv, **options)
