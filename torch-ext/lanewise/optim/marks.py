@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from operator import add, attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -32,8 +32,11 @@ def _local_parts(tensors: Sequence[Any]) -> Sequence[Any]:
 
 def versions(params: Sequence[Tensor]) -> list[Any]:
     """Each changes with every write in place, unless that goes through `.data`."""
+    own, parts = list(map(_version, params)), _local_parts(params)
+    if parts is params:
+        return own
     # Neither counter ever falls, so their sum moves when either does.
-    return list(map(add, map(_version, params), map(_version, _local_parts(params))))
+    return [count + (part is not param and part._version) for count, param, part in zip(own, params, parts)]
 
 
 def memories(params: Sequence[Tensor]) -> Columns:
@@ -48,8 +51,11 @@ def gradients(grads: Sequence[Tensor]) -> Columns:
 
 
 def _addresses(values: Sequence[Any]) -> list[int | None]:
-    if set(map(type, values)) == {Tensor}:
+    types = set(map(type, values))
+    if types == {Tensor}:
         return list(map(Tensor.data_ptr, values))
+    if types == {type(None)}:
+        return list(values)
     return [
         shards.local_part(value).data_ptr() if value is not None and isinstance(value, Tensor) else None
         for value in values
@@ -58,7 +64,7 @@ def _addresses(values: Sequence[Any]) -> list[int | None]:
 
 def states(entries: Sequence[Mapping[str, Any]]) -> Columns:
     """A plan holds the state's memory, so no other tensor can come to have these addresses."""
-    return [_addresses(list(map(methodcaller("get", key), entries))) for key in (*checks.MOMENTS, "master")]
+    return [_addresses([entry.get(key) for entry in entries]) for key in (*checks.MOMENTS, "master")]
 
 
 def groups(param_groups: Iterable[Mapping[str, Any]]) -> list[Any]:

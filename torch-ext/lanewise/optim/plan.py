@@ -30,6 +30,8 @@ class Active(NamedTuple):
         listed = [param for group in groups for param in group["params"]]
         numbers = [number for number, group in enumerate(groups) for _ in group["params"]]
         grads = [param.grad for param in listed]
+        if len(set(map(id, listed))) == len(listed) and type(None) not in set(map(type, grads)):
+            return cls(listed, grads, list(range(len(listed))), numbers)
         firsts = dict(zip(map(id, reversed(listed)), reversed(range(len(listed)))))
         positions = [position for position in sorted(firsts.values()) if grads[position] is not None]
 

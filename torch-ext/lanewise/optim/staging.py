@@ -5,13 +5,15 @@
 
 The step writes the new weights over the gradients that it has just read, which are still in its cache. Every
 copy goes on the current stream, so a chunk's upload is over before the next download into its buffer begins.
-The CPU is slower than both directions together, so a second stream would gain nothing.
+The CPU is slower than both directions together, so a second stream would gain nothing. Starting the
+copies takes host time too, so a thread of its own does that while the step runs.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Union
 
 import torch
@@ -20,7 +22,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from .update import Inputs, Run, batches_of, run_on_host
 
-CHUNK_ELEMENTS = 2**23
+CHUNK_ELEMENTS = 2**25
 
 Index = tuple[Union[int, slice], ...]
 
@@ -156,18 +158,29 @@ class Pipeline:
         """The new weights are there on return, for every stream."""
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
 
-        def download(chunk: _Chunk) -> torch.cuda.Event | None:
-            chunk.download(inputs)
+        def join_stream() -> None:
+            torch.set_grad_enabled(False)
+            if stream is not None:
+                torch.cuda.set_stream(stream)
+
+        def carry(done: Sequence[_Chunk], coming: Sequence[_Chunk]) -> torch.cuda.Event | None:
+            for chunk in done:
+                chunk.upload(inputs)
+            for chunk in coming:
+                chunk.download(inputs)
             return None if stream is None else stream.record_event()
 
+        chunks = self._chunks
         try:
-            arrivals = [download(chunk) for chunk in self._chunks[:2]]
-            for index, chunk in enumerate(self._chunks):
-                if (arrival := arrivals[index]) is not None:
-                    arrival.synchronize()
-                run_on_host(chunk.batches, inputs)
-                chunk.upload(inputs)
-                arrivals += map(download, self._chunks[index + 2 : index + 3])
+            with ThreadPoolExecutor(1, initializer=join_stream) as courier:
+                trips = [courier.submit(carry, [], [chunk]) for chunk in chunks[:2]]
+                for index, chunk in enumerate(chunks):
+                    if (arrival := trips[index].result()) is not None:
+                        arrival.synchronize()
+                    run_on_host(chunk.batches, inputs)
+                    trips.append(courier.submit(carry, [chunk], chunks[index + 2 : index + 3]))
+                for trip in trips:
+                    trip.result()
         finally:
             if stream is not None:
                 stream.synchronize()
