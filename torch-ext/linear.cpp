@@ -1,4 +1,4 @@
-// The MXFP4 matmul and the expert matmul. With `backward`, each multiplies by the weight's transpose.
+// Products with one weight, or with each row's expert. With `backward`, they use the weight's transpose.
 #include "weights.h"
 
 namespace lanewise::binding {
@@ -16,12 +16,13 @@ Tensor multiply(Call& call, LinearParams params, const Argument& x, const Weight
   return out;
 }
 
-Tensor mxfp4_matmul(Tensor x_tensor, Tensor blocks, Tensor scales, OptionalTensor bias, bool backward) {
-  Call call("mxfp4_matmul", "x", x_tensor);
+Tensor matmul(const char* op, const Tensor& x_tensor, const Tensor& data, const OptionalTensor& scales,
+              const OptionalTensor& bias, bool backward) {
+  Call call(op, "x", x_tensor);
   const Argument x = call.argument("x", x_tensor);
   LinearParams params{};
   params.dtype = call.activation_dtype(x);
-  const WeightArgument weight(call, kWeightNames, blocks, scales, WeightArgument::kSingle, x);
+  const WeightArgument weight(call, kWeightNames, data, scales, WeightArgument::kSingle, x);
   check_features(call, x, backward ? weight.n : weight.k, weight.argument());
   call.check(!(backward && bias), "the backward pass takes no bias");
   params.backward = backward;
@@ -32,6 +33,14 @@ Tensor mxfp4_matmul(Tensor x_tensor, Tensor blocks, Tensor scales, OptionalTenso
   const Tensor out = call.empty(x.shape_with(1, {backward ? weight.k : weight.n}), x.dtype);
   if (params.rows == 0 || weight.empty()) return bias_alone(out, bias);
   return multiply(call, params, x, weight, out);
+}
+
+Tensor mxfp4_matmul(Tensor x, Tensor blocks, Tensor scales, OptionalTensor bias, bool backward) {
+  return matmul("mxfp4_matmul", x, blocks, std::move(scales), bias, backward);
+}
+
+Tensor dense_matmul(Tensor x, Tensor weight, OptionalTensor bias) {
+  return matmul("dense_matmul", x, weight, std::nullopt, bias, false);
 }
 
 // With `sum_slots`, the output is [T, 1, features]: the gradient of an x that a token's slots share.
@@ -62,6 +71,7 @@ Tensor expert_matmul(Tensor x_tensor, Tensor ids_tensor, Tensor data, OptionalTe
 const Registration kOps = {
     {"mxfp4_matmul(Tensor x, Tensor blocks, Tensor scales, Tensor? bias, bool backward) -> Tensor",
      TORCH_BOX(&mxfp4_matmul)},
+    {"dense_matmul(Tensor x, Tensor weight, Tensor? bias) -> Tensor", TORCH_BOX(&dense_matmul)},
     {"expert_matmul(Tensor x, Tensor ids, Tensor weight, Tensor? scales, bool backward, bool sum_slots)"
      " -> Tensor",
      TORCH_BOX(&expert_matmul)},

@@ -40,8 +40,10 @@ def test_each_step_is_one_call_and_other_models_stay_stock(native, kind, norms, 
     pair = switched(native, kind)
     tokens = pair.tokens(2, length)
     each_layer = dict.fromkeys(("flash_attn_func", "rotary", "moe_route", "moe_experts"), 2)
-    assert our_ops(lambda: pair.ours(tokens)) == each_layer | {"rms_norm": norms}
-    assert our_ops(lambda: copy.deepcopy(pair.ours)(tokens)) == each_layer | {"rms_norm": norms}
+    # A layer has four projections and a router, and the model has its head.
+    expected = each_layer | {"rms_norm": norms} | ({"dense_matmul": 11} if length == 1 else {})
+    assert our_ops(lambda: pair.ours(tokens)) == expected
+    assert our_ops(lambda: copy.deepcopy(pair.ours)(tokens)) == expected
     assert not our_ops(lambda: pair.eager(tokens))
 
 

@@ -1,4 +1,4 @@
-"""The norm and rotary kernels against float64."""
+"""The norm, rotary and projection ops against float64."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tests.support import layouts
 from tests.support.bounds import FUNCTION_ERROR, Estimate, assert_same, assert_within, sum_error
+from tests.support.weights import random_weight
 
 
 def check_norm(target, x, weight, epsilon=1e-5, offset=0.0):
@@ -54,11 +55,24 @@ def test_rotary(target, dtype, sizes):
         assert_within(rotated, Estimate(kept + turned, sum_error(2) * (kept.abs() + turned.abs())))
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 8), (2, 4, 2880), (3, 4104)], ids=str)
+@pytest.mark.parametrize("weight_format", ["dense", "transposed"])
+def test_projection(target, dtype, shape, weight_format):
+    x, bias = target.randn(*shape, dtype=dtype), target.randn(40, dtype=dtype)
+    weight = random_weight(target, weight_format, dtype, 40, shape[-1])
+    exact, sizes = (
+        F.linear(*(change(t.double()) for t in (x, weight, bias))) for change in (torch.clone, abs)
+    )
+    out = target.lanewise._tokenwise.dense_matmul(x, weight, bias)
+    assert_within(out, Estimate(exact, sum_error(shape[-1] + 1) * sizes))
+
+
 def calls(target, tokens=3):
     ops = target.lanewise._tokenwise
     return [
         (ops.rms_norm, (target.randn(2, tokens, 264), target.randn(264)), (1e-6, 0.0)),
         (ops.rotary, rotary_inputs(target, torch.bfloat16, 2, 4, 2, tokens, 32, 2, 32), ()),
+        (ops.dense_matmul, (target.randn(2, tokens, 264), target.randn(7, 264), target.randn(7)), ()),
     ]
 
 
@@ -75,7 +89,7 @@ def test_shape_functions_agree_with_the_ops(native, tokens):
 
 
 def test_bad_arguments_are_named(native):
-    (norm, (x, weight), options), (rotary, (q, k, cos, sin), _) = calls(native)
+    (norm, (x, weight), options), (rotary, (q, k, cos, sin), _), (project, _, _) = calls(native)
     for op, arguments, message in [
         (norm, (x[..., :12], weight[:12], *options), "rms_norm: x .* multiple of 8"),
         (norm, (x, weight[:8], *options), "rms_norm: weight .* must have shape"),
@@ -85,6 +99,8 @@ def test_bad_arguments_are_named(native):
         (rotary, (q, k, cos[:, :2], sin), "rotary: cos .* must have shape"),
         (rotary, (q, k, cos, sin[:1]), "rotary: sin .* must have shape"),
         (rotary, (q, k, cos, sin.half()), "rotary: sin .* must be bfloat16"),
+        (project, (x, x[0, :, :8], None), "dense_matmul: x .* must have a last dimension of 8"),
+        (project, (x, x[0], weight), "dense_matmul: bias .* must have shape"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             op(*arguments)

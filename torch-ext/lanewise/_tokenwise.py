@@ -1,4 +1,4 @@
-"""The ops behind the norm and rotary layers. They have no gradients, so they are not public."""
+"""The ops behind the norm, rotary and projection layers. They have no gradients, so they are not public."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from ._dispatch import fake, wants_gradient
 from ._ops import ops
 
+dense_matmul = ops.dense_matmul.default
 rms_norm = ops.rms_norm.default
 rotary = ops.rotary.default
 
@@ -23,6 +24,11 @@ def suit_kernels(*tensors: Tensor) -> bool:
             return False
     is_taken = dtype is torch.bfloat16 or dtype is torch.float16 or (dtype is torch.float32 and first.is_cpu)
     return is_taken and not wants_gradient(*tensors)
+
+
+@fake("dense_matmul")
+def _(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
 @fake("rms_norm")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..routing import moe_route
+from .projections import project
 
 # Nothing in a router says how it scores, so these are known by class. Each takes the top k of a softmax.
 _SOFTMAX_ROUTERS = (
@@ -45,7 +45,7 @@ def _route(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             f"layers.SoftmaxTopKRouter does not support {name}, only {', '.join(_SOFTMAX_ROUTERS)} "
             f"and {_SIGMOID_ROUTER}"
         )
-    logits = F.linear(hidden_states.flatten(0, -2), router.weight, getattr(router, "bias", None))
+    logits = project(hidden_states.flatten(0, -2), router.weight, getattr(router, "bias", None))
     if name == _SIGMOID_ROUTER:
         logits, cap = logits.float(), router.router_logit_softcapping
         if cap > 0:

@@ -10,6 +10,7 @@ from typing import Any, Callable
 from torch import nn
 
 from .norms import form_of_norm, run_norm
+from .projections import run_linear
 from .rotary import channels_for_each_angle, run_rotary
 from .routers import ROUTERS, run_router_for_our_experts
 
@@ -37,6 +38,8 @@ def _replacements(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., A
             yield module, run_router_for_our_experts
         elif name.endswith("RMSNorm") and form_of_norm(module):
             yield module, run_norm
+        elif type(module) is nn.Linear:
+            yield module, run_linear
         for wrapper in vars(module).get("_kernel_funcs", {}).values():
             if not _is_shared(wrapper, module) and channels_for_each_angle(wrapper.__class__):
                 yield wrapper, run_rotary
