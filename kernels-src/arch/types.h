@@ -20,6 +20,10 @@ LANEWISE_INLINE constexpr int size_of(DType dtype) { return dtype == DType::kF32
 struct Floats {
   const void* data = nullptr;
   DType dtype = DType::kF32;
+
+  LANEWISE_INLINE const void* address(int64_t i) const {
+    return static_cast<const char*>(data) + i * size_of(dtype);
+  }
 };
 
 // Contiguous int32 or int64 values. Null data means absent. They may hold anything, so kernels bound them.
@@ -29,6 +33,9 @@ struct Indices {
 
   LANEWISE_INLINE int64_t operator[](int64_t i) const {
     return is_int64 ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+  LANEWISE_INLINE const void* address(int64_t i) const {
+    return static_cast<const char*>(data) + i * (is_int64 ? 8 : 4);
   }
 };
 

@@ -19,12 +19,23 @@ LANEWISE_DEVICE Values widened(const Piece& piece) {
   return wide;
 }
 
-template <class T>
-LANEWISE_DEVICE Piece narrowed(const Values& wide) {
+template <class T, class Change>
+LANEWISE_DEVICE Piece narrowed(const Values& wide, Change change) {
   Piece piece;
   LANEWISE_UNROLL
-  for (int i = 0; i < 4; ++i) piece.word[i] = pack<T>(wide.values[2 * i], wide.values[2 * i + 1]);
+  for (int i = 0; i < 4; ++i)
+    piece.word[i] = pack<T>(change(wide.values[2 * i]), change(wide.values[2 * i + 1]));
   return piece;
+}
+
+template <class T>
+LANEWISE_DEVICE Piece narrowed(const Values& wide) {
+  return narrowed<T>(wide, [](float value) { return value; });
+}
+
+template <class T>
+LANEWISE_DEVICE void store_narrowed(uint16_t* to, const Values& wide) {
+  *reinterpret_cast<Piece*>(to) = narrowed<T>(wide);
 }
 
 LANEWISE_DEVICE void add_scaled(Values& sums, float factor, const Values& terms) {

@@ -218,8 +218,8 @@ class Backward {
     LANEWISE_UNROLL
     for (float& each : factors) each = factor;
     pass_through_slab<1>(gpu::warp_id() * kSlabBytes, sums, factors, work_.lines - warp_line(),
-                         problem_.params.head_size, [&](int line, int channel, const PieceSums& piece) {
-                           store_piece<T>(own_line(gradient, warp_line() + line) + channel, piece);
+                         problem_.params.head_size, [&](int line, int channel, const gpu::Values& piece) {
+                           gpu::store_narrowed<T>(own_line(gradient, warp_line() + line) + channel, piece);
                          });
   }
 

@@ -22,8 +22,7 @@ __global__ void __launch_bounds__(kMaxMergeWarps* gpu::kLanes)
   const int batch = row / params.queries / params.query_heads;
   const ExpSum* sums = partials.sums + int64_t{row} * splits;
   const float* outputs = partials.outputs + int64_t{row} * splits * params.head_size + first;
-  if (params.sinks.data)
-    prefetch(static_cast<const char*>(params.sinks.data) + head * size_of(params.sinks.dtype));
+  if (params.sinks.data) prefetch(params.sinks.address(head));
   // This kernel is too short to hide the next one's start.
   let_next_kernel_start();
   wait_for_previous_kernel();

@@ -52,14 +52,14 @@ LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Par
 
   pass_through_slab<kKeyWarps>(
       slab, output, shares, work.lines - first_line, params.head_size - first_channel,
-      [&](int line, int channel, const PieceSums& sums) {
+      [&](int line, int channel, const Values& sums) {
         const Row row = work.row_at(work.first + first_line + line);
         channel += first_channel;
         if (splits > 1) {
-          *reinterpret_cast<PieceSums*>(
+          *reinterpret_cast<Values*>(
               partials.outputs + (number_of(row) * splits + work.split) * params.head_size + channel) = sums;
         } else {
-          store_piece<T>(address_of(params.out, work.batch, row.token, row.head) + channel, sums);
+          store_narrowed<T>(address_of(params.out, work.batch, row.token, row.head) + channel, sums);
         }
       });
 }

@@ -1,20 +1,10 @@
 // Turns a warp's 16 lines of sums around in shared memory, so that each thread writes whole pieces.
 #pragma once
 
-#include "arch/gpu.cuh"
+#include "arch/values.cuh"
 #include "attention/choose.h"
 
 namespace lanewise::attention {
-
-using PieceSums = gpu::Run<float, gpu::kPieceElements>;
-
-template <class T>
-LANEWISE_DEVICE void store_piece(uint16_t* to, const PieceSums& sums) {
-  gpu::Piece piece;
-  LANEWISE_UNROLL
-  for (int i = 0; i < 4; ++i) piece.word[i] = gpu::pack<T>(sums.values[2 * i], sums.values[2 * i + 1]);
-  *reinterpret_cast<gpu::Piece*>(to) = piece;
-}
 
 template <int kWarps>
 LANEWISE_DEVICE void sync_warps() {
@@ -48,10 +38,10 @@ LANEWISE_DEVICE void pass_through_slab(uint32_t own_slab, const gpu::Accumulator
     for (int line = thread_id() % kWriters / kLinePieces; line < lesser(lines, 16) && channel < head_size;
          line += kWriters / kLinePieces) {
       const uint32_t place = (kWarps > 1 ? 0 : own_slab) + 4 * (line * kSlabStride + column);
-      PieceSums sums = *shared_at<PieceSums>(place);
+      Values sums = *shared_at<Values>(place);
       LANEWISE_UNROLL
       for (int warp = 1; warp < kWarps; ++warp) {
-        const PieceSums part = *shared_at<PieceSums>(place + warp * kSlabBytes);
+        const Values part = *shared_at<Values>(place + warp * kSlabBytes);
         LANEWISE_UNROLL
         for (int i = 0; i < kPieceElements; ++i) sums.values[i] += part.values[i];
       }

@@ -24,7 +24,7 @@ __global__ void LANEWISE_BLOCKS_OF(kSparseThreads, 1)
     sparse_attention_tile(Problem problem, SparseAttentionParams params, Partials partials) {
   using Shape = PortableShape;
   constexpr int kKeys = Shape::kKeys;
-  static_assert(Shape::kSlices == 1 && kKeys <= kLanes && Shape::QueryTile::kBytes <= Shape::Tile::kBytes);
+  static_assert(kKeys <= kLanes && Shape::QueryTile::kBytes <= Shape::Tile::kBytes);
   const Shape own{warp_id()};
   const RowWork work(problem.params, problem.grid, Shape::kRows, kKeys);
   const auto fill_half_ring = [&](int first) {
@@ -50,10 +50,8 @@ __global__ void LANEWISE_BLOCKS_OF(kSparseThreads, 1)
   gather(0);
   wait_for_copies<1>();
   sync_block();
-  Lhs queries[kSliceTiles];
-  LANEWISE_UNROLL
-  for (int c = 0; c < kSliceTiles; ++c)
-    queries[c] = own.part_of(query_tile).load<Lhs>(own.first_row(), 16 * c);
+  Shape::Queries queries;
+  own.load(queries, query_tile);
 
   RunningSoftmax softmax;
   Shape::Output output = {};
@@ -69,27 +67,8 @@ __global__ void LANEWISE_BLOCKS_OF(kSparseThreads, 1)
       gather(first + kKeys);
       if (first % kSparseThreads == 0) fill_half_ring(first + kSparseThreads);
     }
-    if (present == 0) continue;
-
-    Shape::Scores scores = {};
-    LANEWISE_UNROLL
-    for (int c = 0; c < kSliceTiles; ++c) {
-      LANEWISE_UNROLL
-      for (int j = 0; j < Shape::kKeyTiles; ++j)
-        multiply_add<T>(scores[j], queries[c], own.part_of(tile).load<Rhs>(16 * j, 16 * c));
-      limit_lookahead();
-    }
-    own.trade<kTradeBytes>(scores, kTrade, [] { sync_block(); });
-    Shape::Weights weights;
-    Shape::weigh<T>(scores, present, problem.scale, softmax, output, weights);
-    LANEWISE_UNROLL
-    for (int j = 0; j < Shape::kKeyTiles; ++j) {
-      LANEWISE_UNROLL
-      for (int c = 0; c < kSliceTiles; ++c) {
-        multiply_add<T>(output[0][c], weights[j], own.slice_of(tile, 0).load<Rhs>(16 * c, 16 * j));
-        limit_lookahead();
-      }
-    }
+    if (present != 0)
+      own.attend<T, kTradeBytes>(queries, tile, present, problem.scale, kTrade, softmax, output);
   }
   wait_for_copies<0>();
   sync_block();
@@ -101,6 +80,8 @@ __global__ void LANEWISE_BLOCKS_OF(kSparseThreads, 1)
 Status sparse_attention(const SparseAttentionParams& params, const gpu::Context& context) {
   using namespace attention;
   if constexpr (kVendor == Vendor::kNvidia) {
+    if (context.device.has_wgmma && suits_sparse_decode(params, context.device))
+      return launch_sparse_decode(params, context);
     // The portable kernel's steps are a quarter of the size, so a few queries spread over more of the device.
     const bool has_enough = 8 * int64_t{params.batch} * params.queries > context.device.processors;
     if (context.device.has_wgmma && params.heads > PortableShape::kRows && has_enough)

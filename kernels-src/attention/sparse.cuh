@@ -13,15 +13,16 @@ namespace lanewise::attention {
 inline constexpr int kSparseWarps = 8, kSparseThreads = kSparseWarps * gpu::kLanes;
 inline constexpr int kSliceChannels = 128, kSliceTiles = kSliceChannels / 16;
 
-// One warp's place in a block, and what it does between its two products and after its last.
-template <int kPartCount, int kKeyCount>
+// One warp's place in a block, and its share of each step.
+template <int kPartCount, int kKeyCount, int kWarps = kSparseWarps>
 struct SparseShape {
-  static constexpr int kParts = kPartCount, kRowWarps = kSparseWarps / kParts, kRows = 16 * kRowWarps;
+  static constexpr int kParts = kPartCount, kRowWarps = kWarps / kParts, kRows = 16 * kRowWarps;
   static constexpr int kPartChannels = kMaxSparseHeadSize / kParts, kSlices = kPartChannels / kSliceChannels;
   static constexpr int kKeys = kKeyCount, kKeyTiles = kKeys / 16, kStages = gpu::kCopiesHoldRegisters ? 1 : 2;
 
   using Tile = gpu::TwoWayTile<kKeys, kMaxSparseHeadSize>;
   using QueryTile = gpu::RowTile<kRows, kMaxSparseHeadSize>;
+  using Queries = gpu::Lhs[kSliceTiles];
   using Scores = gpu::Accumulator[kKeyTiles];
   using Weights = gpu::Lhs[kKeyTiles];
   using Output = gpu::Accumulator[kSlices][kSliceTiles];
@@ -91,6 +92,39 @@ struct SparseShape {
     for (int j = 0; j < kKeyTiles; ++j) weights[j] = gpu::to_lhs<T>(softmax.weigh(scores[j], scale.factor));
   }
 
+  LANEWISE_DEVICE void load(Queries& queries, QueryTile from) const {
+    LANEWISE_UNROLL
+    for (int c = 0; c < kSliceTiles; ++c)
+      queries[c] = part_of(from).template load<gpu::Lhs>(first_row(), 16 * c);
+  }
+
+  // A whole step without wgmma. The scores are traded at `room`, across a barrier of the whole block.
+  template <class T, uint32_t kWarpBytes>
+  LANEWISE_DEVICE void attend(const Queries& queries, Tile keys, uint64_t present, const ScoreScale& scale,
+                              uint32_t room, RunningSoftmax& softmax, Output& output) const {
+    using namespace gpu;
+    static_assert(kSlices == 1);
+    Scores scores = {};
+    LANEWISE_UNROLL
+    for (int c = 0; c < kSliceTiles; ++c) {
+      LANEWISE_UNROLL
+      for (int j = 0; j < kKeyTiles; ++j)
+        multiply_add<T>(scores[j], queries[c], part_of(keys).template load<Rhs>(16 * j, 16 * c));
+      limit_lookahead();
+    }
+    trade<kWarpBytes>(scores, room, [] { sync_block(); });
+    Weights weights;
+    weigh<T>(scores, present, scale, softmax, output, weights);
+    LANEWISE_UNROLL
+    for (int j = 0; j < kKeyTiles; ++j) {
+      LANEWISE_UNROLL
+      for (int c = 0; c < kSliceTiles; ++c) {
+        multiply_add<T>(output[0][c], weights[j], slice_of(keys, 0).template load<Rhs>(16 * c, 16 * j));
+        limit_lookahead();
+      }
+    }
+  }
+
   template <class T>
   LANEWISE_DEVICE void write(const Problem& problem, const RowWork& work, Partials partials, uint32_t slabs,
                              const RunningSoftmax& softmax, const Output& output) const {
@@ -107,7 +141,7 @@ struct SparseShape {
 LANEWISE_DEVICE Line query_line(const SparseAttentionParams& params, const RowWork& work, int line) {
   uint32_t batch = work.batch;
   const int query = take_digit(batch, params.queries);
-  return {address_of(params.q, batch, query, work.first + line), line < work.lines};
+  return {gpu::unhoisted(address_of(params.q, batch, query, work.first + line)), line < work.lines};
 }
 
 // Entries count from the block's first. Gives -1 for one that is skipped.
@@ -115,19 +149,44 @@ LANEWISE_DEVICE int listed_row(const SparseAttentionParams& params, const RowWor
   return entry < work.others.size() ? params.row_at(work.batch, work.others.begin + entry) : -1;
 }
 
+// The rows of one step of more than 32 keys, two in each lane.
+template <int kKeys>
+class StepRows {
+ public:
+  LANEWISE_DEVICE StepRows(const SparseAttentionParams& params, const RowWork& work, int first) {
+    // Read without a branch, so that neither load waits for the other.
+    const int end = lesser(work.others.end, work.others.begin + first + kKeys);
+    const auto row_at = [&](int entry) {
+      const int row = params.row_at(work.batch, lesser(entry, end - 1));
+      return row | -(entry >= end);
+    };
+    low_ = row_at(work.others.begin + first + gpu::lane_id());
+    high_ = row_at(work.others.begin + first + gpu::kLanes + gpu::lane_id());
+  }
+
+  LANEWISE_DEVICE uint64_t present() const {
+    return gpu::ballot(low_ >= 0) | uint64_t{gpu::ballot(high_ >= 0)} << gpu::kLanes;
+  }
+
+  // A warp's lines must all be in the same half.
+  LANEWISE_DEVICE int operator()(int line) const {
+    return gpu::shuffle(line < gpu::kLanes ? low_ : high_, line % gpu::kLanes);
+  }
+
+ private:
+  int low_, high_;
+};
+
 template <class Copy, class Tile, class RowAt>
 LANEWISE_DEVICE void start_rows(Copy& copy, Tile tile, const SparseAttentionParams& params,
                                 const RowWork& work, RowAt row_at) {
   start_lines(copy, tile, params.head_size, [&](int line) {
     const int row = row_at(line);
-    return Line{address_of(params.kv, work.batch / params.queries, row, 0), row >= 0};
+    return Line{gpu::unhoisted(address_of(params.kv, work.batch / params.queries, row, 0)), row >= 0};
   });
 }
 
-// Splits the lists if that fills the device's `slots`, and calls launch(problem, partials, tiles).
-template <class Shape, class Launch>
-Status run_sparse(const SparseAttentionParams& params, const gpu::Context& context, int slots,
-                  Launch launch) {
+inline AttentionParams as_attention(const SparseAttentionParams& params) {
   AttentionParams lists{};
   lists.dtype = params.dtype;
   lists.out = {params.out.data, params.out.token_stride, 0, params.out.head_stride};
@@ -139,7 +198,14 @@ Status run_sparse(const SparseAttentionParams& params, const gpu::Context& conte
   lists.scale = params.scale;
   lists.window_left = lists.window_right = -1;
   lists.sinks = params.sinks;
+  return lists;
+}
 
+// Splits the lists if that fills the device's `slots`, and calls launch(problem, partials, tiles).
+template <class Shape, class Launch>
+Status run_sparse(const SparseAttentionParams& params, const gpu::Context& context, int slots,
+                  Launch launch) {
+  const AttentionParams lists = as_attention(params);
   const int tiles = ceil_div(params.heads, Shape::kRows);
   const int64_t blocks = int64_t{lists.batch} * tiles;
   const int splits = gpu::choose_splits(blocks, slots, ceil_div(params.listed, Shape::kKeys), kMaxSplits,
@@ -151,5 +217,8 @@ Status run_sparse(const SparseAttentionParams& params, const gpu::Context& conte
 }
 
 Status launch_hopper_sparse(const SparseAttentionParams& params, const gpu::Context& context);
+
+bool suits_sparse_decode(const SparseAttentionParams& params, const gpu::Device& device);
+Status launch_sparse_decode(const SparseAttentionParams& params, const gpu::Context& context);
 
 }  // namespace lanewise::attention

@@ -37,9 +37,8 @@ struct HopperSparse {
 
   LANEWISE_DEVICE static void gather(const SparseAttentionParams& params, const RowWork& work, int first,
                                      uint32_t turn) {
-    const int low = listed_row(params, work, first + lane_id());
-    const int high = listed_row(params, work, first + kLanes + lane_id());
-    const uint64_t bits = ballot(low >= 0) | uint64_t{ballot(high >= 0)} << kLanes;
+    const StepRows<kKeys> rows(params, work, first);
+    const uint64_t bits = rows.present();
     key_ring().wait_until_free(turn);
     if (thread_id() == 0) {
       present(turn) = bits;
@@ -47,9 +46,7 @@ struct HopperSparse {
     }
     if (bits != 0) {
       TileCopy<Shape::Tile, kWarpgroupThreads> copy;
-      // A warp's lines are all in the same half.
-      start_rows(copy, Shape::tile(turn), params, work,
-                 [&](int line) { return shuffle(line < kLanes ? low : high, line % kLanes); });
+      start_rows(copy, Shape::tile(turn), params, work, rows);
     }
     key_ring().mark_filled(turn);
   }

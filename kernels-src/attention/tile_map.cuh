@@ -10,7 +10,8 @@ inline constexpr int kGranuleTokens = 32, kGranuleKeys = 64;
 // The mask over 32 queries of a group's heads, by 64 keys.
 struct alignas(16) MaskGranule {
   uint64_t seen;  // A bit for each key that one of the queries may see, the window and documents included.
-  bool is_whole;  // Inside the window, the mask neither hides nor adds anything.
+  uint32_t is_whole;     // Inside the window, the mask neither hides nor adds anything.
+  uint32_t padding = 0;  // Written, since a wide load reads it.
 };
 
 struct IdBounds {
@@ -52,7 +53,7 @@ struct TileMap {
       for (int column = keys.begin / kGranuleKeys; column * kGranuleKeys < keys.end; ++column) {
         const MaskGranule granule = gather(batch, kv_head, tokens, column);
         seen |= granule.seen;
-        coverage.whole &= granule.is_whole;
+        coverage.whole &= granule.is_whole != 0;
       }
       coverage.any &= seen != 0;
     }
@@ -75,7 +76,7 @@ struct TileMap {
     for (int i = tokens.begin / kGranuleTokens; i * kGranuleTokens < tokens.end; ++i) {
       const MaskGranule one =
           granules[batch * batch_stride + kv_head * head_stride + i * query_stride + column];
-      all = {all.seen | one.seen, all.is_whole && one.is_whole};
+      all = {all.seen | one.seen, all.is_whole & one.is_whole};
     }
     return all;
   }

@@ -64,7 +64,8 @@ LANEWISE_DEVICE void write_cluster_sums(const Projection& projection, const Bloc
     add_splits<1, kMaxClusterBlocks>(writer, projection.splits, first, step, block.group.count, place);
   }
   sync_warp();
-  outlast_cluster_readers();
+  end_cluster_traffic();
+  outlast_cluster_traffic();
 }
 
 }  // namespace lanewise::linear_gpu

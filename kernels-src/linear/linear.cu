@@ -19,30 +19,34 @@ template <int kRun>
 __global__ void __launch_bounds__(kCombineThreads)
     combine_rows(Parts parts, Groups groups, Combination combination, DType dtype) {
   using Run = gpu::Run<float, kRun>;
-  follow_previous_kernel();
   const uint32_t blocks_across = ceil_div(parts.width, kRun * kCombineThreads);
   const int output = blockIdx.x / blocks_across;
   const int column = (blockIdx.x % blocks_across * kCombineThreads + threadIdx.x) * kRun;
   if (column >= parts.width) return;
 
   Run sum{};
-  // Every load of a batch is issued before any is used. A row with no expert was never written: it is read
-  // all the same, and dropped.
+  // Every load of a batch is issued before any is used. A row with no expert was never written.
   constexpr int kBatch = 8;
   const int terms = combination.rows * parts.splits;
   for (int first = 0, row = output * combination.rows, split = 0; first < terms; first += kBatch) {
-    Run runs[kBatch];
+    const float* sources[kBatch];
     float weights[kBatch];
     bool kept[kBatch];
     LANEWISE_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       kept[i] = false;
       if (first + i >= terms) continue;
-      runs[i] = *reinterpret_cast<const Run*>(parts.data +
-                                              (int64_t{split} * groups.rows + row) * parts.width + column);
+      sources[i] = parts.data + (int64_t{split} * groups.rows + row) * parts.width + column;
       weights[i] = combination.weights.data ? load_float(combination.weights, row) : 1.0f;
       kept[i] = !groups.ids.data || names_expert(groups.ids[row], groups.experts);
       if (++split == parts.splits) split = 0, ++row;
+    }
+    // The projection has already waited for the ids and weights.
+    follow_previous_kernel();
+    Run runs[kBatch] = {};
+    LANEWISE_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (kept[i]) runs[i] = *reinterpret_cast<const Run*>(sources[i]);
     }
     LANEWISE_UNROLL
     for (int i = 0; i < kBatch * kRun; ++i) {
@@ -116,7 +120,9 @@ Status Pipeline::launch(Projection projection, const Launcher& launcher, void* o
   if (!keeps_groups) LANEWISE_TRY(regroup(launcher));
   if (launcher.tiles && projection.layout == Layout::kMxfp4Rows) {
     const int inputs = groups_.rows / projection.rows_per_input;
-    LANEWISE_TRY(reorder_for_mxfp4(projection.x, projection.x_stride, inputs, projection.depth, context_));
+    const Indices ids = projection.rows_per_input == 1 ? groups_.ids : Indices{};
+    LANEWISE_TRY(reorder_for_mxfp4(projection.x, projection.x_stride, inputs, projection.depth, context_, ids,
+                                   groups_.experts));
   }
   projection.groups = groups_;
   projection.follows_own_kernel = keeps_groups;

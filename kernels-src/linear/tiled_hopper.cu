@@ -2,6 +2,8 @@
 //
 // A block lasts for many tiles. One warpgroup copies, running ahead into the next tile. Two more decode and
 // multiply, each at its own pace, so one's decoding hides under the other's multiplies.
+#include <array>
+
 #include "arch/hopper/tensor_map.cuh"
 #include "arch/hopper/wgmma.cuh"
 #include "linear/cluster_sums.cuh"
@@ -137,8 +139,14 @@ Status launch_hopper_tiles(const Projection& given, const Context& context) {
   constexpr auto kFunction = linear_tile_hopper<kKernel, kLayout>;
   Projection projection = given;
   if (projection.adds_own_splits) {
-    static const auto resident =
-        count_resident_clusters<kFunction>(context.device, Tiles::kBlockThreads, Tiles::kSharedBytes);
+    static const auto resident = [&] {
+      std::array<int, kMaxClusterBlocks + 1> counts{};
+      for (int size = 2; size <= kMaxClusterBlocks; ++size) {
+        counts[size] = count_resident_clusters<kFunction>(context.device, size, Tiles::kBlockThreads,
+                                                          Tiles::kSharedBytes);
+      }
+      return counts;
+    }();
     int& splits = projection.splits = lesser(projection.splits, kMaxClusterBlocks);
     while (splits > 1 && resident[splits] < ceil_div(projection.width, Tiles::kOutputs)) --splits;
     projection.adds_own_splits = splits > 1;

@@ -33,15 +33,6 @@ LANEWISE_DEVICE float largest(const Values& logits) {
   return result;
 }
 
-template <class T, class Function>
-LANEWISE_DEVICE Piece piece_of(const Values& wide, Function function) {
-  Piece piece;
-  LANEWISE_UNROLL
-  for (int i = 0; i < 4; ++i)
-    piece.word[i] = pack<T>(function(wide.values[2 * i]), function(wide.values[2 * i + 1]));
-  return piece;
-}
-
 LANEWISE_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 
 LANEWISE_DEVICE ExpSum merge_lanes(ExpSum own) {
@@ -134,11 +125,14 @@ template <class T>
 LANEWISE_DEVICE void find_rivals(const Row<T>& row, float max, float margin, Board& board) {
   row.template read<false>([&](int index, const Values& logits) {
     if (!(largest(logits) - max > margin)) return;
+    int rivals = 0;
+    LANEWISE_UNROLL
+    for (const float logit : logits.values) rivals += logit - max > margin;
+    int slot = atomicAdd(&board.found_count, rivals);
     LANEWISE_UNROLL
     for (int i = 0; i < kPieceElements; ++i) {
-      if (!(logits.values[i] - max > margin)) continue;
-      const int slot = atomicAdd(&board.found_count, 1);
-      if (slot < kMaxRefined) board.found[slot] = {index * kPieceElements + i, logits.values[i], 0.0f};
+      if (logits.values[i] - max > margin && slot < kMaxRefined)
+        board.found[slot++] = {index * kPieceElements + i, logits.values[i], 0.0f};
     }
   });
 }
@@ -208,7 +202,7 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_rows(CrossEntropyParam
 
   const auto gradient_of = [&](float logit) { return result.factor * fast_exp(logit - result.max); };
   row.template read<false>(
-      [&](int index, const Values& logits) { row.data[index] = piece_of<T>(logits, gradient_of); });
+      [&](int index, const Values& logits) { row.data[index] = narrowed<T>(logits, gradient_of); });
   for (int i = 0; i < count; ++i) {
     const Refined refined = board.sorted[i];
     if (!row.owns(refined.column)) continue;
@@ -231,7 +225,7 @@ __global__ void __launch_bounds__(kRescaleThreads) rescale_pieces(RescaleParams 
   const int64_t first = int64_t{blockIdx.x} * kRescaleThreads + thread_id();
   for (int64_t index = first; index < pieces; index += int64_t{gridDim.x} * kRescaleThreads) {
     Piece* piece = static_cast<Piece*>(params.values) + index;
-    *piece = piece_of<T>(widened<T>(*piece), [&](float value) { return value * factor; });
+    *piece = narrowed<T>(widened<T>(*piece), [&](float value) { return value * factor; });
   }
   if (const int64_t odd = pieces * kPieceElements + first; odd < params.count) {
     uint16_t& value = static_cast<uint16_t*>(params.values)[odd];

@@ -49,6 +49,16 @@ def test_scales_and_extreme_sinks(target, scale):
     check_sparse(target, q, kv, indices, softmax_scale=scale, s_aux=sinks)
 
 
+@pytest.mark.parametrize("listed", [5, 770])
+def test_one_query_whose_list_is_split(target, listed):
+    q, kv, indices = sparse_inputs(target, torch.bfloat16, 3, 1, 20, 40, 900, listed)
+    indices = indices.clamp(min=1)
+    kv[:, 0] = math.nan
+    indices[0] = indices[1, :, :-2] = indices[2, :, 1::3] = -1
+    for scale, sinks in [(None, None), (-0.4, target.tensor([-math.inf, -200, 0, 200] * 5, torch.float32))]:
+        assert not check_sparse(target, q, kv, indices, softmax_scale=scale, s_aux=sinks)[0].any()
+
+
 @pytest.mark.parametrize("layout", layouts.ALL)
 def test_layouts(target, layout):
     inputs, attend = (
@@ -83,7 +93,7 @@ def test_empty_inputs(target, empty):
     assert_same(out, torch.zeros_like(q))
 
 
-@pytest.mark.parametrize(("queries", "listed"), [(1, 640), (20, 640), (300, 200), (1, 8320)])
+@pytest.mark.parametrize(("queries", "listed"), [(1, 640), (2, 2000), (20, 640), (300, 200), (1, 8320)])
 def test_full_sizes(gpu, dtype, queries, listed):
     q, kv, indices = sparse_inputs(gpu, dtype, 1, queries, 64, 512, 9000, listed)
     indices[:, 5::7, :130] = indices[:, 6::7, 64:] = -1

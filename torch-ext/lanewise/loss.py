@@ -147,6 +147,8 @@ def _sweep(
     weight = weight if weight.stride(1) == 1 and weight.stride(0) >= features else weight.contiguous()
     rows = _chunk_rows(tokens, features)
     buffer = hidden.new_empty(rows, math.ceil(vocabulary / _ROW_ALIGNMENT) * _ROW_ALIGNMENT)
+    if vocabulary % 8:  # The kernel reads eight logits at a time.
+        buffer[:, vocabulary:].zero_()
     is_ignored = (labels == ignore_index)[:, None]
     if hidden.dtype == torch.float16:
         gain, weight_gain = torch.full_like(share, _F16_GAIN), 1 / tokens

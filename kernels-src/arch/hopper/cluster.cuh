@@ -1,29 +1,21 @@
-// Clusters: runs of blocks that are resident together, and can read each other's shared memory.
+// Clusters: runs of blocks that are resident together, and can reach each other's shared memory.
 #pragma once
 
-#include <array>
-
+#include "arch/hopper/handoff.cuh"
 #include "arch/nvidia/runtime.cuh"
-#include "arch/nvidia/tiles.cuh"
 
 namespace lanewise::gpu {
 
-inline constexpr int kMaxClusterBlocks = 8;
-
-// How many clusters of each size a card runs at once. That depends on how its processors are grouped, which
+// How many clusters of this size a card runs at once. That depends on how its processors are grouped, which
 // differs between cards of one model.
 template <auto kKernel>
-std::array<int, kMaxClusterBlocks + 1> count_resident_clusters(const Device& device, int threads,
-                                                               int shared_bytes) {
-  std::array<int, kMaxClusterBlocks + 1> counts{};
-  if (!allow_shared_memory<kKernel>(device).ok()) return counts;
-  for (int size = 2; size <= kMaxClusterBlocks; ++size) {
-    cudaLaunchAttribute cluster = cluster_of(size);
-    const cudaLaunchConfig_t config{dim3(size), dim3(threads), static_cast<size_t>(shared_bytes),
-                                    nullptr,    &cluster,      1};
-    if (!status_of(cudaOccupancyMaxActiveClusters(&counts[size], kKernel, &config)).ok()) counts[size] = 0;
-  }
-  return counts;
+int count_resident_clusters(const Device& device, int size, int threads, int shared_bytes) {
+  if (!allow_sizes<kKernel>(device, size, shared_bytes).ok()) return 0;
+  cudaLaunchAttribute cluster = cluster_of(size);
+  const cudaLaunchConfig_t config{dim3(size), dim3(threads), static_cast<size_t>(shared_bytes),
+                                  nullptr,    &cluster,      1};
+  int count = 0;
+  return status_of(cudaOccupancyMaxActiveClusters(&count, kKernel, &config)).ok() ? count : 0;
 }
 
 // Among the cluster's threads that have not exited. It orders shared memory.
@@ -31,11 +23,12 @@ LANEWISE_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A block must not exit while another may read it. Unlike sync_cluster, this does not wait for stores to
-// land.
-LANEWISE_DEVICE void outlast_cluster_readers() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+// A block must not exit while a load or store between it and another is under way. Each says when its own
+// traffic is over, and waits for the rest last of all. Unlike sync_cluster, this orders no memory.
+LANEWISE_DEVICE void end_cluster_traffic() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
+LANEWISE_DEVICE void outlast_cluster_traffic() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 LANEWISE_DEVICE float4 load_from_block(uint32_t rank, uint32_t offset) {
   float4 values;
@@ -46,5 +39,38 @@ LANEWISE_DEVICE float4 load_from_block(uint32_t rank, uint32_t offset) {
       : "r"(shared_address(offset)), "r"(rank));
   return values;
 }
+
+// Counts what the cluster sends to this block, once. Every block has one at the same place.
+struct Inbox {
+  static constexpr uint32_t kBytes = sizeof(uint64_t);
+
+  uint32_t base;
+
+  // For one thread, before a sync_cluster.
+  LANEWISE_DEVICE void initialize() const {
+    initialize_barrier(shared_address(base), 1);
+    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async;" ::: "memory");
+  }
+
+  // For one thread, after that sync_cluster.
+  LANEWISE_DEVICE void expect(uint32_t bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(base)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  LANEWISE_DEVICE void send(uint32_t rank, uint32_t offset, float4 values) const {
+    asm volatile(
+        "{ .reg .u32 remote, barrier;\n"
+        "mapa.shared::cluster.u32 remote, %4, %6; mapa.shared::cluster.u32 barrier, %5, %6;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [remote], {%0, %1, %2, %3}, [barrier]; "
+        "}" ::"f"(values.x),
+        "f"(values.y), "f"(values.z), "f"(values.w), "r"(shared_address(offset)), "r"(shared_address(base)),
+        "r"(rank)
+        : "memory");
+  }
+
+  LANEWISE_DEVICE void wait() const { wait_for_round(shared_address(base), 0); }
+};
 
 }  // namespace lanewise::gpu

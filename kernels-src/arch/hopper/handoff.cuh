@@ -43,6 +43,20 @@ struct WarpgroupTurns {
   }
 };
 
+// Barriers in shared memory, by their shared_address. A round ends when its arrivals and bytes are all in.
+LANEWISE_DEVICE void initialize_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+LANEWISE_DEVICE void wait_for_round(uint32_t barrier, uint32_t round) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry; }" ::"r"(barrier),
+      "r"(round % 2)
+      : "memory");
+}
+
 // A ring of stages, each with two barriers in shared memory: filled, and freed. Turn t uses stage t %
 // kStages.
 template <int kStages>
@@ -53,16 +67,17 @@ struct StageRing {
 
   // For one thread, before a sync_block.
   LANEWISE_DEVICE void initialize(int copying_threads, int using_warps) const {
-    for (int i = 0; i < 2 * kStages; ++i) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(base + 8 * i)),
-                   "r"(i < kStages ? copying_threads : using_warps)
-                   : "memory");
-    }
+    for (int i = 0; i < 2 * kStages; ++i)
+      initialize_barrier(shared_address(base + 8 * i), i < kStages ? copying_threads : using_warps * kLanes);
   }
 
   // A new barrier counts as having finished the round before its first.
-  LANEWISE_DEVICE void wait_until_free(uint32_t turn) const { wait(freed(turn), turn / kStages + 1); }
-  LANEWISE_DEVICE void wait_until_filled(uint32_t turn) const { wait(filled(turn), turn / kStages); }
+  LANEWISE_DEVICE void wait_until_free(uint32_t turn) const {
+    wait_for_round(freed(turn), turn / kStages + 1);
+  }
+  LANEWISE_DEVICE void wait_until_filled(uint32_t turn) const {
+    wait_for_round(filled(turn), turn / kStages);
+  }
 
   // Takes effect when this thread's copies so far have landed.
   LANEWISE_DEVICE void mark_filled(uint32_t turn) const {
@@ -75,26 +90,14 @@ struct StageRing {
     return filled(turn);
   }
 
-  // For a whole warp.
+  // For every thread that uses the stage. One lane for its warp is no faster, and racecheck cannot follow it.
   LANEWISE_DEVICE void mark_free(uint32_t turn) const {
-    asm volatile(
-        "{ .reg .pred chosen; elect.sync _|chosen, 0xFFFFFFFF; @chosen mbarrier.arrive.shared::cta.b64 _, "
-        "[%0]; }" ::"r"(freed(turn))
-        : "memory");
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(freed(turn)) : "memory");
   }
 
  private:
   LANEWISE_DEVICE uint32_t filled(uint32_t turn) const { return shared_address(base + 8 * (turn % kStages)); }
   LANEWISE_DEVICE uint32_t freed(uint32_t turn) const { return filled(turn) + 8 * kStages; }
-
-  LANEWISE_DEVICE static void wait(uint32_t barrier, uint32_t round) {
-    asm volatile(
-        "{ .reg .pred done;\n"
-        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra retry; }" ::"r"(barrier),
-        "r"(round % 2)
-        : "memory");
-  }
 };
 
 }  // namespace lanewise::gpu

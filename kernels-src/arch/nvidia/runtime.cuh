@@ -17,18 +17,27 @@ inline Status status_of(cudaError_t error) {
   return {cudaGetErrorString(error)};
 }
 
-// A kernel must ask for more than 48 KiB, once on each device.
-template <auto kKernel>
-Status allow_shared_memory(const Device& device) {
+inline constexpr int kMaxClusterBlocks = 8;  // What every card with clusters runs.
+
+template <auto kKernel, cudaFuncAttribute kAttribute>
+Status set_once_on_each_device(int value) {
   static std::atomic<uint64_t> allowed{0};
   int index = 0;
   LANEWISE_TRY(status_of(cudaGetDevice(&index)));
   const uint64_t bit = index < 64 ? uint64_t{1} << index : 0;
   if (allowed & bit) return {};
-  LANEWISE_TRY(status_of(
-      cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes)));
+  LANEWISE_TRY(status_of(cudaFuncSetAttribute(kKernel, kAttribute, value)));
   allowed |= bit;
   return {};
+}
+
+// A kernel must ask for more than 48 KiB, and for a larger cluster.
+template <auto kKernel>
+Status allow_sizes(const Device& device, int cluster_blocks, int shared_bytes) {
+  if (cluster_blocks > kMaxClusterBlocks)
+    LANEWISE_TRY((set_once_on_each_device<kKernel, cudaFuncAttributeNonPortableClusterSizeAllowed>(1)));
+  if (shared_bytes <= 48 * 1024) return {};
+  return set_once_on_each_device<kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize>(device.shared_bytes);
 }
 
 inline cudaLaunchAttribute cluster_of(int blocks) {
@@ -43,7 +52,7 @@ template <auto kKernel, class... Args>
 Status launch_clusters(const Context& context, int64_t blocks, int cluster_blocks, int threads,
                        int shared_bytes, const Args&... args) {
   if (blocks > INT32_MAX) return {"the call needs more blocks than one launch allows"};
-  if (shared_bytes > 48 * 1024) LANEWISE_TRY(allow_shared_memory<kKernel>(context.device));
+  LANEWISE_TRY(allow_sizes<kKernel>(context.device, cluster_blocks, shared_bytes));
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{
       dim3(static_cast<uint32_t>(blocks)),       dim3(threads), static_cast<size_t>(shared_bytes),

@@ -1,0 +1,216 @@
+// Sparse attention for a few queries, in one launch. A cluster splits a query's list for 16 of its heads.
+// Its blocks then divide the channels: each sends the others their parts of its sums, and merges its own.
+#include "arch/hopper/cluster.cuh"
+#include "arch/hopper/wgmma.cuh"
+#include "attention/sparse.cuh"
+
+namespace lanewise::attention {
+
+using namespace gpu;
+
+struct SparseDecode {
+  static constexpr int kBlocks = 16, kWarps = 4, kThreads = kWarps * kLanes, kKeys = 48;
+  static constexpr int kMostSteps = 4;  // No copy overlaps a step, so longer lists do better elsewhere.
+  using Shape = SparseShape<kWarps, kKeys, kWarps>;
+
+  // A strip is half of an accumulator, where a lane has two channels of two rows. Each warp merges one.
+  static constexpr int kStripChannels = 8, kWarpStrips = kSliceChannels / kStripChannels;
+  static_assert(kBlocks * kWarps * kStripChannels == kMaxSparseHeadSize);
+  using Totals = Run<ExpSum, Accumulator::kRowSlots>;
+  using Shares = float[Accumulator::kRowSlots][kBlocks];
+
+  // A warp trades its scores where its part of the queries was.
+  static constexpr uint32_t kQueries = Shape::Tile::kBytes, kTradeBytes = Shape::QueryTile::kBytes / kWarps;
+  static constexpr uint32_t kStrips = kQueries + Shape::QueryTile::kBytes;
+  static constexpr uint32_t kTotals = kStrips + kBlocks * kThreads * sizeof(float4);
+  static constexpr uint32_t kInboxes = kTotals + kBlocks * Shape::kRows * sizeof(ExpSum);
+  static constexpr uint32_t kSharedBytes = kInboxes + 2 * Inbox::kBytes;
+
+  LANEWISE_DEVICE static Inbox totals_inbox() { return {kInboxes}; }
+  LANEWISE_DEVICE static Inbox strips_inbox() { return {kInboxes + Inbox::kBytes}; }
+  LANEWISE_DEVICE static uint32_t totals_from(int sender) {
+    return kTotals + sender * Shape::kRows * sizeof(ExpSum) + Accumulator::row(0) * sizeof(Totals);
+  }
+  LANEWISE_DEVICE static uint32_t strip_from(int sender, int warp) {
+    return kStrips + (sender * kThreads + warp * kLanes + lane_id()) * sizeof(float4);
+  }
+
+  LANEWISE_DEVICE static void open_inboxes() {
+    if (thread_id() == 0) {
+      totals_inbox().initialize();
+      strips_inbox().initialize();
+    }
+    sync_cluster();
+    if (thread_id() == 0) {
+      totals_inbox().expect(kInboxes - kTotals);
+      strips_inbox().expect(kTotals - kStrips);
+    }
+  }
+
+  LANEWISE_DEVICE static void prefetch_inputs(const SparseAttentionParams& params, const RowWork& work) {
+    if (thread_id() == 0 && work.split < work.lines)
+      prefetch(query_line(params, work, work.split).start, 2 * params.head_size);
+    if (thread_id() < work.others.size())
+      prefetch(params.indices.address(int64_t{work.batch} * params.listed + work.others.begin + thread_id()));
+    if (thread_id() == 0 && params.sinks.data) prefetch(params.sinks.address(work.first));
+  }
+
+  // Sixteen threads have the same two rows' totals, and each tells one block.
+  LANEWISE_DEVICE static void send_totals(int rank, const RunningSoftmax& softmax) {
+    const Totals totals{{softmax.total(0), softmax.total(1)}};
+    totals_inbox().send(4 * warp_id() + lane_id() % 4, totals_from(rank), bit_cast<float4>(totals));
+  }
+
+  // Half of a warp's strips. A block takes in only so many bytes a cycle, so senders start at different ones.
+  template <int kFirst, int kStagger = 0>
+  LANEWISE_DEVICE static void send_strips(int rank, const Shape::Output& output) {
+    if constexpr (kStagger + kWarps < kWarpStrips) {
+      if (rank >= kStagger + kWarps) return send_strips<kFirst, kStagger + kWarps>(rank, output);
+    }
+    LANEWISE_UNROLL
+    for (int i = 0; i < kWarpStrips / 2; ++i) {
+      const int strip = (kFirst + kStagger + i) % kWarpStrips;
+      const float* sums = output[0][strip / 2].values + strip % 2 * 4;
+      strips_inbox().send((warp_id() * kWarpStrips + strip) / kWarps, strip_from(rank, strip % kWarps),
+                          {sums[0], sums[1], sums[2], sums[3]});
+    }
+  }
+
+  LANEWISE_DEVICE static void find_shares(const Totals (&parts)[kBlocks], Totals sinks, Shares& shares) {
+    LANEWISE_UNROLL
+    for (int slot = 0; slot < Accumulator::kRowSlots; ++slot) {
+      ExpSum total = sinks.values[slot];
+      float top = total.max;
+      LANEWISE_UNROLL
+      for (const Totals& part : parts) top = fmaxf(top, part.values[slot].max);
+      total.add({top, 0.0f});
+      LANEWISE_UNROLL
+      for (int sender = 0; sender < kBlocks; ++sender) {
+        shares[slot][sender] = fast_exp2(parts[sender].values[slot].max - top);
+        total.sum += shares[slot][sender] * parts[sender].values[slot].sum;
+      }
+      const float top_share = total.share_of(top);
+      LANEWISE_UNROLL
+      for (float& share : shares[slot]) share *= top_share;
+    }
+  }
+
+  // Gives this warp's strip of the result.
+  LANEWISE_DEVICE static float4 merge(int rank, const RunningSoftmax& softmax, const Shape::Output& output,
+                                      Totals sinks) {
+    send_totals(rank, softmax);
+    send_strips<0>(rank, output);
+    // A load queues behind the sends. Read halfway, the totals become shares while the rest are under way.
+    totals_inbox().wait();
+    Totals parts[kBlocks];
+    LANEWISE_UNROLL
+    for (int sender = 0; sender < kBlocks; ++sender) parts[sender] = *shared_at<Totals>(totals_from(sender));
+    send_strips<kWarpStrips / 2>(rank, output);
+    Shares shares;
+    find_shares(parts, sinks, shares);
+
+    strips_inbox().wait();
+    sync_warp();
+    end_cluster_traffic();
+    float4 merged{};
+    LANEWISE_UNROLL
+    for (int sender = 0; sender < kBlocks; ++sender) {
+      const float4 sums = *shared_at<float4>(strip_from(sender, warp_id()));
+      merged.x += shares[0][sender] * sums.x, merged.y += shares[0][sender] * sums.y;
+      merged.z += shares[1][sender] * sums.z, merged.w += shares[1][sender] * sums.w;
+    }
+    return merged;
+  }
+};
+
+template <class T>
+__global__ void LANEWISE_BLOCKS_OF(SparseDecode::kThreads, 2)
+    sparse_attention_decode(const __grid_constant__ Problem problem,
+                            const __grid_constant__ SparseAttentionParams params) {
+#if LANEWISE_HAS_WGMMA
+  using Decode = SparseDecode;
+  using Shape = Decode::Shape;
+  const Shape own{warp_id()};
+  const RowWork work(problem.params, problem.grid, Shape::kRows, /*step_lines=*/1);
+  const Shape::QueryTile query_tile{{Decode::kQueries}};
+  TileCopy<Shape::QueryTile, Decode::kThreads> query_copy;
+  static_assert(query_copy.kOwnLines == 1);
+  const Line query = query_line(params, work, query_copy.line(0));
+  Decode::prefetch_inputs(params, work);
+  Decode::open_inboxes();
+  follow_previous_kernel();
+
+  StepRows<Shape::kKeys> rows(params, work, 0);
+  const auto gather = [&] {
+    TileCopy<Shape::Tile, Decode::kThreads> keys;
+    start_rows(keys, Shape::tile(0), params, work, rows);
+    commit_copies();
+  };
+  start_lines(query_copy, query_tile, params.head_size, [&](int) { return query; });
+  commit_copies();
+  gather();
+  Decode::Totals sinks{};
+  LANEWISE_UNROLL
+  for (int slot = 0; slot < Accumulator::kRowSlots; ++slot)
+    sinks.values[slot].add_sink(params.sinks, work.own(Accumulator::row(slot)));
+  wait_for_copies<1>();
+  sync_block();
+  Shape::Queries queries;
+  own.load(queries, query_tile);
+
+  RunningSoftmax softmax;
+  Shape::Output output = {};
+  LANEWISE_NO_UNROLL
+  for (int next = Shape::kKeys;; next += Shape::kKeys) {
+    const uint64_t present = rows.present();
+    wait_for_copies<0>();
+    sync_block();
+    own.attend<T, Decode::kTradeBytes>(queries, Shape::tile(0), present, problem.scale, Decode::kQueries,
+                                       softmax, output);
+    if (next >= work.others.size()) break;
+    rows = {params, work, next};
+    sync_block();
+    gather();
+  }
+
+  const int channel =
+      (work.split * Decode::kWarps + own.warp) * Decode::kStripChannels + Accumulator::column(0);
+  uint16_t* out = address_of(problem.params.out, work.batch, 0, work.first) + channel;
+  const float4 merged = Decode::merge(work.split, softmax, output, sinks);
+  const uint32_t pairs[] = {pack<T>(merged.x, merged.y), pack<T>(merged.z, merged.w)};
+  LANEWISE_UNROLL
+  for (int slot = 0; slot < Accumulator::kRowSlots; ++slot) {
+    if (Accumulator::row(slot) < work.lines && channel < params.head_size)
+      *reinterpret_cast<uint32_t*>(out + Accumulator::row(slot) * params.out.head_stride) = pairs[slot];
+  }
+  sync_warp();
+  outlast_cluster_traffic();
+#endif
+}
+
+static int64_t count_clusters(const SparseAttentionParams& params) {
+  return int64_t{params.batch} * params.queries * ceil_div(params.heads, SparseDecode::Shape::kRows);
+}
+
+bool suits_sparse_decode(const SparseAttentionParams& params, const Device& device) {
+  using Decode = SparseDecode;
+  static const int resident = count_resident_clusters<sparse_attention_decode<BF16>>(
+      device, Decode::kBlocks, Decode::kThreads, Decode::kSharedBytes);
+  // Each step costs more as clusters share processors.
+  const int64_t clusters = count_clusters(params),
+                steps = ceil_div(params.listed, Decode::kBlocks * Decode::kKeys);
+  return clusters <= resident && steps <= Decode::kMostSteps && clusters * steps <= 2 * resident;
+}
+
+Status launch_sparse_decode(const SparseAttentionParams& params, const Context& context) {
+  using Decode = SparseDecode;
+  const AttentionParams lists = as_attention(params);
+  const Grid grid{ceil_div(params.heads, Decode::Shape::kRows), Decode::kBlocks, params.heads};
+  return with_element_type(params.dtype, [&](auto type) {
+    return launch_clusters<sparse_attention_decode<decltype(type)>>(
+        context, count_clusters(params) * Decode::kBlocks, Decode::kBlocks, Decode::kThreads,
+        Decode::kSharedBytes, Problem{lists, grid, ScoreScale(lists), {}}, params);
+  });
+}
+
+}  // namespace lanewise::attention
