@@ -67,9 +67,10 @@ def test_card(run):
 
 
 @example("publishing.md", "get_kernel")
-def test_loading_a_version(run):
-    found = run(("OWNER/NAME", local.REPO_ID), ("version=1", "version=1, backend='cpu'"), kernels=kernels)
-    assert found["lanewise"].describe()["backend"] == "cpu"
+def test_loading_a_version(run, lanewise):
+    backend = lanewise.describe()["backend"]
+    found = run(("OWNER/NAME", local.REPO_ID), ("version=1", f"version=1, {backend=}"), kernels=kernels)
+    assert found["lanewise"].describe() == lanewise.describe()
 
 
 @example("api.md", "doc_ids")
