@@ -1,4 +1,4 @@
-"""Fills the tables of docs/benchmarks.md from the runs in docs/results, and draws the README's chart."""
+"""Fills the manual's tables from the runs in docs/results, and draws the README's chart."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 
 from . import tables
-from .results import Run
+from .results import Run, Sheet
 
 DOCS = Path(__file__).parent.parent / "docs"
-_TABLE = re.compile(r"(<!-- (\S+\.json) -->\n).*?(<!-- end -->)", re.DOTALL)
+# A marker names a run, or a sheet and one of its tables.
+_TABLE = re.compile(r"(<!-- (\S+\.json)(?:: ([^\n]+))? -->\n).*?(<!-- end -->)", re.DOTALL)
 # A row of the H100's tables, the peer that it is drawn against, and its label.
 _CHARTED = (
     ("attention/prefill-4k", "cuDNN", "attention, prefill"),
@@ -28,7 +29,10 @@ _CHARTED = (
 
 def with_current_tables(page: str) -> str:
     def table(found: re.Match[str]) -> str:
-        return f"{found[1]}{tables.markdown(Run.load(DOCS / found[2]))}\n{found[3]}"
+        start, file, name, end = found.groups()
+        if name:
+            return f"{start}{tables.markdown_table(Sheet.load(DOCS / file).tables[name])}\n{end}"
+        return f"{start}{tables.markdown(Run.load(DOCS / file))}\n{end}"
 
     return _TABLE.sub(table, page)
 
@@ -63,10 +67,9 @@ def draw(ratios: dict[str, float], path: Path) -> None:
 
 
 def main() -> None:
-    path = DOCS / "benchmarks.md"
-    page = with_current_tables(path.read_text())
-    path.write_text(page)
-    draw(charted_ratios(page), DOCS / "ratios.svg")
+    for path in DOCS.glob("*.md"):
+        path.write_text(with_current_tables(path.read_text()))
+    draw(charted_ratios((DOCS / "benchmarks.md").read_text()), DOCS / "ratios.svg")
 
 
 if __name__ == "__main__":

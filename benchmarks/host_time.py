@@ -1,10 +1,12 @@
-"""The host time of one eager op call, beside SDPA's: python -m benchmarks.host_time."""
+"""The host time of one eager op call, beside SDPA's."""
 
 from __future__ import annotations
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -12,6 +14,8 @@ import torch.nn.functional as F
 
 from tools import local
 
+from . import machine, tables
+from .results import Sheet
 from .weights import Mxfp4, random_dense
 
 _SDPA = "SDPA"
@@ -45,7 +49,7 @@ def calls(lanewise: ModuleType, device: torch.device) -> dict[str, Callable[[], 
 
 
 @torch.no_grad()
-def measure(lanewise: ModuleType, device: torch.device) -> list[str]:
+def measure(lanewise: ModuleType, device: torch.device) -> list[list[str]]:
     """The ops take turns, so that a change in the host's clock reaches them all."""
     contenders, problems = calls(lanewise, device), {}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
@@ -57,13 +61,25 @@ def measure(lanewise: ModuleType, device: torch.device) -> list[str]:
                 for _ in range(_CALLS):
                     call()
             except RuntimeError as error:
-                problems[name] = f"{name:<30} not run: {error}"
+                problems[name] = [name, f"not run: {error}", ""]
             samples[name].append((time.perf_counter() - start) * 1e6 / _CALLS)
     medians = {name: statistics.median(times) for name, times in samples.items()}
     sdpa = float("nan") if _SDPA in problems else medians[_SDPA]
-    lines = [problems.get(name, f"{name:<30}{us:8.1f}{us / sdpa:9.2f}") for name, us in medians.items()]
-    return [f"{'host time of one call':<30}{'us':>8}{'of SDPA':>9}", *lines]
+    rows = [problems.get(name, [name, f"{us:.1f}", f"{us / sdpa:.2f}"]) for name, us in medians.items()]
+    return [["call", "microseconds", "of SDPA's"], *rows]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.host_time", description=__doc__)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the run here")
+    options = parser.parse_args()
+    lanewise, device = local.load(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    sheet = Sheet(
+        tables.machine_lines(machine.describe(lanewise, device)), {"calls": measure(lanewise, device)}
+    )
+    print(*sheet.machine, "", tables.markdown_table(sheet.tables["calls"]), sep="\n")
+    sheet.save(options.json)
 
 
 if __name__ == "__main__":
-    print(*measure(local.load(), torch.device("cuda" if torch.cuda.is_available() else "cpu")), sep="\n")
+    main()

@@ -49,6 +49,37 @@ class Result:
         return [best[name] for name in dict.fromkeys(peer.name for peer in self.peers)]
 
 
+def _save(path: Path, contents: Run | Sheet) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(json.dumps({"format": FORMAT, **asdict(contents)}, indent=1) + "\n")
+    partial.replace(path)
+
+
+def _load(path: Path, key: str) -> dict[str, Any]:
+    stored = json.loads(path.read_text())
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT or key not in stored:
+        raise ValueError(f"{path} is not a benchmark run in format {FORMAT}")
+    return stored
+
+
+@dataclass
+class Sheet:
+    """A run of whole models or of host times: named tables, each with its headings as the first row."""
+
+    machine: list[str]
+    tables: dict[str, list[list[str]]] = field(default_factory=dict)
+
+    def save(self, path: Path | None) -> None:
+        if path:
+            _save(path, self)
+
+    @classmethod
+    def load(cls, path: Path) -> Sheet:
+        stored = _load(path, "tables")
+        return cls(stored["machine"], stored["tables"])
+
+
 @dataclass
 class Run:
     machine: dict[str, Any]
@@ -59,16 +90,11 @@ class Run:
         return any(result.ours.problem for result in self.results)
 
     def save(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(path.name + ".partial")
-        partial.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
-        partial.replace(path)
+        _save(path, self)
 
     @classmethod
     def load(cls, path: Path) -> Run:
-        stored = json.loads(path.read_text())
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise ValueError(f"{path} is not a benchmark run in format {FORMAT}")
+        stored = _load(path, "results")
         results = [
             Result(
                 row["row"],

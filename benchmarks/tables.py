@@ -65,6 +65,14 @@ def _markdown_row(cells: Iterable[str]) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
+def markdown_table(rows: list[list[str]]) -> str:
+    """Columns of figures are set to the right."""
+    headings, *body = rows
+    has_words = [any(cell[:1].isalpha() for cell in column) for column in zip(*body, strict=True)]
+    rule = "|" + "".join("---|" if words else "--:|" for words in has_words)
+    return "\n".join([_markdown_row(headings), rule, *map(_markdown_row, body)])
+
+
 def markdown(run: Run) -> str:
     lines = [f"- {line}" for line in machine_lines(run.machine)]
     lines += ["", _markdown_row(_HEADINGS), "|---|--:|--:|--:|---|--:|--:|--:|"]

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +19,8 @@ from torch import Tensor
 
 from tools import local
 
+from . import machine, tables
+from .results import Sheet
 from .workloads import loss
 
 # Qwen3-1.7B's layers with an untied head: 2.03 B parameters.
@@ -32,8 +35,9 @@ MODEL: dict[str, Any] = {
     "tie_word_embeddings": False,
 }
 _WARM_UPS = 2
-_OURS = "Lanewise"
+_OURS, _NOT_RUN = "Lanewise", "not run"
 
+Table = list[list[str]]
 Step = Callable[[], Tensor | None]  # Gives the loss, if it has one.
 
 
@@ -60,22 +64,28 @@ def _measured(step: Step, device: torch.device, samples: int) -> list[str]:
     return [f"{statistics.median(times):.1f}", peak, *ends]
 
 
-def table(title: str, builders: dict[str, Callable[[], Step]], device: torch.device, samples: int) -> bool:
-    """Prints a row for each, in Markdown. Returns whether all of ours ran."""
-    print(f"\n| {title} | ms | peak GiB | first loss | last loss |\n|---|--:|--:|--:|--:|")
-    passed = True
+def table(title: str, builders: dict[str, Callable[[], Step]], device: torch.device, samples: int) -> Table:
+    rows = [[title, "ms", "peak GiB", "first loss", "last loss"]]
     for name, build in builders.items():
         try:
             cells = _measured(build(), device, samples)
         except Exception as problem:
-            cells = [f"not run: {type(problem).__name__}: {' '.join(str(problem).split())[:200]}", "", "", ""]
-            passed &= not name.startswith(_OURS)
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+            cells = [
+                f"{_NOT_RUN}: {type(problem).__name__}: {' '.join(str(problem).split())[:200]}",
+                "",
+                "",
+                "",
+            ]
+        rows.append([name, *cells])
         gc.collect()
-    return passed
+    return rows
 
 
-def loss_table(lanewise: ModuleType, shape: loss.Shape, device: torch.device) -> bool:
+def all_of_ours_ran(rows: Table) -> bool:
+    return not any(name.startswith(_OURS) and cell.startswith(_NOT_RUN) for name, cell, *_ in rows)
+
+
+def loss_table(lanewise: ModuleType, shape: loss.Shape, device: torch.device) -> Table:
     """The peaks include the inputs and the gradients."""
     torch.manual_seed(0)
     problem = loss.Problem(shape, device)
@@ -130,7 +140,7 @@ def _training_step(
     return step
 
 
-def step_table(lanewise: ModuleType, config: dict[str, Any], tokens: int, device: torch.device) -> bool:
+def step_table(lanewise: ModuleType, config: dict[str, Any], tokens: int, device: torch.device) -> Table:
     """Every row has the same random bf16 weights and tokens, and clips the gradients."""
     build = partial(_training_step, lanewise, config, tokens, device)
     builders: dict[str, Callable[[], Step]] = {
@@ -147,14 +157,22 @@ def main() -> int:
         "--only", choices=["loss", "step"], help="default: both; the step needs 24 GB of host memory"
     )
     parser.add_argument("--tokens", type=int, default=4096, help="in the whole step's one sequence")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the run here")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("benchmarks.training: torch sees no GPU")
     device, lanewise = torch.device("cuda"), local.load()
-    print(f"{torch.cuda.get_device_name()}, {torch.get_num_threads()} CPU threads, torch {torch.__version__}")
-    passed = options.only == "step" or loss_table(lanewise, loss.SHAPES["cuda"], device)
-    passed &= options.only == "loss" or step_table(lanewise, MODEL, options.tokens, device)
-    return int(not passed)
+    sheet = Sheet(tables.machine_lines(machine.describe(lanewise, device)))
+    print(*sheet.machine, sep="\n")
+    measures = {
+        "loss": partial(loss_table, lanewise, loss.SHAPES["cuda"], device),
+        "step": partial(step_table, lanewise, MODEL, options.tokens, device),
+    }
+    for name in [options.only] if options.only else measures:
+        sheet.tables[name] = measures[name]()
+        print(f"\n{tables.markdown_table(sheet.tables[name])}", flush=True)
+        sheet.save(options.json)
+    return int(not all(map(all_of_ours_ran, sheet.tables.values())))
 
 
 if __name__ == "__main__":

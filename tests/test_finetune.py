@@ -60,12 +60,12 @@ def test_the_benchmark_rows_agree_with_their_references(native, monkeypatch):
         assert [peer for peer in result.peers if peer.microseconds and peer.problem] == []
 
 
-def test_the_training_tables_show_equal_losses_and_a_failing_peer(native, monkeypatch, capsys):
+def test_the_training_tables_show_equal_losses_and_a_failing_peer(native, monkeypatch):
     monkeypatch.setattr(loss, "peers", lambda device: {"torch": loss._eager, "broken": None})
     device = torch.device(native.device)
-    assert training.loss_table(native.lanewise, loss.Shape(40, 32, 99), device)
-    assert training.step_table(native.lanewise, {**SIZES, "head_dim": 16}, 24, device)
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    rows = training.loss_table(native.lanewise, loss.Shape(40, 32, 99), device)
+    rows += training.step_table(native.lanewise, {**SIZES, "head_dim": 16}, 24, device)
+    assert training.all_of_ours_ran(rows) and not training.all_of_ours_ran([["Lanewise", rows[3][1]]])
     assert rows[3][1].startswith("not run: TypeError")
     for alike in (rows[1:3], rows[6:9]):
         losses = [float(row[3]) for row in alike]

@@ -5,9 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from pathlib import Path
 
+from ..results import Sheet
+from ..tables import markdown_table
 from .lines import BATCHES, STOCK_ATTENTIONS, Entry, Line, lines_for
-from .table import table
+from .table import shares, summary, table
 from .workers import Worker
 
 
@@ -31,6 +34,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the benchmark itself")
     parser.add_argument("--jobs", type=int, default=4, help="workers that compile at once, with 5 GB each")
     parser.add_argument("--timeout", type=float, default=600, help="seconds before a worker counts as hung")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the run here, after every worker")
     options = parser.parse_args(arguments)
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
@@ -44,6 +48,20 @@ def jobs_for(options: argparse.Namespace) -> list[tuple[str, list[Line]]]:
     return [(name, lines) for name, lines in jobs if lines]
 
 
+def tabulate(sheet: Sheet, models: dict[str, list[Entry]], context: int) -> bool:
+    """Says whether all of ours ran and were right."""
+    sheet.tables = {
+        "compiled": summary(models, True),
+        "uncompiled": summary(models, False),
+        "shares": shares(models),
+    }
+    all_hold = True
+    for name, entries in models.items():
+        sheet.tables[name], holds = table(entries, context)
+        all_hold &= holds
+    return all_hold
+
+
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     # Packing and expanding 60 GB in place would otherwise fragment the device's memory.
@@ -51,20 +69,22 @@ def main(arguments: list[str] | None = None) -> int:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     jobs = jobs_for(options)
     entries: dict[str, list[Entry]] = {name: [] for name in options.models}
+    sheet, all_hold = Sheet([]), True
     for first in range(0, len(jobs), options.jobs):
         workers = [Worker(name, lines, options) for name, lines in jobs[first : first + options.jobs]]
         machines = [worker.wait_until_ready() for worker in workers]
         if first == 0:
-            print(*max(machines), "", sep="\n", flush=True)
+            size = ", tiny" * options.tiny + (f", {options.layers} layers" if options.layers else "")
+            sheet.machine = [*max(machines), f"context: {options.context}{size}"]
+            print(*sheet.machine, "", sep="\n", flush=True)
         for worker in workers:
             entries[worker.name] += worker.take_turn()
+            all_hold = tabulate(sheet, entries, options.context)
+            sheet.save(options.json)
 
-    all_hold = True
     for name, found in entries.items():
-        rows, holds = table(found, options.context)
-        all_hold &= holds
-        size = ", tiny" * options.tiny + (f", {options.layers} layers" if options.layers else "")
-        print(f"\n{name}{size}, context {options.context}", *rows, sep="\n")
+        if found:
+            print(f"\n{name}\n{markdown_table(sheet.tables[name])}")
         for entry in found:
             if entry.profile:
                 print(f"\n{entry.line}", *entry.profile, sep="\n")

@@ -51,12 +51,12 @@ class Contest:
             entry.note = _described(error)
         return entry
 
-    def profile(self, line: Line) -> tuple[str, ...]:
+    def profile(self, line: Line) -> tuple[tuple[str, ...], dict[str, float]]:
         try:
             with self._step(line) as step:
-                return tuple(profile.summary(step, self.device))
+                return profile.summary(step, self.device)
         except Exception as error:
-            return (_described(error),)
+            return (_described(error),), {}
 
     def _use(self, weights: str) -> None:
         if weights != self.weights:

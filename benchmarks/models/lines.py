@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 BATCHES = {"decode b1": 1, "decode b8": 8, "prefill b1": 1}
@@ -44,6 +44,7 @@ class Entry:
     logits: Any = None
     note: str = "its worker died or hung"
     profile: tuple[str, ...] = ()
+    shares: dict[str, float] = field(default_factory=dict)  # Of the kernels' time, by kind.
 
 
 def lines_for(model: str, phases: list[str], compiled: bool) -> list[Line]:

@@ -15,15 +15,18 @@ _KINDS = {
     "Lanewise attention": r"lanewise.*(attention|attn|merge)",
     "Lanewise router": r"lanewise.*route",
     "Lanewise norms and rotary": r"lanewise.*(tokenwise|rms_norm|rotary)",
-    "Lanewise experts and MXFP4 matmuls": r"lanewise",
+    "Lanewise experts and projections": r"lanewise",
     "torch matmuls": r"nvjet|gemm|gemv|cublas|cutlass|Cijk|splitK|aten::(add|b)?mm",
     "torch's small kernels (residuals, cache, and any norms and rotary)": r"",
 }
 _LONGEST_SHOWN = 5
 
 
-def summary(step: Call, device: torch.device) -> list[str]:
-    """Kernel times from one step outside a graph. Where two overlap, the time goes to the first."""
+def summary(step: Call, device: torch.device) -> tuple[tuple[str, ...], dict[str, float]]:
+    """Kernel times from one step outside a graph, as text and as each kind's share.
+
+    Where two overlap, the time goes to the first.
+    """
     on_gpu = device.type == "cuda"
     step()
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiled:
@@ -39,7 +42,7 @@ def summary(step: Call, device: torch.device) -> list[str]:
         calls[event.name] += 1
     total = sum(microseconds.values())
     if not total:
-        return ["the profiler saw no kernels"]
+        return ("the profiler saw no kernels",), {}
 
     def line(label: str, names: list[str]) -> str:
         spent, count = (sum(totals[name] for name in names) for totals in (microseconds, calls))
@@ -49,4 +52,5 @@ def summary(step: Call, device: torch.device) -> list[str]:
     for name in microseconds:
         kinds[next(kind for kind, pattern in _KINDS.items() if re.search(pattern, name))].append(name)
     longest = [line(f"  {name[:110]}", [name]) for name, _ in microseconds.most_common(_LONGEST_SHOWN)]
-    return [*(line(kind, names) for kind, names in kinds.items() if names), "the longest:", *longest]
+    lines = (*(line(kind, names) for kind, names in kinds.items() if names), "the longest:", *longest)
+    return lines, {kind: sum(microseconds[name] for name in names) / total for kind, names in kinds.items()}

@@ -52,7 +52,7 @@ def _serve(parent: Connection, name: str, lines: list[Line], options: argparse.N
     # After all the timing, since a profiler slows every later launch.
     for entry in reversed(entries):
         if entry.line.layers and entry.line.phase in options.profile:
-            entry.profile = whole.profile(entry.line)
+            entry.profile, entry.shares = whole.profile(entry.line)
             parent.send(entry)
 
 

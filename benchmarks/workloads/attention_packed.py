@@ -75,10 +75,12 @@ def sdpa(backend: SDPBackend, *qkv: Tensor, **options: Any) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options).transpose(1, 2)
 
 
-def _flex(sees: Callable[..., Tensor], mask_is_timed: bool, qkv: list[Tensor]) -> list[Call]:
+def _flex(
+    sees: Callable[..., Tensor], mask_is_timed: bool, qkv: list[Tensor], compiles_mask: bool = False
+) -> list[Call]:
     tokens, device = qkv[0].shape[1], qkv[0].device
     compiled = torch.compile(flex_attention, dynamic=False)
-    create = torch.compile(create_block_mask, dynamic=False) if mask_is_timed else create_block_mask
+    create = torch.compile(create_block_mask, dynamic=False) if compiles_mask else create_block_mask
     block_mask = partial(create, sees, None, None, tokens, tokens, device=device)
     prepared = None if mask_is_timed else block_mask()
 
@@ -125,6 +127,7 @@ def _masked(documents: Documents, lanewise: ModuleType, device: torch.device) ->
         Contender("cuDNN", partial(rotating, cudnn, *qkv)),
         Contender("FlexAttention, mask unread", partial(_flex, sees, False, qkv), "ready block mask"),
         Contender("FlexAttention", partial(_flex, sees, True, qkv), "block mask timed"),
+        Contender("FlexAttention", partial(_flex, sees, True, qkv, True), "compiled block mask timed"),
     ]
     workload = _workload(documents, qkv, partial(lanewise.flash_attn_func, attn_mask=mask), peers)
     workload.read_bytes += mask.nbytes

@@ -29,9 +29,13 @@ def test_the_readme_lists_every_page():
     assert listed == manual.PAGES.keys() - {"README.md", "CARD.md"}
 
 
-def test_the_tables_and_the_chart_are_current():
+@each_page
+def test_the_tables_are_current(path):
+    assert figures.with_current_tables(path.read_text()) == path.read_text()
+
+
+def test_the_chart_is_current():
     page, chart = ((figures.DOCS / name).read_text() for name in ("benchmarks.md", "ratios.svg"))
-    assert figures.with_current_tables(page) == page
     ratios = figures.charted_ratios(page)
     assert re.findall(r">([\d.]+)x<", chart) == [f"{ratio:.2f}" for ratio in ratios.values()]
     assert all(f">{label}<" in chart for label in ratios)

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from benchmarks import host_time, timing
 from benchmarks.models import __main__ as command
 from benchmarks.models import contest, lines, shapes, steps
-from benchmarks.models.table import table
+from benchmarks.models.table import summary, table
 from examples import granite
 
 from .tiny import build
@@ -35,9 +35,14 @@ def test_every_setting_computes_the_same_logits(native, monkeypatch, name):
     race = tiny_contest(native, name, monkeypatch)
     entries = [race.time(line) for line in lines.lines_for(name, ["decode b8", "prefill b1"], False)]
     rows, holds = table(entries, 130)
-    assert holds and not any("not run" in row or "WRONG" in row for row in rows), rows
+    assert holds and not any("not run" in row[-1] or "WRONG" in row[-1] for row in rows), rows
     assert len(entries) >= 11
-    profile = "\n".join(race.profile(lines.Line("decode b1", "MXFP4", layers=True)))
+    _, decode, prefill = summary({name: entries}, compiled=False)
+    stock = [row for row in rows if row[0] == "decode b8" and row[2].startswith("stock")]
+    assert float(decode[3]) == min(float(row[3]) for row in stock) and prefill[1] == "prefill b1"
+    text, shares = race.profile(lines.Line("decode b1", "MXFP4", layers=True))
+    profile = "\n".join(text)
+    assert sum(shares.values()) == pytest.approx(1)
     assert all(f"calls  Lanewise {kind}" in profile for kind in ("attention", "router", "norms", "experts"))
 
 
@@ -61,8 +66,8 @@ def test_a_failing_or_wrong_line_is_shown_and_the_rest_go_on(cpu, monkeypatch):
         [race.time(line) for line in lines.lines_for("qwen3-30b-a3b", ["decode b1"], False)], 1
     )
     assert not holds
-    assert sum("not run: ZeroDivisionError" in row for row in rows) == 2
-    assert [row.split()[2] for row in rows if "WRONG" in row] == ["MXFP4"]
+    assert sum("not run: ZeroDivisionError" in row[-1] for row in rows) == 2
+    assert [row[1] for row in rows if "WRONG" in row[-1]] == ["MXFP4"]
 
 
 def test_a_dead_worker_fails_the_command(monkeypatch, capsys):
@@ -76,8 +81,8 @@ def test_a_dead_worker_fails_the_command(monkeypatch, capsys):
 def test_host_time_has_a_line_for_each_op(native, monkeypatch):
     monkeypatch.setattr(host_time, "_ROUNDS", 1)
     _, sdpa, *ours = host_time.measure(native.lanewise, torch.device(native.device))
-    assert sdpa.endswith("1.00") and len(ours) == 6
-    assert all(float(line.split()[-1]) > 0 for line in ours)
+    assert sdpa[-1] == "1.00" and len(ours) == 6
+    assert all(float(row[-1]) > 0 for row in ours)
 
 
 def test_the_example_sees_what_four_bits_cost(tmp_path, capsys):
