@@ -128,6 +128,7 @@ PLANTED = {
     ),
     "endless loop": ("s_branch {}", 0, -1, "has not ended", {"card": {"step_limit": 1000}}),
     "trap": ("{} 2", "s_nop", "s_trap", "trapped", {}),
+    "padding that runs": ("{}; v_illegal", "s_endpgm", "s_nop 0", "illegal instruction", {}),
 }
 
 

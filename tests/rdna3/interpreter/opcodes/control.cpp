@@ -77,6 +77,8 @@ void add_control(Opcodes& opcodes) {
       {"s_endpgm", always([](Wave& wave) { wave.state = Wave::kEnded; })},
       {"s_trap", always([](Wave&) { throw Fault("the kernel trapped"); })},
       {"s_code_end", always([](Wave&) { throw Fault("ran past the end of the kernel"); })},
+      // A zero word, with which the linker pads a kernel.
+      {"v_illegal", always([](Wave&) { throw Fault("ran an illegal instruction"); })},
   });
   for (const char* name : {"s_nop", "v_nop", "s_clause", "s_delay_alu", "s_sleep", "s_setprio",
                            "s_waitcnt_depctr", "s_waitcnt_vscnt", "s_set_inst_prefetch_distance",
