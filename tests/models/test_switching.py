@@ -1,4 +1,4 @@
-"""`register_transformers(model=...)` puts a model on our router, norms and rotary embedding as well."""
+"""`register_transformers(model=...)` also switches the router, norms, rotary embedding and projections."""
 
 import ast
 import copy
@@ -164,3 +164,13 @@ def test_every_rotary_function_is_matched_or_left_alone(cpu, definitions, heads_
             )
             torch.testing.assert_close(ours, expected, check_stride=heads_first)
     assert forms == {1, 2, None}  # Some rotate neighbouring channels.
+
+
+def test_a_switched_model_takes_the_fused_loss_and_keeps_its_head(cpu):
+    pair = switched(cpu, "qwen3")
+    tokens = pair.tokens(1, 6)
+    before = our_ops(lambda: pair.ours(tokens))
+    cpu.lanewise.fuse_loss_(pair.ours)
+    fused, stock = (model(tokens, labels=tokens) for model in (pair.ours, pair.eager))
+    assert fused.logits is None and fused.loss.item() == pytest.approx(stock.loss.item(), abs=1e-4)
+    assert our_ops(lambda: pair.ours(tokens)) == before
