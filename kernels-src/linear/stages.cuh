@@ -14,8 +14,9 @@ struct Stages {
 
   using InputTile = gpu::RowTile<kInputs, kDepth>;
   using Weights = WeightStage<kLayout, kOutputs, kDepth>;
-  using Reader = std::conditional_t<is_mxfp4(kLayout), Mxfp4Reader<T, kLayout, kOutputs, kDepth>,
-                                    DenseReader<T, kLayout, kOutputs, kDepth>>;
+  using Reader =
+      std::conditional_t<is_mxfp4(kLayout), Mxfp4Reader<T, kLayout, kOutputs, kDepth, is_hopper(kKernel)>,
+                         DenseReader<T, kLayout, kOutputs, kDepth>>;
   using Sums = gpu::Accumulator[2][kInputs / 16];
 
   static constexpr uint32_t kStageBytes = InputTile::kBytes + Weights::Tile::kBytes;

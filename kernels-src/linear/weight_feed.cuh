@@ -77,10 +77,10 @@ class DenseReader {
 };
 
 // Scales have no alignment, so they skip shared memory: each lane fetches its own, a stage ahead.
-template <class T, Layout kLayout, int kOutputs, int kDepth>
+template <class T, Layout kLayout, int kOutputs, int kDepth, bool kFeedsWgmma>
 class Mxfp4Reader {
   using Stage = WeightStage<kLayout, kOutputs, kDepth>;
-  using Decoder = std::conditional_t<Stage::kHasRows, gpu::Mxfp4RowDecoder<T, kDepth>,
+  using Decoder = std::conditional_t<Stage::kHasRows, gpu::Mxfp4RowDecoder<T, kDepth, kFeedsWgmma>,
                                      gpu::Mxfp4ColumnDecoder<T, kDepth>>;
   static constexpr int kScales = Decoder::kScales;
 

@@ -50,5 +50,5 @@ def test_decoding_reads_pages_in_place(cpu, monkeypatch):
     monkeypatch.setattr(
         cpu.lanewise.kvcache, "_append_and_attend", lambda *args: calls.append(args) or kernel(*args)
     )
-    check_generate_batch(pair, max_blocks_per_request=4)
+    check_generate_batch(pair, max_blocks_per_request=4, use_cuda_graph=False)
     assert calls

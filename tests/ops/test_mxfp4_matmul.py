@@ -112,6 +112,15 @@ def test_tiny_activations_under_huge_scales(target, m):
     check_mxfp4(target, target.randn(m, 160, std=2.0**-110), (blocks, scales + 110))
 
 
+@pytest.mark.parametrize("m", [1, 40, 140])
+def test_a_few_large_scales_leave_the_other_outputs_alone(target, m):
+    """Warps decode scales above 128 another way. Here each stage has them in different warps."""
+    blocks, scales = random_mxfp4(target, 256, 1024)
+    for stage in range(8):
+        scales[32 * stage + 5 :: 96, 4 * stage + 1] = 131
+    check_mxfp4(target, target.randn(m, 1024), (blocks, scales))
+
+
 @pytest.mark.parametrize("m", [1, 40])
 def test_gradient_under_every_scale_byte(target, dtype, m):
     blocks, scales = random_mxfp4(target, 8, 256 * 32)

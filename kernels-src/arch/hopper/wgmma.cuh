@@ -1,5 +1,7 @@
 // Hopper's asynchronous multiply. Four warps issue it together, on 64 lines of the Lhs and a whole tile as
 // the Rhs. A warp's sums are laid out as a row of Accumulators.
+//
+// The four must reach the same instruction. From two branches that look alike, some get wrong sums.
 #pragma once
 
 #include "arch/nvidia/tiles.cuh"

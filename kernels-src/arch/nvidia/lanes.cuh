@@ -16,6 +16,17 @@ LANEWISE_DEVICE void sync_warp() { __syncwarp(); }
 LANEWISE_DEVICE uint32_t ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 LANEWISE_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
+// Over the four warps that name the same group, which takes barrier 1 + group.
+LANEWISE_DEVICE bool any_in_warpgroup(bool condition, int group) {
+  uint32_t result;
+  asm volatile(
+      "{ .reg .pred own, any; setp.ne.u32 own, %1, 0; bar.red.or.pred any, %2, 128, own; "
+      "selp.u32 %0, 1, 0, any; }"
+      : "=r"(result)
+      : "r"(uint32_t{condition}), "r"(1 + group));
+  return any_lane(result);  // Tells the compiler that the lanes agree.
+}
+
 template <class Value>
 LANEWISE_DEVICE Value shuffle(Value value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);

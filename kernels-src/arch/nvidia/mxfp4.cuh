@@ -71,7 +71,7 @@ struct Mxfp4InputOrder {
 };
 
 // The codes run along the depth. The inputs must be in Mxfp4InputOrder.
-template <class T, int kDepth>
+template <class T, int kDepth, bool kFeedsWgmma>
 class Mxfp4RowDecoder {
  public:
   static constexpr int kScales = kDepth / 32;
@@ -91,7 +91,9 @@ class Mxfp4RowDecoder {
                            codes.offset(codes.place(32 * warp + lane_id(), 0), codes.place(0, block)));
       largest = greater(largest, scales[block]);
     }
-    is_folded_ = kIsBF16<T> && !any_lane(largest > kMaxFoldedScale);
+    // Each choice has its own copy of the multiplies, and a wgmma's four warps must all be in one.
+    const bool is_large = largest > kMaxFoldedScale;
+    is_folded_ = kIsBF16<T> && !(kFeedsWgmma ? any_in_warpgroup(is_large, warp / 4) : any_lane(is_large));
     LANEWISE_UNROLL
     for (int i = 0; i < kScales / 2; ++i) {
       held[i] = is_folded_ ? fold_scales(scales[2 * i], scales[2 * i + 1])

@@ -47,7 +47,7 @@ struct Mxfp4InputOrder {
   static constexpr bool kIsNatural = true;
 };
 
-template <class T, int kDepth>
+template <class T, int kDepth, bool kFeedsWgmma>
 struct Mxfp4RowDecoder {
   static constexpr int kScales = kDepth / 32;
 
