@@ -3,7 +3,7 @@
 A test asks for one of these fixtures, and with `dtype` beside it runs once for each activation dtype:
 
     target    every CPU instruction set, both GPU paths and, under `-m emulated`, both RDNA3 cards
-    native    the CPU and the GPU, each on its default path: for what lies above the kernels
+    native    the CPU on its default path, and both GPU paths: for what lies above the kernels
     gpu       both paths of a real GPU: for sizes and features that nothing else has
 """
 
@@ -43,7 +43,7 @@ def _targets_for(fixture, metafunc):
     if fixture == "gpu":
         return targets.gpus() or [targets.MISSING_GPU]
     if fixture == "native":
-        return [targets.Target("cpu"), *targets.gpus()[:1]]
+        return [targets.Target("cpu"), *targets.gpus()]
     chosen = targets.cpus() + targets.gpus()
     if "emulated" in metafunc.config.option.markexpr:  # So that `-m kernels_ci` needs no HIP toolchain.
         chosen += targets.emulated(processors=None)

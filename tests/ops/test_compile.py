@@ -44,10 +44,11 @@ def test_opcheck_with_transposed_inputs(native, name):
 
 
 @each_op
-def test_one_dynamic_graph_equals_eager(cpu, name):
-    compiled = torch.compile(good_call(cpu, name).function, fullgraph=True, dynamic=True, backend="aot_eager")
+def test_one_dynamic_graph_equals_eager(native, name):
+    function = good_call(native, name).function
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens, stance in ((7, "default"), (37, "fail_on_recompile")):
-        call = good_call(cpu, name, tokens)
+        call = good_call(native, name, tokens)
         with torch.compiler.set_stance(stance):
             result = with_gradients(Call(compiled, call.arguments), name)
         assert_same(result, with_gradients(call, name))
