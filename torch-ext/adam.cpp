@@ -96,9 +96,9 @@ double sum_gradients_squares(Tensors grads) {
 const Registration kOps = {
     {"sum_of_squares(Tensor[] grads) -> float", TORCH_BOX(&sum_gradients_squares)},
     {"adamw_step(Tensor(a!)[] params, Tensor(b!)[] masters, Tensor(c!)[] uploads, Tensor[] grads, "
-     "Tensor(d!)[] exp_avgs, Tensor(e!)[] exp_avg_sqs, int[] steps, int[] seeds, int[] first_elements, float "
-     "lr, float beta1, "
-     "float beta2, float eps, float weight_decay, float grad_scale, bool stochastic) -> ()",
+     "Tensor(d!)[] exp_avgs, Tensor(e!)[] exp_avg_sqs, int[] steps, int[] seeds, int[] first_elements, "
+     "float lr, float beta1, float beta2, float eps, float weight_decay, float grad_scale, "
+     "bool stochastic) -> ()",
      TORCH_BOX(&step)},
 };
 

@@ -1,6 +1,8 @@
 // Attention over a batch of equal sequences, over packed ones or over a cache, and its backward pass.
 #include "attention.h"
 
+#include "attention_cache.h"
+
 namespace lanewise::binding {
 namespace {
 

@@ -116,6 +116,13 @@ class Call final : public Scratch {
     return static_cast<int>(count);
   }
 
+  int head_size(const Argument& q, int limit) const {
+    const int64_t size = q.size(-1);
+    check(size > 0 && size % 8 == 0 && size <= limit, q,
+          " must have a head size that is a multiple of 8, from 8 to ", limit);
+    return static_cast<int>(size);
+  }
+
   float finite(const char* name, double value) const {
     check(std::fabs(value) <= std::numeric_limits<float>::max(), name, " is ", value,
           ", but must be finite in float32");

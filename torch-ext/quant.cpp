@@ -1,5 +1,6 @@
 // Conversions to and from MXFP4, and the matmul on GGUF's Q4_0.
 #include "quant/params.h"
+#include "quant/q4_0.h"
 #include "weights.h"
 
 namespace lanewise::binding {
@@ -9,8 +10,6 @@ using mxfp4::kBlockBytes;
 using mxfp4::kBlockSize;
 using mxfp4::kGgufBlockBytes;
 using BlocksAndScales = std::tuple<Tensor, Tensor>;
-
-constexpr int kQ4BlockBytes = 18;
 
 // How many blocks the last dimension holds, when each takes `width` elements of it.
 int64_t blocks_per_row(const Call& call, const Argument& argument, int width) {
@@ -111,8 +110,8 @@ Tensor q4_matmul(Tensor x_tensor, Tensor raw_tensor, OptionalTensor bias, bool i
   call.check_dtype(raw, torch_uint8());
   call.check(raw.dims() == 2, raw, " must have shape [N, K/32*18]");
   params.n = call.bounded(raw, raw.size(0), "output features", kMaxLinearFeatures);
-  params.k = call.bounded(raw, blocks_per_row(call, raw, kQ4BlockBytes) * kBlockSize, "input features",
-                          kMaxLinearFeatures);
+  params.k = call.bounded(raw, blocks_per_row(call, raw, q4_0::kBlockBytes) * q4_0::kBlockSize,
+                          "input features", kMaxLinearFeatures);
   check_features(call, x, params.k, raw);
   params.m = call.bounded(x, row_count(x), "rows", kMaxLinearRows);
   params.bias = floats(call, "bias", bias, {params.n}, "[N]");

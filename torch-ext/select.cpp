@@ -43,8 +43,7 @@ Tensor indexer_scores(Tensor q_tensor, Tensor k_tensor, Tensor weights_tensor, O
   call.float_dtype(weights);
   call.check(q.dims() == 4, q, " must have shape [batch, queries, heads, head_size]");
   const int64_t batch = q.size(0), queries = q.size(1), heads = q.size(2), head_size = q.size(3);
-  call.check(head_size > 0 && head_size % 8 == 0 && head_size <= kMaxIndexerHeadSize, q,
-             " must have a head size that is a multiple of 8, from 8 to ", kMaxIndexerHeadSize);
+  params.head_size = call.head_size(q, kMaxIndexerHeadSize);
   call.bounded(q, row_count(q), "query rows (batch x queries x heads)", kMaxSelectCount);
   call.check_shape(k, {batch, kAnySize, head_size}, "[batch, keys, head_size]");
   call.check_shape(weights, {batch, queries, heads}, "[batch, queries, heads]");
@@ -52,7 +51,6 @@ Tensor indexer_scores(Tensor q_tensor, Tensor k_tensor, Tensor weights_tensor, O
   params.queries = call.bounded(q, queries, "queries", kMaxSelectCount);
   params.heads = call.bounded(q, heads, "heads", kMaxSelectCount);
   params.keys = call.bounded(k, k.size(1), "keys", kMaxSelectCount);
-  params.head_size = static_cast<int>(head_size);
   params.scale = call.finite("scale", scale);
   if (visible_tensor) {
     const Argument visible = call.argument("visible", *visible_tensor);

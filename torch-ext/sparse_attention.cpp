@@ -15,8 +15,7 @@ Tensor sparse_attention(Tensor q_tensor, Tensor kv_tensor, Tensor indices_tensor
   call.check_same_dtype(kv, q);
   check_batched(call, q);
   const int64_t batch = q.size(0), queries = q.size(1), heads = q.size(2), head_size = q.size(3);
-  call.check(head_size > 0 && head_size % 8 == 0 && head_size <= kMaxSparseHeadSize, q,
-             " must have a head size that is a multiple of 8, from 8 to ", kMaxSparseHeadSize);
+  params.head_size = call.head_size(q, kMaxSparseHeadSize);
   call.bounded(q, row_count(q), "query rows (batch x queries x heads)", kMaxAttentionTokens);
   call.check_shape(kv, {batch, kAnySize, head_size}, "[batch, rows, head_size]");
   call.check_shape(lists, {batch, queries, kAnySize}, "[batch, queries, listed]");
@@ -25,7 +24,6 @@ Tensor sparse_attention(Tensor q_tensor, Tensor kv_tensor, Tensor indices_tensor
   params.heads = call.bounded(q, heads, "heads", kMaxAttentionTokens);
   params.rows = call.bounded(kv, kv.size(1), "rows", kMaxAttentionTokens);
   params.listed = call.bounded(lists, lists.size(2), "entries in a list", kMaxAttentionTokens);
-  params.head_size = static_cast<int>(head_size);
   params.scale = call.finite("softmax_scale", scale.value_or(1.0 / std::sqrt(head_size)));
   params.sinks = floats(call, "s_aux", sinks, {heads}, "[query_heads]");
   params.indices = indices(call, lists);

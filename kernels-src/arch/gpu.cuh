@@ -25,6 +25,9 @@ LANEWISE_DEVICE void follow_previous_kernel() {
   let_next_kernel_start();
 }
 
+LANEWISE_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+LANEWISE_DEVICE float fast_sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp(-x)); }
+
 // Combines a value over each aligned group of kWidth lanes. Every lane gets the result.
 template <int kWidth = kLanes, class Value, class Combine>
 LANEWISE_DEVICE Value reduce_lanes(Value value, Combine combine) {
@@ -56,6 +59,20 @@ LANEWISE_DEVICE float sum_over_block(float value) {
   sync_block();
   for (int warp = 1; warp < kThreads / kLanes; ++warp) value += warp_sums[warp];
   return value;
+}
+
+// The sum of `value` over the block's earlier threads. `room` is shared, and holds a value for each warp.
+template <class Count>
+LANEWISE_DEVICE Count sum_before(Count value, Count* room) {
+  Count through = value;
+  LANEWISE_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const Count earlier = shuffle(through, (lane_id() - distance) & (kLanes - 1));
+    if (lane_id() >= distance) through += earlier;
+  }
+  if (lane_id() == kLanes - 1) room[warp_id()] = through;
+  sync_block();
+  return through - value + reduce_lanes(lane_id() < warp_id() ? room[lane_id()] : 0, Sum{});
 }
 
 // For types chosen at run time, outside inner loops.

@@ -12,6 +12,8 @@
 
 namespace lanewise {
 
+inline constexpr float kLog2E = 1.4426950408889634f;
+
 enum class DType : int32_t { kF32, kBF16, kF16 };
 
 LANEWISE_INLINE constexpr int size_of(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
@@ -76,6 +78,13 @@ LANEWISE_INLINE constexpr T clamped(T value, T low, T high) {
   return lesser(greater(value, low), high);
 }
 
+// Splits the lowest digit, in base `radix`, off `index`.
+LANEWISE_INLINE int take_digit(uint32_t& index, uint32_t radix) {
+  const uint32_t digit = index % radix;
+  index /= radix;
+  return digit;
+}
+
 template <class To, class From>
 LANEWISE_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -83,5 +92,8 @@ LANEWISE_INLINE To bit_cast(const From& from) {
   __builtin_memcpy(&to, &from, sizeof(To));
   return to;
 }
+
+// A float's bits without the sign. As integers they order magnitudes, with infinity and NaN on top.
+LANEWISE_INLINE uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & 0x7FFFFFFFu; }
 
 }  // namespace lanewise

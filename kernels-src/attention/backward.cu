@@ -65,7 +65,7 @@ Status launch_passes(const BackwardProblem& problem, const Context& context) {
 template <class T>
 Status backward(const AttentionBackwardParams& given, const Context& context) {
   const AttentionParams& params = given.attention;
-  const int64_t rows = int64_t{is_packed(params) ? 1 : params.batch} * params.queries * params.query_heads;
+  const int64_t rows = int64_t{params.tensor_batch()} * params.queries * params.query_heads;
   BackwardProblem problem{{params, {0, 1, params.query_heads / params.kv_heads}, ScoreScale(params), {}},
                           given.grad_out,
                           given.grad_q,

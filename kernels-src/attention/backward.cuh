@@ -237,7 +237,7 @@ Status launch_pass(BackwardProblem problem, const gpu::Context& context) {
       kGradients == Gradients::kQueries ? int64_t{params.queries} * problem.grid.group : params.keys;
   if (lines == 0) return {};
   problem.grid.tiles = count_tiles(params, lines, Pass::kLines);
-  const int64_t blocks = int64_t{is_packed(params) ? 1 : params.batch} * problem.grid.tiles * params.kv_heads;
+  const int64_t blocks = int64_t{params.tensor_batch()} * problem.grid.tiles * params.kv_heads;
   return gpu::launch<kKernel>(context, blocks, Pass::kThreads, Pass::kSharedBytes, problem);
 }
 

@@ -127,7 +127,7 @@ inline Plan choose(const AttentionParams& params, gpu::Vendor vendor, const gpu:
                     : gpu::choose_splits(
                           busy_tiles * params.kv_heads, device.processors * plan.shape.blocks_per_processor,
                           ceil_div(keys, plan.shape.keys), kMaxSplits, /*overhead=*/2, /*merge=*/3);
-  plan.blocks = int64_t{packed ? 1 : params.batch} * plan.tiles * plan.splits * params.kv_heads;
+  plan.blocks = int64_t{params.tensor_batch()} * plan.tiles * plan.splits * params.kv_heads;
   return plan;
 }
 

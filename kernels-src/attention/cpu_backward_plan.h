@@ -18,8 +18,7 @@ struct BackwardPlan {
   int parts = 1;
   bool shares_keys = false;  // Only if packed offsets fall. The tasks must then take turns.
 
-  BackwardPlan(const AttentionParams& params, const RowRuns& runs)
-      : batch(params.query_offsets.data ? 1 : params.batch) {
+  BackwardPlan(const AttentionParams& params, const RowRuns& runs) : batch(params.tensor_batch()) {
     constexpr int kWantedTasks = 16;
     int64_t keys_end = 0;
     for (const RowRun& run : runs) {

@@ -21,9 +21,7 @@ inline constexpr int kInt8BlockKeys = 32;
 // What a backend does to one of q, k and v.
 enum class Rounding { kNone, kInt8Rows, kInt8Blocks, kE4m3Channels };
 
-// Magnitudes are compared as bits, where NaN is the largest. So a NaN reaches the scale, and the result.
-LANEWISE_INLINE uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & 0x7FFFFFFFu; }
-
+// The largest is found by magnitude_bits, so a NaN reaches the scale, and the result.
 LANEWISE_INLINE float scale_for(uint32_t largest_bits, float largest_code) {
   return bit_cast<float>(greater(largest_bits, magnitude_bits(1e-30f))) / largest_code;
 }

@@ -47,7 +47,8 @@ class HeadCopy {
       const uint8_t* bytes = static_cast<const uint8_t*>(from_.data) + offset;
       std::transform(bytes, bytes + size_, row, [](uint8_t byte) { return from_e4m3(byte); });
     } else {
-      cpu::widen_row(isa_, cpu::operator+({from_.data, params_.attention.dtype}, offset), size_, row);
+      const DType dtype = params_.attention.dtype;
+      cpu::widen_row(isa_, {cpu::element_at(from_.data, dtype, offset), dtype}, size_, row);
     }
   }
 

@@ -128,8 +128,7 @@ __global__ void __launch_bounds__(kTokenThreads)
 #endif
 }
 
-// Writes a warp's 16 queries to a tile as bytes, and keeps what turns each row's products into base-2
-// exponents.
+// Writes a warp's 16 queries to a tile as bytes, and keeps each row's factor from products to exponents.
 template <class Input>
 struct ByteQueries {
   float factors[Accumulator::kRowSlots];

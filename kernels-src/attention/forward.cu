@@ -2,7 +2,7 @@
 //
 // Keys and values each have one buffer, and take turns: values arrive while the scores are computed, and the
 // next keys while the values are used.
-#include "attention/merge.cuh"
+#include "attention/output.cuh"
 
 namespace lanewise::attention {
 
@@ -155,27 +155,6 @@ Status launch_tiles(const Problem& problem, const Plan& plan, Partials partials,
     case Kernel::kPlainRows: return run(std::integral_constant<Kernel, Kernel::kPlainRows>{});
     default: return run(std::integral_constant<Kernel, Kernel::kHopper>{});
   }
-}
-
-static int64_t count_rows(const AttentionParams& params) {
-  return int64_t{is_packed(params) ? 1 : params.batch} * params.query_heads * params.queries;
-}
-
-Partials allocate_partials(const AttentionParams& params, int splits, const Context& context) {
-  if (splits == 1) return {};
-  const int64_t parts = count_rows(params) * splits;
-  float* outputs = context.scratch.allocate<float>(parts * (params.head_size + 2));
-  return {outputs, reinterpret_cast<ExpSum*>(outputs + parts * params.head_size)};
-}
-
-Status merge_partials(const AttentionParams& params, Partials partials, int splits, const Context& context) {
-  if (splits == 1) return {};
-  const int warps = ceil_div(splits, kMergeBatch);
-  const int64_t blocks = count_rows(params) * ceil_div(params.head_size, kMergeChannels);
-  return with_element_type(params.dtype, [&](auto type) {
-    return launch<attention_merge<decltype(type)>>(context, blocks, warps * kLanes, warps * kMergeWarpBytes,
-                                                   params, partials, splits);
-  });
 }
 
 template <class T>

@@ -220,7 +220,7 @@ Status launch_hopper_forward(const Problem& problem, const Plan& plan, Partials 
   const auto describe = [&](const HeadRows& tensor) {
     if (params.cache.page_table.data || params.keys < plan.shape.keys) return TensorMap{};
     return TensorMap::describe(
-        tensor.data, {params.head_size, params.kv_heads, params.keys, is_packed(params) ? 1 : params.batch},
+        tensor.data, {params.head_size, params.kv_heads, params.keys, params.tensor_batch()},
         {tensor.head_stride, tensor.token_stride, tensor.batch_stride}, plan.shape.keys);
   };
   const TensorMaps maps{describe(params.k), describe(params.v)};

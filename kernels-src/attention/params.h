@@ -63,6 +63,9 @@ struct AttentionParams {
   KvCache cache;
   int splits = 0;            // A wish for how many ways to split the keys, or 0 to choose.
   float value_scale = 1.0f;  // Multiplies the output. The backward pass needs it to be 1.
+
+  // The tensors' first dimension: packed sequences share one entry.
+  LANEWISE_INLINE int tensor_batch() const { return query_offsets.data ? 1 : batch; }
 };
 
 // Writes new_k and new_v, [batch, cache.appended, kv_heads, head_size], at each sequence's length. What does

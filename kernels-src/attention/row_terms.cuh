@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kTermThreads)
   const int group = problem.grid.group, head = blockIdx.x;
   const float sink = load_float(params.sinks, head) * kLog2E;
   float sum = 0.0f;
-  for (int batch = 0; batch < (params.query_offsets.data ? 1 : params.batch); ++batch) {
+  for (int batch = 0; batch < params.tensor_batch(); ++batch) {
     for (int token = thread_id(); token < params.queries; token += kTermThreads) {
       const RowTerms terms = problem.terms_of(batch, head / group)[token * group + head % group];
       sum -= fast_exp2(sink - terms.lse) * terms.delta;

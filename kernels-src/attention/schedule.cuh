@@ -26,13 +26,6 @@ struct Row {
 
 enum class Side { kRows, kKeys };
 
-// Splits the lowest digit, in base `radix`, off `index`.
-LANEWISE_DEVICE int take_digit(uint32_t& index, uint32_t radix) {
-  const uint32_t digit = index % radix;
-  index /= radix;
-  return digit;
-}
-
 // A cached sequence's keys, with the appended ones.
 LANEWISE_DEVICE int cached_keys(const AttentionParams& params, int batch) {
   const int64_t length = params.cache.lengths[batch];

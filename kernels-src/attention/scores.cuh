@@ -8,8 +8,6 @@
 
 namespace lanewise::attention {
 
-inline constexpr float kLog2E = 1.4426950408889634f;
-
 // Usually the scale is one positive factor, which rides along with the subtraction of the maximum. Anything
 // else takes a pass of its own first, and leaves a factor of 1.
 struct ScoreScale {
@@ -166,8 +164,7 @@ LANEWISE_DEVICE void hide_by_content(gpu::Accumulator& scores, const Problem& pr
   }
 }
 
-// Registers cannot be indexed, so the tiles take turns at the front. Unrolled, many would dwarf the main
-// loop.
+// Registers cannot be indexed, so the tiles take turns at the front. Unrolled, they would dwarf the loop.
 template <class Work, int kTiles>
 LANEWISE_DEVICE void hide_by_content(gpu::Accumulator (&scores)[kTiles], const Problem& problem,
                                      const Work& work, int line, int first_other) {

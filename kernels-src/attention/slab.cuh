@@ -12,8 +12,8 @@ LANEWISE_DEVICE void sync_warps() {
 }
 
 // Scales each line by its factor, and calls write(line, channel, sums) for each piece of the first `lines`.
-// With kWarps above 1, the block's warps hold parts of the same lines, which are added; slabs then start at
-// 0.
+// With kWarps above 1, the block's warps hold parts of the same lines, which are added.
+// Their slabs then start at offset 0.
 template <int kWarps, int kTiles, class Write>
 LANEWISE_DEVICE void pass_through_slab(uint32_t own_slab, const gpu::Accumulator (&tiles)[kTiles],
                                        const float (&factors)[gpu::Accumulator::kRowSlots], int lines,

@@ -15,8 +15,7 @@ inline constexpr uint32_t kList = kTrade + kSparseWarps * kTradeBytes;
 inline constexpr uint32_t kSparseBytes = kList + 2 * kSparseThreads * sizeof(int);
 static_assert(kSparseWarps * kSlabBytes <= kSparseBytes);
 
-// The list passes through a ring in shared memory, half of it at a time, so that no gather waits for its
-// index.
+// The list passes through a ring in shared memory, half at a time, so no gather waits for its index.
 LANEWISE_DEVICE int& ring_row(uint32_t entry) { return shared_at<int>(kList)[entry % (2 * kSparseThreads)]; }
 
 template <class T>

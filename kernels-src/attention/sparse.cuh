@@ -1,5 +1,4 @@
-// Sparse attention on the GPU. A block takes one query's heads as its rows, and gathers the list for them
-// all.
+// Sparse attention on the GPU. A block takes one query's heads as its rows, and gathers their list once.
 //
 // Sixteen rows of 512 sums are more than a warp's registers hold, so warps divide the channels too. Each
 // multiplies its own part of the channels, they trade those partial scores, and all run the same softmax.

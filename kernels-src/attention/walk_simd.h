@@ -93,8 +93,7 @@ class KeyWalk {
     }
   }
 
-  // Keeps the keys where keeps(lane, key) holds for the vector from `key`. Neighbours with one label share
-  // that.
+  // Keeps the keys where keeps(lane, key) holds for the vector from `key`. Lanes with one label ask once.
   template <class Label, class Keeps>
   LANEWISE_INLINE void keep_where(const Label* labels, Keeps keeps) {
     uint32_t bits[kKeyWords] = {};

@@ -1,10 +1,5 @@
 // The passes of hyper-connections over the residual. Compiled once for each instruction set.
-#include "attention/softmax_simd.h"
-
-LANEWISE_INLINE F32 sigmoid(F32 x) {
-  const F32 e = exp_of_negative(-magnitude_of(x));
-  return (x < 0.0f ? e : splat(1.0f)) / (1.0f + e);
-}
+#include "arch/cpu/exp_simd.h"
 
 // Adds the products of kTokens widened runs with the same run of each row of fn.
 template <int kTokens>

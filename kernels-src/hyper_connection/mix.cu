@@ -1,12 +1,10 @@
-// The mixing weights on the GPU. One kernel projects splits of each token, and a second sums the splits and
-// normalizes.
+// The mixing weights on the GPU. One kernel projects splits of each token, and a second sums and normalizes.
 //
 // In f32 the projection would take longer than reading x, so it runs on bf16 tiles. Each value of fn is the
 // sum of two bf16 values, to 17 bits, and so, exactly, is a value of x in f16.
 #include "arch/values.cuh"
 #include "arch/waves.h"
 #include "hyper_connection/params.h"
-#include "hyper_connection/sigmoid.cuh"
 
 namespace lanewise {
 namespace hyper_connection {
@@ -210,8 +208,8 @@ __global__ void __launch_bounds__(kMixThreads) finish_mix(MixParams params, Part
   for (int output = lane_id(); output < params.outputs; output += kLanes) {
     const int kind = (output >= streams) + (output >= 2 * streams);
     const float logit = fmaf(total(output) * inverse_norm, params.scale[kind], params.base[output]);
-    if (kind == 0) params.pre[row + output] = sigmoid(logit) + params.eps;
-    if (kind == 1) params.post[row + output - streams] = 2.0f * sigmoid(logit);
+    if (kind == 0) params.pre[row + output] = fast_sigmoid(logit) + params.eps;
+    if (kind == 1) params.post[row + output - streams] = 2.0f * fast_sigmoid(logit);
     sums[output] = logit;
   }
   if (!params.comb) return;

@@ -1,7 +1,6 @@
 // Collapse and expand on the GPU. A thread has the same piece of each of a token's streams.
 #include "arch/values.cuh"
 #include "hyper_connection/params.h"
-#include "hyper_connection/sigmoid.cuh"
 
 namespace lanewise {
 namespace hyper_connection {
@@ -59,7 +58,7 @@ __global__ void __launch_bounds__(kStreamThreads) collapse_streams(CollapseParam
         const Values logits = widened<T>(gates[i]);
         LANEWISE_UNROLL
         for (int j = 0; j < kPieceElements; ++j)
-          sums.values[j] += sigmoid(logits.values[j]) * terms.values[j];
+          sums.values[j] += fast_sigmoid(logits.values[j]) * terms.values[j];
       } else {
         add_scaled(sums, first + i < own.streams ? params.pre[own.token * own.streams + first + i] : 0.0f,
                    terms);

@@ -7,8 +7,7 @@
 
 namespace lanewise::linear_gpu {
 
-// Sums and writes every `step`th input from `first`. Another block is slow to answer, so kRows are asked for
-// at once.
+// Sums and writes every `step`th input from `first`. Remote loads are slow, so kRows are in flight at once.
 template <int kRows, int kMaxSplits, class Place>
 LANEWISE_DEVICE void add_splits(const PairWriter<2>& writer, int splits, int first, int step, int inputs,
                                 Place place) {
@@ -33,8 +32,7 @@ LANEWISE_DEVICE void add_splits(const PairWriter<2>& writer, int splits, int fir
   }
 }
 
-// For every multiplying warp of the cluster, whose block of rank s has split s. The sums take the stages'
-// place.
+// For every multiplying warp of the cluster, whose block of rank s has split s. Sums overwrite the stages.
 template <class Tiles>
 LANEWISE_DEVICE void write_cluster_sums(const Projection& projection, const BlockTile& block, int warp,
                                         const typename Tiles::Sums& sums) {

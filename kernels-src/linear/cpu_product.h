@@ -7,6 +7,7 @@
 #include "arch/cpu/rows.h"
 #include "arch/cpu/tasks.h"
 #include "linear/params.h"
+#include "quant/q4_0.h"
 
 namespace lanewise::cpu {
 
@@ -18,9 +19,6 @@ inline constexpr int kPackedRowWords = 1 << 16;
 inline constexpr int kColumnGrain = 96;
 
 enum class Encoding { kF32, kBF16, kF16, kMxfp4, kQ4_0 };
-
-inline constexpr int kQ4BlockSize = 32;
-inline constexpr int kQ4BlockBytes = 18;
 
 // A stack of matrices that each take `depth` inputs to `columns` outputs.
 struct Matrices {

@@ -141,17 +141,16 @@ LANEWISE_INLINE void pack_line(const Mxfp4Weights& weights, int line, int first,
   }
 }
 
-// A block is an f16 scale, then 16 bytes that each pair element j with j + 16.
 struct Q4Weights {
   static constexpr bool kStepsAreBf16 = true, kBlocksAreBf16 = false;
-  static constexpr int kStepBytes = kStepBlocks * kQ4BlockBytes;
+  static constexpr int kStepBytes = kStepBlocks * q4_0::kBlockBytes;
   using Cursor = ByteCursor<kStepBytes>;
 
   const uint8_t* blocks;
   int64_t stride;
 
   LANEWISE_INLINE Cursor cursor(int line, int at) const {
-    return {blocks + line * stride + at / kQ4BlockSize * kQ4BlockBytes};
+    return {blocks + line * stride + at / q4_0::kBlockSize * q4_0::kBlockBytes};
   }
 
   LANEWISE_INLINE Block block(int line, int at) const {
@@ -168,8 +167,8 @@ struct Q4Weights {
   }
 
   LANEWISE_INLINE void enqueue(int line, int at, int count, PrefetchQueue& queue) const {
-    queue.add(address_of(blocks, line * stride + at / kQ4BlockSize * kQ4BlockBytes),
-              count / kQ4BlockSize * kQ4BlockBytes);
+    queue.add(address_of(blocks, line * stride + at / q4_0::kBlockSize * q4_0::kBlockBytes),
+              count / q4_0::kBlockSize * q4_0::kBlockBytes);
   }
 
   LANEWISE_INLINE static void arrange(F32 (&x)[kStepVectors]) {

@@ -18,8 +18,7 @@ struct Projection {
   int rows_per_input;
   const float* input_steps;  // Only for inputs rounded to int4: one for each 32 of a row.
   Groups groups;
-  // The kernel before this one is ours, and wrote only x. So the streaming kernel reads weights before it
-  // ends.
+  // The kernel before this one is ours, and wrote only x, so the weights may be read before it ends.
   bool follows_own_kernel;
 
   bool gated;  // Each pair of sums becomes one output.

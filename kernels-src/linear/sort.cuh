@@ -9,20 +9,6 @@ inline constexpr int kMaxSortThreads = 1024;
 
 inline int sort_shared_bytes(int experts) { return (2 * experts + 2 * gpu::kLanes) * sizeof(int); }
 
-// The sum of `value` over the block's earlier threads. `room` holds a value for each warp.
-LANEWISE_DEVICE int sum_before(int value, int* room) {
-  using namespace gpu;
-  int through = value;
-  LANEWISE_UNROLL
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    const int earlier = shuffle(through, (lane_id() - distance) & (kLanes - 1));
-    if (lane_id() >= distance) through += earlier;
-  }
-  if (lane_id() == kLanes - 1) room[warp_id()] = through;
-  sync_block();
-  return through - value + reduce_lanes(lane_id() < warp_id() ? room[lane_id()] : 0, Sum{});
-}
-
 // The order within an expert varies from run to run, which no result can tell.
 __global__ void __launch_bounds__(kMaxSortThreads) sort_rows(Groups groups) {
   using namespace gpu;

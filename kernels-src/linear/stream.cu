@@ -134,8 +134,7 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
   }
 }
 
-// Sums the warps' parts in order. Between passes over the depth, totals wait in the room after the last
-// warp's.
+// Sums the warps' parts in order. Between passes over the depth, totals wait after the last warp's room.
 LANEWISE_DEVICE void reduce_segment(const Projection& projection, Segment segment, int busy_warps,
                                     bool is_first, bool is_last) {
   const uint32_t count = segment.group.count;

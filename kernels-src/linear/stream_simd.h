@@ -48,8 +48,7 @@ LANEWISE_INLINE void add_step(const Weights& weights, typename Weights::Cursor (
   }
 }
 
-// Adds the products of kRows rows and a column from each half of the tile, over the depth from `begin` to
-// `end`.
+// Adds the products of kRows rows and a column from each half of the tile, over the depths [begin, end).
 template <class Dot, int kRows, class Weights>
 __attribute__((noinline)) void dot_lines(const Weights& weights, const Tile& tile, int column, int begin,
                                          int end, const uint32_t* x, float (*out)[kMaxTileColumns],

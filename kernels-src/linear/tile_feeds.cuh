@@ -64,8 +64,7 @@ class AlongDepthFeed {
     } else {
       copy_where([&](int i) { return Copy::line(i) < lines_ && k + Copy::piece(i) * kPieceDepth < depth_; });
     }
-    // Each address has a register of its own. Through a shared one, each copy would wait for the last to read
-    // it.
+    // Each address has a register of its own. Sharing one, each copy would wait for the last to read it.
     LANEWISE_UNROLL
     for (const gpu::Piece*& next : next_) next = gpu::unhoisted(next + Tile::kLinePieces);
   }

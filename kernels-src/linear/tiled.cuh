@@ -1,5 +1,4 @@
-// The tiled linear kernel: a pipeline of stages in shared memory, over an Engine that fills and multiplies
-// them.
+// The tiled linear kernel: a pipeline of stages in shared memory, which an Engine fills and multiplies.
 //
 // Weights wait in their stored form, and become the left operand in registers. The inputs are the right
 // operand, so the sums are [output, input].

@@ -45,8 +45,7 @@ struct WeightStage {
   }
 };
 
-// read(base, k, rescale, use) calls use(operands, depth) for each 32 of a stage's depth. Stages come in
-// order.
+// read(base, k, rescale, use) calls use(operands, depth) for each 32 of depth. Stages come in order.
 template <class T, Layout kLayout, int kOutputs, int kDepth>
 class DenseReader {
  public:

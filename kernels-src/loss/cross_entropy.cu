@@ -12,7 +12,6 @@ using namespace gpu;
 constexpr int kWarps = kMaxRefined, kThreads = kWarps * kLanes;
 static_assert(kWarps == kLanes);
 constexpr int kPiecesInFlight = 4;
-constexpr float kLog2E = 1.44269504f;
 
 struct Refined {
   int column;
@@ -32,8 +31,6 @@ LANEWISE_DEVICE float largest(const Values& logits) {
   for (const float value : logits.values) result = fmaxf(result, value);
   return result;
 }
-
-LANEWISE_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 
 LANEWISE_DEVICE ExpSum merge_lanes(ExpSum own) {
   const float max = reduce_lanes(own.max, Max{});

@@ -1,5 +1,5 @@
 // The loss's passes over a row. Compiled once for each instruction set.
-#include "attention/softmax_simd.h"
+#include "arch/cpu/exp_simd.h"
 
 // A row of logits in which the label and the lanes past the end read as -inf.
 struct OtherLogits {

@@ -3,8 +3,8 @@
 
 // One block of kLanes tokens.
 struct Int4Block {
-  U32 codes[kQ4BlockSize / 4];  // Four signed bytes in each lane.
-  I32 excess;                   // What the weights' offset of 8 adds to a dot product.
+  U32 codes[q4_0::kBlockSize / 4];  // Four signed bytes in each lane.
+  I32 excess;                       // What the weights' offset of 8 adds to a dot product.
   F32 step;
 };
 
@@ -15,10 +15,10 @@ inline int int4_group_size() { return kLanes; }
 // Quantizes the kLanes tokens from `first_token` into one Int4Block for each 32 of k.
 inline void quantize_tokens(const Q4MatmulParams& params, int first_token, void* out) {
   const int tokens = lesser(kLanes, params.m - first_token);
-  for (int at = 0; at < params.k; at += kQ4BlockSize) {
-    F32 squares[kQ4BlockSize / kLanes][kLanes] = {};
+  for (int at = 0; at < params.k; at += q4_0::kBlockSize) {
+    F32 squares[q4_0::kBlockSize / kLanes][kLanes] = {};
     I32 largest{};  // As integers, magnitudes order with infinity and NaN on top.
-    for (int s = 0; s < kQ4BlockSize / kLanes; ++s) {
+    for (int s = 0; s < q4_0::kBlockSize / kLanes; ++s) {
       for (int t = 0; t < tokens; ++t) {
         squares[s][t] =
             load_floats(params.dtype, params.x, (first_token + t) * params.x_stride + at + s * kLanes);
@@ -29,14 +29,14 @@ inline void quantize_tokens(const Q4MatmulParams& params, int first_token, void*
 
     Int4Block block{};
     block.step = largest < 0x7F800000 ? F32(largest) / 7.0f : splat(NAN);
-    for (int i = 0; i < kQ4BlockSize; ++i) {
+    for (int i = 0; i < q4_0::kBlockSize; ++i) {
       const F32 ratio = block.step > 0.0f ? squares[i / kLanes][i % kLanes] / block.step : F32{};
       constexpr float kRounder = 0x1.8p23f;  // Floats this large are whole numbers, so adding it rounds.
       const I32 code = truncated((-larger(-larger(ratio, splat(-7.0f)), splat(-7.0f)) + kRounder) - kRounder);
       block.codes[i / 4] |= (U32(code) & 0xFF) << 8 * (i % 4);
       block.excess += 8 * code;
     }
-    static_cast<Int4Block*>(out)[at / kQ4BlockSize] = block;
+    static_cast<Int4Block*>(out)[at / q4_0::kBlockSize] = block;
   }
 }
 
@@ -44,9 +44,9 @@ inline void unpack_int4_panel(const Q4MatmulParams& params, int first_line, int 
                               Int4Panel& panel) {
   using Bytes = uint8_t __attribute__((vector_size(16)));
   for (int l = 0; l < kInt4PanelLines; ++l) {
-    const uint8_t* raw =
-        params.raw + lesser(first_line + l, params.n - 1) * params.raw_stride + first_block * kQ4BlockBytes;
-    for (int b = 0; b < blocks; ++b, raw += kQ4BlockBytes) {
+    const uint8_t* raw = params.raw + lesser(first_line + l, params.n - 1) * params.raw_stride +
+                         first_block * q4_0::kBlockBytes;
+    for (int b = 0; b < blocks; ++b, raw += q4_0::kBlockBytes) {
       const Bytes bytes = load<Bytes>(raw + 2);
       store(panel.nibbles[b][l], bytes & 15);
       store(panel.nibbles[b][l] + 4, bytes >> 4);
@@ -58,7 +58,7 @@ inline void unpack_int4_panel(const Q4MatmulParams& params, int first_line, int 
 // sums[t][l] = the product of token first_token + t and line first_line + l.
 inline void multiply_int4(const Q4MatmulParams& params, const void* quantized, int first_token, int tokens,
                           int first_line, Int4Workspace& workspace) {
-  const int64_t line_blocks = params.k / kQ4BlockSize;
+  const int64_t line_blocks = params.k / q4_0::kBlockSize;
   const Int4Panel& panel = workspace.panel;
   std::memset(workspace.sums, 0, round_up(tokens, kLanes) * sizeof workspace.sums[0]);
   for (int first = 0; first < line_blocks; first += kInt4PanelBlocks) {

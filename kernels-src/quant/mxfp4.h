@@ -23,9 +23,6 @@ LANEWISE_INLINE float code_value(uint32_t code) {
   return code & 8 ? -magnitude : magnitude;
 }
 
-// A float's bits without the sign. As integers they order magnitudes, with infinity and NaN on top.
-LANEWISE_INLINE uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & 0x7FFFFFFFu; }
-
 // The scale of a block, from its largest magnitude_bits. No code can hold an infinity, so it too gives NaN.
 LANEWISE_INLINE uint32_t scale_for(uint32_t largest) {
   const uint32_t exponent = largest >> 23;

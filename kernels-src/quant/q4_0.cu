@@ -5,6 +5,7 @@
 #include "linear/pipeline.cuh"
 #include "linear/tiled.cuh"
 #include "quant/params.h"
+#include "quant/q4_0.h"
 
 namespace lanewise {
 namespace q4_0 {
@@ -12,7 +13,6 @@ namespace q4_0 {
 using namespace gpu;
 using namespace linear_gpu;
 
-constexpr int kBlockSize = 32, kBlockBytes = 18;
 constexpr int kQuantizeWarps = 8;
 
 struct Int4 {};  // An element type: activations rounded by quantize_activations.
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kQuantizeWarps* kLanes)
   if (in_row >= row_blocks) return;
   const float x =
       load_float({params.x, params.dtype}, row * params.x_stride + in_row * kBlockSize + lane_id());
-  const float largest = bit_cast<float>(reduce_lanes(mxfp4::magnitude_bits(x), Max{}));
+  const float largest = bit_cast<float>(reduce_lanes(magnitude_bits(x), Max{}));
   const float step = largest < kInfinity ? largest / 7.0f : __builtin_nanf("");
   const int64_t block = int64_t{row} * row_blocks + in_row;
   Int4Product::store_input(codes + block * Int4Product::kInputBlockBytes,

@@ -1,17 +1,16 @@
-// The Q4_0 matmul on the CPU. Float activations go through the shared product, and int4 ones through their
-// own.
+// The Q4_0 matmul on the CPU. Float activations take the shared product, and int4 ones their own.
 #include "linear/cpu_product.h"
 #include "quant/params.h"
 
 namespace lanewise::cpu {
 
-inline constexpr int kInt4BlockBytes = kQ4BlockSize + 8;  // For each token: a byte a code, and two words.
+inline constexpr int kInt4BlockBytes = q4_0::kBlockSize + 8;  // For each token: a byte a code, and two words.
 inline constexpr int kInt4PanelLines = 32;
 inline constexpr int kInt4PanelBlocks = 16;
 
 // Weights with a byte for each nibble, sized for L1.
 struct Int4Panel {
-  uint32_t nibbles[kInt4PanelBlocks][kInt4PanelLines][kQ4BlockSize / 4];
+  uint32_t nibbles[kInt4PanelBlocks][kInt4PanelLines][q4_0::kBlockSize / 4];
   float scales[kInt4PanelBlocks][kInt4PanelLines];
 };
 
@@ -32,7 +31,7 @@ namespace {
 void multiply_int4_activations(const Q4MatmulParams& params, const Context& context) {
   const Isa isa = context.isa;
   const int group_size = LANEWISE_FOR_ISA(isa, int4_group_size)(), groups = ceil_div(params.m, group_size);
-  const int64_t group_bytes = int64_t{params.k} / kQ4BlockSize * kInt4BlockBytes * group_size;
+  const int64_t group_bytes = int64_t{params.k} / q4_0::kBlockSize * kInt4BlockBytes * group_size;
   uint8_t* quantized = context.scratch.allocate<uint8_t>(groups * group_bytes);
   for_each_task(context, groups, [&](int64_t group, int64_t) {
     LANEWISE_FOR_ISA(isa, quantize_tokens)(params, static_cast<int>(group) * group_size,

@@ -81,7 +81,7 @@ struct KeySums {
 template <class Shape, class Product>
 LANEWISE_DEVICE void score_keys(const IndexerParams& params, int splits) {
   using namespace gpu;
-  using attention::Line, attention::take_digit;
+  using attention::Line;
   using Tile = typename Shape::Tile;
   uint32_t block = blockIdx.x;
   const int first_key = take_digit(block, ceil_div(params.keys, Shape::kKeys)) * Shape::kKeys;

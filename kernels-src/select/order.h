@@ -5,8 +5,7 @@
 
 namespace lanewise {
 
-// Orders floats as unsigned integers: NaN is lowest, at 1, and -0 equals +0. 0 is left to mean "not
-// eligible".
+// Orders floats as unsigned integers: NaN is lowest, at 1, and -0 equals +0. 0 means "not eligible".
 LANEWISE_INLINE uint32_t rank_of(float value) {
   const int32_t bits = bit_cast<int32_t>(value + 0.0f);
   return value != value ? 1 : bits ^ (bits >> 31 | 0x80000000u);

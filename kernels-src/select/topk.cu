@@ -211,15 +211,7 @@ class Selector {
     uint32_t own = 0;
     LANEWISE_UNROLL
     for (const uint32_t count : counts.values) own += count;
-    uint32_t through = own;
-    LANEWISE_UNROLL
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      const uint32_t earlier = shuffle(through, (lane_id() - distance) & (kLanes - 1));
-      if (lane_id() >= distance) through += earlier;
-    }
-    if (lane_id() == kLanes - 1) notes().warp_totals[warp_id()] = through;
-    sync_block();
-    return through - own + reduce_lanes(lane_id() < warp_id() ? notes().warp_totals[lane_id()] : 0, Sum{});
+    return sum_before(own, notes().warp_totals);
   }
 
   const TopKPlan& plan_;

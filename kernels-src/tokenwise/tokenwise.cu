@@ -1,5 +1,5 @@
 // RMS norm and rotary embedding on the GPU. When decoding, each costs a launch and one trip to memory.
-#include "arch/gpu.cuh"
+#include "arch/values.cuh"
 #include "tokenwise/params.h"
 
 namespace lanewise {
@@ -9,23 +9,13 @@ using namespace gpu;
 
 constexpr int kNarrowRowsPerBlock = 8, kMaxNormWarps = 16, kRotaryThreads = 128;
 
-using Eight = Run<float, kPieceElements>;
-
 template <class T>
-LANEWISE_DEVICE Eight load_eight(const void* data, int64_t at) {
-  const Piece piece = load_global<Piece>(static_cast<const uint16_t*>(data) + at);
-  Eight eight;
-  LANEWISE_UNROLL
-  for (int i = 0; i < kPieceElements / 2; ++i) {
-    const float2 pair = unpack<T>(piece.word[i]);
-    eight.values[2 * i] = pair.x;
-    eight.values[2 * i + 1] = pair.y;
-  }
-  return eight;
+LANEWISE_DEVICE Values load_eight(const void* data, int64_t at) {
+  return widened<T>(load_global<Piece>(static_cast<const uint16_t*>(data) + at));
 }
 
 template <class T>
-LANEWISE_DEVICE void store_eight(void* data, int64_t at, const Eight& eight) {
+LANEWISE_DEVICE void store_eight(void* data, int64_t at, const Values& eight) {
   store_floats(data, kIsBF16<T> ? DType::kBF16 : DType::kF16, at, eight.values);
 }
 
@@ -42,7 +32,7 @@ __global__ void __launch_bounds__(kMaxNormWarps* kLanes) normalize_rows(RmsNormP
 
   float squares = 0.0f;
   for (int i = first; i < params.width; i += step) {
-    const Eight x = load_eight<T>(params.x, row * params.x_stride + i);
+    const Values x = load_eight<T>(params.x, row * params.x_stride + i);
     LANEWISE_UNROLL
     for (int j = 0; j < kPieceElements; ++j) squares = fmaf(x.values[j], x.values[j], squares);
   }
@@ -56,8 +46,8 @@ __global__ void __launch_bounds__(kMaxNormWarps* kLanes) normalize_rows(RmsNormP
 
   const float scale = rsqrtf(squares / params.width + params.epsilon);
   for (int i = first; i < params.width; i += step) {
-    Eight x = load_eight<T>(params.x, row * params.x_stride + i);
-    const Eight weight = load_eight<T>(params.weight, i);
+    Values x = load_eight<T>(params.x, row * params.x_stride + i);
+    const Values weight = load_eight<T>(params.weight, i);
     LANEWISE_UNROLL
     for (int j = 0; j < kPieceElements; ++j) {
       x.values[j] = x.values[j] * scale * (weight.values[j] + params.weight_offset);
@@ -83,10 +73,10 @@ __global__ void __launch_bounds__(kRotaryThreads) rotate_heads(RotaryParams para
   const auto load = [&](TokenLines lines, int offset) {
     return load_eight<T>(lines.data, lines.start(batch, token, head) + channel + offset);
   };
-  const Eight a = load(heads.in, 0), b = load(heads.in, half);
-  const Eight cos_a = load(params.cos, 0), cos_b = load(params.cos, params.second_angles);
-  const Eight sin_a = load(params.sin, 0), sin_b = load(params.sin, params.second_angles);
-  Eight low, high;
+  const Values a = load(heads.in, 0), b = load(heads.in, half);
+  const Values cos_a = load(params.cos, 0), cos_b = load(params.cos, params.second_angles);
+  const Values sin_a = load(params.sin, 0), sin_b = load(params.sin, params.second_angles);
+  Values low, high;
   LANEWISE_UNROLL
   for (int j = 0; j < kPieceElements; ++j) {
     low.values[j] = a.values[j] * cos_a.values[j] - b.values[j] * sin_a.values[j];

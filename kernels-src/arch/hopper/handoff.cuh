@@ -57,8 +57,8 @@ LANEWISE_DEVICE void wait_for_round(uint32_t barrier, uint32_t round) {
       : "memory");
 }
 
-// A ring of stages, each with two barriers in shared memory: filled, and freed. Turn t uses stage t %
-// kStages.
+// A ring of stages, each with two barriers in shared memory: filled, and freed.
+// Turn t uses stage t % kStages.
 template <int kStages>
 struct StageRing {
   static constexpr uint32_t kBytes = 2 * kStages * sizeof(uint64_t);

@@ -104,8 +104,7 @@ LANEWISE_DEVICE Value load_global(const void* from) {
   return *static_cast<const Value*>(from);
 }
 
-// Hides a value from the optimizer, so that what derives from it is recomputed in a loop, not kept in
-// registers.
+// Hides a value from the optimizer, so that a loop recomputes what derives from it, and spares registers.
 template <class Value>
 LANEWISE_DEVICE Value unhoisted(Value value) {
   if constexpr (sizeof(Value) == 8) {

@@ -1,6 +1,5 @@
 // A weight slice times up to 8 inputs, on dot2. A WMMA costs four lane-operations a weight however few inputs
-// there are; dot2 costs half of one for each input. A lane holds whole blocks, so it scales their sums in
-// f32.
+// there are; dot2 costs half of one for each input. A lane holds whole blocks, and scales their sums in f32.
 #pragma once
 
 #include "arch/rdna3/mxfp4.cuh"

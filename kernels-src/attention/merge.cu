@@ -1,20 +1,19 @@
 // Split-K: merges what each split of the keys left behind, in a fixed order.
-#pragma once
-
 #include "attention/output.cuh"
 
 namespace lanewise::attention {
 
-inline constexpr int kMergeBatch = 8;  // Splits to a warp. It loads them all before it knows their weights.
-inline constexpr int kMaxMergeWarps = kMaxSplits / kMergeBatch;
-inline constexpr int kMergeChannels = 4 * gpu::kLanes;
-inline constexpr int kMergeWarpBytes = kMergeChannels * sizeof(float);
+using namespace gpu;
+
+constexpr int kMergeBatch = 8;  // Splits to a warp. It loads them all before it knows their weights.
+constexpr int kMaxMergeWarps = kMaxSplits / kMergeBatch;
+constexpr int kMergeChannels = 4 * kLanes;
+constexpr int kMergeWarpBytes = kMergeChannels * sizeof(float);
 
 // A block merges a run of one row's channels. Its warps divide the splits.
 template <class T>
-__global__ void __launch_bounds__(kMaxMergeWarps* gpu::kLanes)
+__global__ void __launch_bounds__(kMaxMergeWarps* kLanes)
     attention_merge(AttentionParams params, Partials partials, int splits) {
-  using namespace gpu;
   uint32_t row = blockIdx.x;
   const int first = take_digit(row, ceil_div(params.head_size, kMergeChannels)) * kMergeChannels;
   const int channels = lesser(params.head_size - first, kMergeChannels), warps = blockDim.x / kLanes;
@@ -66,6 +65,27 @@ __global__ void __launch_bounds__(kMaxMergeWarps* gpu::kLanes)
     }
     *reinterpret_cast<uint32_t*>(out + channel) = pack<T>(even, odd);
   }
+}
+
+static int64_t count_rows(const AttentionParams& params) {
+  return int64_t{params.tensor_batch()} * params.query_heads * params.queries;
+}
+
+Partials allocate_partials(const AttentionParams& params, int splits, const Context& context) {
+  if (splits == 1) return {};
+  const int64_t parts = count_rows(params) * splits;
+  float* outputs = context.scratch.allocate<float>(parts * (params.head_size + 2));
+  return {outputs, reinterpret_cast<ExpSum*>(outputs + parts * params.head_size)};
+}
+
+Status merge_partials(const AttentionParams& params, Partials partials, int splits, const Context& context) {
+  if (splits == 1) return {};
+  const int warps = ceil_div(splits, kMergeBatch);
+  const int64_t blocks = count_rows(params) * ceil_div(params.head_size, kMergeChannels);
+  return with_element_type(params.dtype, [&](auto type) {
+    return launch<attention_merge<decltype(type)>>(context, blocks, warps * kLanes, warps * kMergeWarpBytes,
+                                                   params, partials, splits);
+  });
 }
 
 }  // namespace lanewise::attention
