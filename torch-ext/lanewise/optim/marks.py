@@ -6,8 +6,8 @@ A model may have thousands of tensors, so each property is read by one `map`, wh
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter, eq
 from typing import Any
 
 from torch import Tensor
@@ -15,14 +15,24 @@ from torch import Tensor
 from . import checks, shards
 
 Columns = list[list[Any]]  # One for each property, with an entry for each tensor.
+Readings = list[Iterator[Any]]  # The same, not yet read.
 
 _version, _shape, _dtype, _layout, _device = map(
     attrgetter, ("_version", "shape", "dtype", "layout", "device")
 )
 
 
-def _columns(tensors: Sequence[Tensor], *properties: Any) -> Columns:
-    return [list(map(read, tensors)) for read in properties]
+def kept(readings: Readings) -> Columns:
+    return list(map(list, readings))
+
+
+def match(columns: Columns, readings: Readings) -> bool:
+    """For as many tensors. It holds one value at a time: a list of shapes sets off the garbage collector."""
+    return all(all(map(eq, column, reading)) for column, reading in zip(columns, readings))
+
+
+def _readings(tensors: Sequence[Tensor], *properties: Any) -> Readings:
+    return [map(read, tensors) for read in properties]
 
 
 def _local_parts(tensors: Sequence[Any]) -> Sequence[Any]:
@@ -39,15 +49,15 @@ def versions(params: Sequence[Tensor]) -> list[Any]:
     return [count + (part is not param and part._version) for count, param, part in zip(own, params, parts)]
 
 
-def memories(params: Sequence[Tensor]) -> Columns:
+def memories(params: Sequence[Tensor]) -> Readings:
     parts = _local_parts(params)
     # An address alone can be freed and handed out again.
-    storages = list(map(weakref.ref, map(Tensor.untyped_storage, parts)))
-    return [storages, *_columns(parts, Tensor.data_ptr, _shape, Tensor.stride, _dtype)]
+    storages = map(weakref.ref, map(Tensor.untyped_storage, parts))
+    return [storages, *_readings(parts, Tensor.data_ptr, _shape, Tensor.stride, _dtype)]
 
 
-def gradients(grads: Sequence[Tensor]) -> Columns:
-    return _columns(grads, type, _layout, _dtype, _device, _shape)
+def gradients(grads: Sequence[Tensor]) -> Readings:
+    return _readings(grads, type, _layout, _dtype, _device, _shape)
 
 
 def _addresses(values: Sequence[Any]) -> list[int | None]:

@@ -77,7 +77,8 @@ class Plan:
         self._in_place = batches_of([run for run, own in zip(runs, weights) if _is_in_reach(own)])
 
         self._params, self._shadows = active.params, [run.weights for run in runs]
-        self._memories = marks.memories(active.params)
+        self._memories = marks.kept(marks.memories(active.params))
+        self._gradients = marks.kept(marks.gradients(active.grads))
         self._versions: list[Any] = []
         self._marks = self._marks_of(optimizer, active)
         self._state_marks = marks.states(self.states)
@@ -85,7 +86,7 @@ class Plan:
     @staticmethod
     def _marks_of(optimizer: Any, active: Active) -> list[Any]:
         places = list(map(id, active.params)), active.positions, active.groups
-        return [places, marks.groups(optimizer.param_groups), marks.gradients(active.grads)]
+        return [places, marks.groups(optimizer.param_groups)]
 
     def fits(self, optimizer: Any, active: Active) -> bool:
         """Whether all that was checked and laid out still holds, the host copies included."""
@@ -94,7 +95,8 @@ class Plan:
         self.states = [optimizer.state.get(param, _NO_STATE) for param in active.params]
         return (
             self._versions == marks.versions(active.params)
-            and self._memories == marks.memories(active.params)
+            and marks.match(self._memories, marks.memories(active.params))
+            and marks.match(self._gradients, marks.gradients(active.grads))
             and self._state_marks == marks.states(self.states)
         )
 
