@@ -1,4 +1,4 @@
-"""Finds out which GPU architectures a library really holds code for."""
+"""Looks into a library's GPU code: which architectures it really holds, and what the compiler got wrong."""
 
 import re
 import shutil
@@ -9,6 +9,13 @@ from tools import installed
 from tools.errors import ToolError, output_of
 
 
+def _cuobjdump() -> Path | str:
+    found = installed.find("triton/backends/nvidia/bin/cuobjdump") or shutil.which("cuobjdump")
+    if found is None:
+        raise ToolError("no cuobjdump, which comes with CUDA or with pip install triton")
+    return found
+
+
 def count_images(library: Path, backend: str) -> Counter[str]:
     """How many images each architecture has, one for each source file. PTX counts as, say, "8.0+PTX"."""
     if backend == "rocm":  # An offload bundle opens with the plain names of its entries.
@@ -16,10 +23,7 @@ def count_images(library: Path, backend: str) -> Counter[str]:
         return Counter(name.decode() for name in entries)
     if b".nv_fatbin" not in library.read_bytes():
         return Counter()
-    cuobjdump = installed.find("triton/backends/nvidia/bin/cuobjdump") or shutil.which("cuobjdump")
-    if cuobjdump is None:
-        raise ToolError("no cuobjdump, which comes with CUDA or with pip install triton")
-    listing = output_of(cuobjdump, "--list-elf", "--list-ptx", library)
+    listing = output_of(_cuobjdump(), "--list-elf", "--list-ptx", library)
     return Counter(
         f"{major}.{minor}{'+PTX' if kind == 'ptx' else ''}"
         for major, minor, kind in re.findall(r"\.sm_(\d+)(\d[af]?)\.(cubin|ptx)$", listing, re.MULTILINE)
@@ -33,4 +37,18 @@ def spills(ptxas_log: str) -> list[str]:
         f"{output_of('c++filt', '--no-params', name).strip()} spills: {stores} bytes stored, {loads} loaded"
         for name, stores, loads in re.findall(report, ptxas_log)
         if int(stores) or int(loads)
+    ]
+
+
+def hopper_code(library: Path) -> str:
+    return output_of(_cuobjdump(), "--dump-sass", "--gpu-architecture", "sm_90a", library)
+
+
+def lost_cache_policies(machine_code: str) -> list[str]:
+    """One line for each function where ptxas lost one. A descriptor then starts at an odd register."""
+    functions = [part.partition("\n") for part in machine_code.split("Function : ")[1:]]
+    return [
+        f"{output_of('c++filt', '--no-params', name).strip()} has an illegal copy: give it no cache policy"
+        for name, _, code in functions
+        if re.search(r"desc\[UR\d*[13579]\]", code)
     ]

@@ -26,6 +26,10 @@ def make(folder: Path) -> None:
     ]
     problems += [problem for path in built for problem in checks.problems(path)]
     problems += [spill for each in targets if each.archs == target.JETSON_ARCHS for spill in spills(each)]
+    hopper = built[RELEASE_SET.index(("cuda", "x86_64"))]
+    problems += [
+        line for path in hopper.glob("*.so") for line in fatbin.lost_cache_policies(fatbin.hopper_code(path))
+    ]
     _refuse(problems)
     checksums.write(folder, variant.files(folder / "build"))
 

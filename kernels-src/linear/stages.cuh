@@ -22,11 +22,12 @@ struct Stages {
   static constexpr uint32_t kStageBytes = InputTile::kBytes + Weights::Tile::kBytes;
 
   // Fills stages, with the block's first kCopyThreads threads.
-  template <int kCopyThreads>
+  template <int kCopyThreads, bool kReadsWeightsOnce = false>
   class Feed {
    public:
     LANEWISE_DEVICE Feed(const Projection& projection, const BlockTile& block)
-        : weights_(Weights::template feed<kCopyThreads>(projection, block)), inputs_(projection, block) {}
+        : weights_(Weights::template feed<kCopyThreads, kReadsWeightsOnce>(projection, block)),
+          inputs_(projection, block) {}
 
     LANEWISE_DEVICE void start_weights(uint32_t stage, int k) {
       weights_.start(stage + InputTile::kBytes, k);
@@ -39,7 +40,7 @@ struct Stages {
     }
 
    private:
-    typename Weights::template Feed<kCopyThreads> weights_;
+    typename Weights::template Feed<kCopyThreads, kReadsWeightsOnce> weights_;
     AlongDepthFeed<InputTile, kCopyThreads, gpu::kPieceElements> inputs_;
   };
 };

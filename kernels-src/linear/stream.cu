@@ -66,7 +66,7 @@ class SliceReader {
       for (int p = 0; p < Slice::kPieces; ++p) {
         const int step = p * Slice::kPieceStep;
         if (r >= rows_left_ || step >= pieces_left_) continue;
-        slice.pieces[r][p] = load_streaming(rows_[r].data + step * kPieceBytes);
+        slice.pieces[r][p] = load_evicting(rows_[r].data + step * kPieceBytes);
         if constexpr (kIsMxfp4) slice.scales[r * Slice::kPieces + p] = load_byte(rows_[r].scales + step);
       }
       rows_[r].advance(projection_);

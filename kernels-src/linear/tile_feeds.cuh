@@ -29,7 +29,7 @@ LANEWISE_DEVICE int side_of(const Projection& projection, uint32_t index) {
 }
 
 // Copies a tile whose source lines run along the depth. A piece covers kPieceDepth of it.
-template <class TileType, int kThreads, int kPieceDepth>
+template <class TileType, int kThreads, int kPieceDepth, bool kIsReadOnce = false>
 class AlongDepthFeed {
  public:
   using Tile = TileType;
@@ -72,7 +72,7 @@ class AlongDepthFeed {
   LANEWISE_DEVICE void finish(uint32_t base) { copy_.finish(Tile{{base}}); }
 
  private:
-  using Copy = gpu::TileCopy<Tile, kThreads>;
+  using Copy = gpu::TileCopy<Tile, kThreads, kIsReadOnce>;
 
   Copy copy_;
   const gpu::Piece* next_[Copy::kOwnLines];
@@ -80,7 +80,7 @@ class AlongDepthFeed {
 };
 
 // Copies a tile that has a source line for each depth.
-template <class TileType, int kThreads>
+template <class TileType, int kThreads, bool kIsReadOnce = false>
 class AcrossDepthFeed {
  public:
   using Tile = TileType;
@@ -105,7 +105,7 @@ class AcrossDepthFeed {
   LANEWISE_DEVICE void finish(uint32_t base) { copy_.finish(Tile{{base}}); }
 
  private:
-  using Copy = gpu::TileCopy<Tile, kThreads>;
+  using Copy = gpu::TileCopy<Tile, kThreads, kIsReadOnce>;
 
   Copy copy_;
   const uint8_t* first_[Copy::kPanels];

@@ -13,6 +13,8 @@ class Engine : public Stages<T, kKernel, kLayout> {
 
   // RDNA3's narrow tile is often mostly empty, and an idle WMMA costs as much as a busy one.
   static constexpr bool kSkipsEmptyTiles = kVendor == Vendor::kRdna3 && kKernel == Kernel::kNarrowTile;
+  // Not for MXFP4, where ptxas 13.0 miscompiles the copies.
+  static constexpr bool kReadsWeightsOnce = kKernel == Kernel::kNarrowTile && !is_mxfp4(kLayout);
 
  public:
   using Outputs = typename Base::Reader;
@@ -48,7 +50,7 @@ class Engine : public Stages<T, kKernel, kLayout> {
   }
 
  private:
-  typename Base::template Feed<Base::kThreads> feed_;
+  typename Base::template Feed<Base::kThreads, kReadsWeightsOnce> feed_;
   typename Base::Reader weights_;
   int count_;
 };

@@ -25,12 +25,13 @@ struct WeightStage {
                : 0;
   }
 
-  template <int kThreads>
-  using Feed = std::conditional_t<kHasRows, AlongDepthFeed<Tile, kThreads, kPieceWeights>,
-                                  AcrossDepthFeed<Tile, kThreads>>;
+  template <int kThreads, bool kIsReadOnce>
+  using Feed = std::conditional_t<kHasRows, AlongDepthFeed<Tile, kThreads, kPieceWeights, kIsReadOnce>,
+                                  AcrossDepthFeed<Tile, kThreads, kIsReadOnce>>;
 
-  template <int kThreads>
-  LANEWISE_DEVICE static Feed<kThreads> feed(const Projection& projection, const BlockTile& block) {
+  template <int kThreads, bool kIsReadOnce>
+  LANEWISE_DEVICE static Feed<kThreads, kIsReadOnce> feed(const Projection& projection,
+                                                          const BlockTile& block) {
     const int64_t line_stride = projection.weights.line_stride;
     const uint8_t* data = projection.weights.data + block.group.expert * projection.weights.expert_stride;
     if constexpr (kHasRows) {

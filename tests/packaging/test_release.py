@@ -140,3 +140,11 @@ def test_a_spill_on_thor_is_seen(tmp_path):
     flags = ["-ccbin", host, "-arch=sm_110", "-Xptxas=-v", "-cubin"]
     log = shell.run(compilers.find_nvcc((13, 0)), *flags, source, cwd=tmp_path)
     assert [re.match(r"\w+", line)[0] for line in fatbin.spills(log)] == ["overflows"]
+
+
+def test_a_copy_that_lost_its_cache_policy_is_seen(release):
+    (library,) = release.glob("build/*-cu130-x86_64-linux/*.so")
+    code = fatbin.hopper_code(library)
+    assert not fatbin.lost_cache_policies(code)
+    planted = re.sub(r"(LDGSTS.*)desc\[UR\d+\]", r"\1desc[UR1]", code, count=1)
+    assert len(fatbin.lost_cache_policies(planted)) == 1

@@ -131,6 +131,15 @@ LANEWISE_DEVICE Piece load_streaming(const void* from) {
   return piece;
 }
 
+// The same, for a stream that would otherwise flush L2, and make the kernels after it fetch their code again.
+LANEWISE_DEVICE Piece load_evicting(const void* from) {
+  Piece piece;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(piece.word[0]), "=r"(piece.word[1]), "=r"(piece.word[2]), "=r"(piece.word[3])
+               : "l"(from), "l"(evict_first()));
+  return piece;
+}
+
 // For scales: neighbouring bytes are wanted soon.
 LANEWISE_DEVICE uint32_t load_byte(const uint8_t* from) {
   uint32_t byte;

@@ -129,10 +129,18 @@ struct TwoWayTile : SwizzledTile<kLineCount, kColumnCount> {
 template <int kDepth>
 struct GlobalLines;  // Only RDNA3 has a use for them.
 
+// ptxas 13 can turn a copy with a cache policy into an illegal instruction. So only the card that we test on
+// gets one, and a release's machine code is searched for the fault.
+#if __CUDA_ARCH__ == 900
+inline constexpr bool kCopiesTakePolicies = true;
+#else
+inline constexpr bool kCopiesTakePolicies = false;
+#endif
+
 // Writes zeros, and reads nothing, when `present` is false.
 template <bool kIsReadOnce = false>
 LANEWISE_DEVICE void copy_piece_async(uint32_t offset, const void* from, bool present) {
-  if constexpr (kIsReadOnce) {
+  if constexpr (kIsReadOnce && kCopiesTakePolicies) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
                      shared_address(offset)),
                  "l"(from), "r"(present ? 16 : 0), "l"(evict_first()));

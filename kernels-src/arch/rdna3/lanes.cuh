@@ -106,6 +106,7 @@ LANEWISE_DEVICE Value load_global(const void* from) {
 }
 
 LANEWISE_DEVICE Piece load_streaming(const void* from) { return load_global<Piece>(from); }
+LANEWISE_DEVICE Piece load_evicting(const void* from) { return load_global<Piece>(from); }
 
 LANEWISE_DEVICE uint32_t load_byte(const uint8_t* from) { return load_global<uint8_t>(from); }
 
