@@ -25,6 +25,22 @@ LANEWISE_DEVICE void follow_previous_kernel() {
   let_next_kernel_start();
 }
 
+// What is read before follow_previous_kernel is a guess. It may start loads early, but no result rests on it.
+enum class Reading { kSettled, kGuess };
+
+// A guess passes L1 by, where a later load would find it.
+template <Reading kReading, class Integer>
+LANEWISE_DEVICE Integer read(const Integer* from) {
+  if constexpr (kReading == Reading::kGuess) return *static_cast<const volatile Integer*>(from);
+  return *from;
+}
+
+template <Reading kReading>
+LANEWISE_DEVICE int64_t read_index(Indices indices, int64_t i) {
+  return indices.is_int64 ? read<kReading>(static_cast<const int64_t*>(indices.data) + i)
+                          : read<kReading>(static_cast<const int32_t*>(indices.data) + i);
+}
+
 LANEWISE_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 LANEWISE_DEVICE float fast_sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp(-x)); }
 

@@ -34,15 +34,14 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
   constexpr int kRowTiles = Shape::kRowTiles, kKeyTiles = Shape::kKeyTiles, kChannelTiles = kChannels / 16;
   constexpr bool kIsPlain = kKernel == Kernel::kPlainRows, kDecodes = kKernel == Kernel::kFewRows;
   const AttentionParams& params = problem.params;
-  // Decoding is bound by memory, which would stand idle while the previous kernel drains.
-  const bool starts_early = kDecodes && kVendor == Vendor::kNvidia && !params.query_offsets.data &&
-                            !params.cache.lengths.data && !params.cache.page_table.data;
-  if (!starts_early) follow_previous_kernel();
-  const RowWork work(params, problem.grid, Shape::kRows, Shape::kKeys);
-  if (starts_early) {
-    prefetch_keys<Shape::kThreads>(params, work, 2 * Shape::kKeys);
-    follow_previous_kernel();
+  // Decoding is bound by memory, which would stand idle while the previous kernel drains. With a mask, that
+  // kernel is the short one that maps it.
+  if (kDecodes && kVendor == Vendor::kNvidia && !params.mask.data) {
+    const GuessedRowWork guess(params, problem.grid, Shape::kRows, Shape::kKeys);
+    prefetch_keys<Shape::kThreads>(params, guess, 3 * Shape::kKeys / 2);
   }
+  follow_previous_kernel();
+  const RowWork work(params, problem.grid, Shape::kRows, Shape::kKeys);
   if (work.lines == 0) return;
   // The shuffle tells the compiler that a warp agrees, which frees registers.
   const int warp_row =

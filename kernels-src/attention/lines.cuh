@@ -23,12 +23,13 @@ LANEWISE_DEVICE Line row_line(const HeadRows& tensor, const Work& work, int line
   return {address_of(tensor, work.batch, row.token, row.head), is_present};
 }
 
+template <gpu::Reading kReading = gpu::Reading::kSettled>
 LANEWISE_DEVICE Line paged_line(const HeadRows& tensor, const AttentionParams& params, int batch,
                                 uint32_t key, int head, bool is_present) {
   const KvCache& cache = params.cache;
   const int slot = take_digit(key, cache.page_size);
-  const int64_t page =
-      is_present ? cache.page_table[int64_t{batch} * (params.keys / cache.page_size) + key] : -1;
+  const int64_t entry = int64_t{batch} * (params.keys / cache.page_size) + key;
+  const int64_t page = is_present ? gpu::read_index<kReading>(cache.page_table, entry) : -1;
   return {address_of(tensor, static_cast<int>(page), slot, head), page >= 0 && page < cache.pages};
 }
 
@@ -61,16 +62,19 @@ LANEWISE_DEVICE void copy_own_lines(Tile tile, const HeadRows& tensor, int head_
   copy.finish(tile);
 }
 
-// Asks L2 for a block's first keys and values. Their place must not depend on device memory.
+// Asks L2 for a block's first keys and values.
 template <int kThreads>
-LANEWISE_DEVICE void prefetch_keys(const AttentionParams& params, const RowWork& work, int keys) {
+LANEWISE_DEVICE void prefetch_keys(const AttentionParams& params, const GuessedRowWork& work, int keys) {
   if (work.lines == 0) return;
   LANEWISE_NO_UNROLL
-  for (int key = gpu::thread_id(); key < lesser(keys, work.others.size()); key += kThreads) {
-    gpu::prefetch(address_of(params.k, work.batch, work.others.begin + key, work.kv_head),
-                  2 * params.head_size);
-    gpu::prefetch(address_of(params.v, work.batch, work.others.begin + key, work.kv_head),
-                  2 * params.head_size);
+  for (int i = gpu::thread_id(); i < 2 * lesser(keys, work.others.size()); i += kThreads) {
+    const HeadRows tensor = i % 2 == 0 ? params.k : params.v;
+    const int key = work.others.begin + i / 2;
+    const Line line =
+        params.cache.page_table.data
+            ? paged_line<gpu::Reading::kGuess>(tensor, params, work.batch, key, work.kv_head, true)
+            : Line{address_of(tensor, work.batch, key, work.kv_head), true};
+    if (line.is_present) gpu::prefetch(line.start, 2 * params.head_size);
   }
 }
 

@@ -26,15 +26,7 @@ struct Row {
 
 enum class Side { kRows, kKeys };
 
-// A cached sequence's keys, with the appended ones.
-LANEWISE_DEVICE int cached_keys(const AttentionParams& params, int batch) {
-  const int64_t length = params.cache.lengths[batch];
-  return length < 0 ? 0
-                    : static_cast<int>(lesser<int64_t>(
-                          lesser<int64_t>(length, params.keys) + params.cache.appended, params.keys));
-}
-
-template <Side kOwn>
+template <Side kOwn, gpu::Reading kReading = gpu::Reading::kSettled>
 class BlockWork {
  public:
   static constexpr bool kOwnsRows = kOwn == Side::kRows;
@@ -53,8 +45,7 @@ class BlockWork {
     if (kOwnsRows) tile = grid.tiles - 1 - tile;
     batch = block;
 
-    Range queries{0, params.queries},
-        keys{0, params.cache.lengths.data ? cached_keys(params, batch) : params.keys};
+    Range queries{0, params.queries}, keys{0, params.cache.lengths.data ? cached_keys() : params.keys};
     if (params.query_offsets.data) tile = find_sequence(tile, tile_lines, queries, keys);
     const Range rows{queries.begin * group_, queries.end * group_}, own = kOwnsRows ? rows : keys;
     const int64_t skipped = int64_t{tile} * tile_lines;
@@ -103,13 +94,22 @@ class BlockWork {
   }
 
  private:
+  // With the appended ones.
+  LANEWISE_DEVICE int cached_keys() const {
+    const int64_t length = gpu::read_index<kReading>(params_.cache.lengths, batch), most = params_.keys;
+    return length < 0 ? 0 : static_cast<int>(lesser(lesser(length, most) + params_.cache.appended, most));
+  }
+
   // Sequence 0 is the tokens before the first offset, and sequence batch + 1 those after the last.
   LANEWISE_DEVICE int start_of(int sequence, bool of_queries) const {
     const int tokens = of_queries ? params_.queries : params_.keys;
     if (sequence == 0) return 0;
     if (sequence > params_.batch + 1) return tokens;
+    // Equal sequences spare a guess the search's trips to memory, and a decode step has them.
+    if (kReading == gpu::Reading::kGuess && of_queries)
+      return (sequence - 1) * (tokens / greater(params_.batch, 1));
     const Indices offsets = of_queries ? params_.query_offsets : params_.key_offsets;
-    return static_cast<int>(clamped<int64_t>(offsets[sequence - 1], 0, tokens));
+    return static_cast<int>(clamped<int64_t>(gpu::read_index<kReading>(offsets, sequence - 1), 0, tokens));
   }
 
   // Sequence s owns the tiles from its first line / tile_lines + s, which leaves room for its part tile and
@@ -144,5 +144,6 @@ class BlockWork {
 };
 
 using RowWork = BlockWork<Side::kRows>;
+using GuessedRowWork = BlockWork<Side::kRows, gpu::Reading::kGuess>;
 
 }  // namespace lanewise::attention

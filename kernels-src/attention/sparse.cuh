@@ -72,10 +72,11 @@ struct SparseShape {
     }
   }
 
-  // `present` has a bit for each key.
+  // `present` has a bit for each key. The first step has no output to rescale.
   template <class T>
   LANEWISE_DEVICE static void weigh(Scores& scores, uint64_t present, const ScoreScale& scale,
-                                    RunningSoftmax& softmax, Output& output, Weights& weights) {
+                                    RunningSoftmax& softmax, Output& output, Weights& weights,
+                                    bool is_first = false) {
     using gpu::Accumulator;
     if (scale.needs_pass) for_each_value(scores, [&](float dot, int, int) { return dot * scale.before; });
     if (present != ~uint64_t{0} >> (64 - kKeys)) {
@@ -86,7 +87,9 @@ struct SparseShape {
     }
     const Rescale rescale = softmax.follow_max(scores, scale.factor);
     LANEWISE_UNROLL
-    for (auto& slice : output) rescale.apply(slice);
+    for (auto& slice : output) {
+      if (!is_first) rescale.apply(slice);
+    }
     LANEWISE_UNROLL
     for (int j = 0; j < kKeyTiles; ++j) weights[j] = gpu::to_lhs<T>(softmax.weigh(scores[j], scale.factor));
   }
@@ -100,7 +103,8 @@ struct SparseShape {
   // A whole step without wgmma. The scores are traded at `room`, across a barrier of the whole block.
   template <class T, uint32_t kWarpBytes>
   LANEWISE_DEVICE void attend(const Queries& queries, Tile keys, uint64_t present, const ScoreScale& scale,
-                              uint32_t room, RunningSoftmax& softmax, Output& output) const {
+                              uint32_t room, RunningSoftmax& softmax, Output& output,
+                              bool is_first = false) const {
     using namespace gpu;
     static_assert(kSlices == 1);
     Scores scores = {};
@@ -113,7 +117,7 @@ struct SparseShape {
     }
     trade<kWarpBytes>(scores, room, [] { sync_block(); });
     Weights weights;
-    weigh<T>(scores, present, scale, softmax, output, weights);
+    weigh<T>(scores, present, scale, softmax, output, weights, is_first);
     LANEWISE_UNROLL
     for (int j = 0; j < kKeyTiles; ++j) {
       LANEWISE_UNROLL
@@ -148,19 +152,43 @@ LANEWISE_DEVICE int listed_row(const SparseAttentionParams& params, const RowWor
   return entry < work.others.size() ? params.row_at(work.batch, work.others.begin + entry) : -1;
 }
 
-// The rows of one step of more than 32 keys, two in each lane.
-template <int kKeys>
+// The entries of one step of more than 32 keys, two in each lane. They stay words until they become rows, so
+// nothing waits for their loads before then.
+template <int kKeys, gpu::Reading kReading = gpu::Reading::kSettled>
+class StepEntries {
+ public:
+  LANEWISE_DEVICE StepEntries(const SparseAttentionParams& params, const RowWork& work, int first)
+      : count_(lesser(work.others.size() - first, kKeys)), rows_(params.rows) {
+    const int64_t start = int64_t{work.batch} * params.listed + work.others.begin + first;
+    LANEWISE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto* words =
+          static_cast<const uint32_t*>(params.indices.address(start + lesser(entry(half), count_ - 1)));
+      low_words_[half] = gpu::read<kReading>(words);
+      high_words_[half] = params.indices.is_int64 ? gpu::read<kReading>(words + 1) : 0;
+    }
+  }
+
+  // Gives -1 for an entry that is skipped.
+  LANEWISE_DEVICE int row(int half) const {
+    const bool is_row = entry(half) < count_ && high_words_[half] == 0 && low_words_[half] < rows_;
+    return is_row ? static_cast<int>(low_words_[half]) : -1;
+  }
+
+ private:
+  LANEWISE_DEVICE static int entry(int half) { return half * gpu::kLanes + gpu::lane_id(); }
+
+  int count_;
+  uint32_t rows_, low_words_[2], high_words_[2];
+};
+
 class StepRows {
  public:
-  LANEWISE_DEVICE StepRows(const SparseAttentionParams& params, const RowWork& work, int first) {
-    // Read without a branch, so that neither load waits for the other.
-    const int end = lesser(work.others.end, work.others.begin + first + kKeys);
-    const auto row_at = [&](int entry) {
-      const int row = params.row_at(work.batch, lesser(entry, end - 1));
-      return row | -(entry >= end);
-    };
-    low_ = row_at(work.others.begin + first + gpu::lane_id());
-    high_ = row_at(work.others.begin + first + gpu::kLanes + gpu::lane_id());
+  template <class Entries>
+  LANEWISE_DEVICE explicit StepRows(const Entries& entries) : low_(entries.row(0)), high_(entries.row(1)) {}
+
+  LANEWISE_DEVICE bool differ_from(StepRows other) const {
+    return gpu::any_lane(low_ != other.low_ || high_ != other.high_);
   }
 
   LANEWISE_DEVICE uint64_t present() const {
@@ -176,13 +204,15 @@ class StepRows {
   int low_, high_;
 };
 
+LANEWISE_DEVICE Line listed_line(const SparseAttentionParams& params, const RowWork& work, int row) {
+  return {gpu::unhoisted(address_of(params.kv, work.batch / params.queries, row, 0)), row >= 0};
+}
+
 template <class Copy, class Tile, class RowAt>
 LANEWISE_DEVICE void start_rows(Copy& copy, Tile tile, const SparseAttentionParams& params,
                                 const RowWork& work, RowAt row_at) {
-  start_lines(copy, tile, params.head_size, [&](int line) {
-    const int row = row_at(line);
-    return Line{gpu::unhoisted(address_of(params.kv, work.batch / params.queries, row, 0)), row >= 0};
-  });
+  start_lines(copy, tile, params.head_size,
+              [&](int line) { return listed_line(params, work, row_at(line)); });
 }
 
 inline AttentionParams as_attention(const SparseAttentionParams& params) {

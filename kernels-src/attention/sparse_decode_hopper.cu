@@ -50,8 +50,6 @@ struct SparseDecode {
   LANEWISE_DEVICE static void prefetch_inputs(const SparseAttentionParams& params, const RowWork& work) {
     if (thread_id() == 0 && work.split < work.lines)
       prefetch(query_line(params, work, work.split).start, 2 * params.head_size);
-    if (thread_id() < work.others.size())
-      prefetch(params.indices.address(int64_t{work.batch} * params.listed + work.others.begin + thread_id()));
     if (thread_id() == 0 && params.sinks.data) prefetch(params.sinks.address(work.first));
   }
 
@@ -137,26 +135,42 @@ __global__ void LANEWISE_BLOCKS_OF(SparseDecode::kThreads, 2)
   static_assert(query_copy.kOwnLines == 1);
   const Line query = query_line(params, work, query_copy.line(0));
   Decode::prefetch_inputs(params, work);
+  // The list is usually ready by now, so the first gather starts on a guess, and is checked while it runs.
+  StepRows rows(StepEntries<Shape::kKeys, Reading::kGuess>(params, work, 0));
+  TileCopy<Shape::Tile, Decode::kThreads> keys;
+  Line guessed[keys.kOwnLines];
+  LANEWISE_UNROLL
+  for (int i = 0; i < keys.kOwnLines; ++i)
+    guessed[i] = listed_line(params, work, rows(keys.line(i * keys.kPanels)));
   Decode::open_inboxes();
   follow_previous_kernel();
 
-  StepRows<Shape::kKeys> rows(params, work, 0);
+  const StepEntries<Shape::kKeys> entries(params, work, 0);
   const auto gather = [&] {
-    TileCopy<Shape::Tile, Decode::kThreads> keys;
     start_rows(keys, Shape::tile(0), params, work, rows);
     commit_copies();
   };
   start_lines(query_copy, query_tile, params.head_size, [&](int) { return query; });
   commit_copies();
-  gather();
-  Decode::Totals sinks{};
-  LANEWISE_UNROLL
-  for (int slot = 0; slot < Accumulator::kRowSlots; ++slot)
-    sinks.values[slot].add_sink(params.sinks, work.own(Accumulator::row(slot)));
+  start_lines(keys, Shape::tile(0), params.head_size, [line = &guessed[0]](int) mutable { return *line++; });
+  commit_copies();
+  // One for each lane. The barrier would wait for a lane's two loads in turn.
+  const float lane_sink =
+      params.sinks.data ? load_float(params.sinks, work.own(lane_id() % Shape::kRows)) * kLog2E : -kInfinity;
   wait_for_copies<1>();
   sync_block();
   Shape::Queries queries;
   own.load(queries, query_tile);
+  if (rows.differ_from(StepRows(entries))) {
+    rows = StepRows(entries);
+    wait_for_copies<0>();
+    gather();
+  }
+
+  Decode::Totals sinks;
+  LANEWISE_UNROLL
+  for (int slot = 0; slot < Accumulator::kRowSlots; ++slot)
+    sinks.values[slot] = {shuffle(lane_sink, Accumulator::row(slot)), 1.0f};
 
   RunningSoftmax softmax;
   Shape::Output output = {};
@@ -166,9 +180,9 @@ __global__ void LANEWISE_BLOCKS_OF(SparseDecode::kThreads, 2)
     wait_for_copies<0>();
     sync_block();
     own.attend<T, Decode::kTradeBytes>(queries, Shape::tile(0), present, problem.scale, Decode::kQueries,
-                                       softmax, output);
+                                       softmax, output, /*is_first=*/next == Shape::kKeys);
     if (next >= work.others.size()) break;
-    rows = {params, work, next};
+    rows = StepRows(StepEntries<Shape::kKeys>(params, work, next));
     sync_block();
     gather();
   }

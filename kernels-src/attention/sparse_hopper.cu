@@ -37,7 +37,7 @@ struct HopperSparse {
 
   LANEWISE_DEVICE static void gather(const SparseAttentionParams& params, const RowWork& work, int first,
                                      uint32_t turn) {
-    const StepRows<kKeys> rows(params, work, first);
+    const StepRows rows(StepEntries<kKeys>(params, work, first));
     const uint64_t bits = rows.present();
     key_ring().wait_until_free(turn);
     if (thread_id() == 0) {

@@ -100,3 +100,26 @@ def test_full_sizes(gpu, dtype, queries, listed):
     check_sparse(
         gpu, q, kv, indices.masked_fill(indices % 50 == 0, -1), s_aux=gpu.randn(64, dtype=torch.float32)
     )
+
+
+@pytest.mark.parametrize("listed", [40, 640, 2000])
+def test_a_list_that_the_previous_kernel_is_still_writing(gpu, listed):
+    """Attention starts while top-k runs, and finds the last replay's list there."""
+    q, kv, _ = sparse_inputs(gpu, torch.bfloat16, 1, 1, 64, 512, 100_000, 1)
+    scores = gpu.randn(1, 1, 100_000, dtype=torch.float32)
+
+    def attend_to_the_best():
+        indices = gpu.lanewise.topk(scores, listed)[1]
+        return indices, gpu.lanewise.sparse_attention(q, kv, indices)
+
+    attend_to_the_best()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        indices, out = attend_to_the_best()
+    for replay in range(8):
+        if replay % 2:  # Only the last entry changes.
+            scores[0, 0, indices[0, 0, -1]] = -math.inf
+        else:
+            scores.normal_()
+        graph.replay()
+        torch.cuda.synchronize()
+        assert_same(out, check_sparse(gpu, q, kv, indices))
