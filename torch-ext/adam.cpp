@@ -8,6 +8,8 @@ namespace {
 using Tensors = std::vector<Tensor>;
 using Integers = std::vector<int64_t>;
 
+constexpr int64_t kRunBytes = sizeof(AdamRun);
+
 void check_on_cpu(const Call& call, const char* name, const Tensor& tensor) {
   call.check(Location(tensor).is_cpu(), name, " is on ", Location(tensor), ", but must be on the CPU");
 }
@@ -25,30 +27,29 @@ float* state_of(const Call& call, const Argument& param, const char* name, const
   return static_cast<float*>(updated_in_place(call, state));
 }
 
-// Each list has an entry for every param, except that `masters` and `uploads` may be empty.
-void step(Tensors params, Tensors masters, Tensors uploads, Tensors grads, Tensors exp_avgs,
-          Tensors exp_avg_sqs, Integers steps, Integers seeds, Integers first_elements, double lr,
-          double beta1, double beta2, double eps, double weight_decay, double grad_scale, bool stochastic) {
-  if (params.empty()) return;
-  Call call("adamw_step", "param", params[0]);
+void check_length(const Call& call, size_t length, size_t params) {
+  call.check(length == params, "a list has ", length, " entries, but there are ", params, " params");
+}
+
+// Checks what lasts from step to step, and writes it down as a row of bytes for each param. Passing thousands
+// of tensors to every step would cost more than stepping them. The rows hold addresses, so the caller must
+// keep the tensors alive and in place. `masters` and `uploads` may be empty.
+Tensor lay_out_runs(Tensors params, Tensors masters, Tensors uploads, Tensors exp_avgs, Tensors exp_avg_sqs,
+                    Integers seeds, Integers first_elements) {
+  Call call("adamw_runs", "param", params.at(0));
   check_on_cpu(call, "param", params[0]);
   const auto optional = [&](const Tensors& list) { return list.empty() ? params.size() : list.size(); };
-  for (const size_t size : {optional(masters), optional(uploads), grads.size(), exp_avgs.size(),
-                            exp_avg_sqs.size(), steps.size(), seeds.size(), first_elements.size()}) {
-    call.check(size == params.size(), "a list has ", size, " entries, but there are ", params.size(),
-               " params");
+  for (const size_t length : {optional(masters), optional(uploads), exp_avgs.size(), exp_avg_sqs.size(),
+                              seeds.size(), first_elements.size()}) {
+    check_length(call, length, params.size());
   }
 
-  std::vector<AdamRun> runs;
-  runs.reserve(params.size());
+  Tensor table = call.empty({static_cast<int64_t>(params.size()), kRunBytes}, torch_uint8());
   for (size_t i = 0; i < params.size(); ++i) {
-    const Argument param = call.argument("param", params[i]), grad = call.argument("grad", grads[i]);
-    call.check_shape(grad, param.sizes, "that of param");
-    call.check(steps[i] >= 1, "step is ", steps[i], ", but counts from 1");
-    AdamRun run{};
+    const Argument param = call.argument("param", params[i]);
+    AdamRun& run = output_data<AdamRun>(table)[i] = {};
     run.count = param.tensor.numel();
     run.param_dtype = call.float_dtype(param);
-    run.grad_dtype = call.float_dtype(grad);
     run.param = updated_in_place(call, param);
     if (!masters.empty()) {
       call.check(run.param_dtype != DType::kF32, param, " must be bfloat16 or float16 to have a master");
@@ -60,12 +61,34 @@ void step(Tensors params, Tensors masters, Tensors uploads, Tensors grads, Tenso
       call.check_shape(upload, param.sizes, "that of param");
       run.upload = updated_in_place(call, upload);
     }
-    run.grad = contiguous(call, grad, 1);
     run.exp_avg = state_of(call, param, "exp_avg", exp_avgs[i]);
     run.exp_avg_sq = state_of(call, param, "exp_avg_sq", exp_avg_sqs[i]);
-    run.step = steps[i];
     run.seed = static_cast<uint64_t>(seeds[i]);
     run.first_element = first_elements[i];
+  }
+  return table;
+}
+
+void step(Tensor table, Tensors grads, Integers steps, double lr, double beta1, double beta2, double eps,
+          double weight_decay, double grad_scale, bool stochastic) {
+  Call call("adamw_step", "runs", table);
+  check_on_cpu(call, "runs", table);
+  const Argument rows = call.argument("runs", table);
+  call.check_dtype(rows, torch_uint8());
+  call.check_shape(rows, {static_cast<int64_t>(grads.size()), kRunBytes}, "[grads, bytes of a run]");
+  check_length(call, steps.size(), grads.size());
+  const AdamRun* laid_out = contiguous<AdamRun>(call, rows, alignof(AdamRun));
+
+  std::vector<AdamRun> runs;
+  runs.reserve(grads.size());
+  for (size_t i = 0; i < grads.size(); ++i) {
+    AdamRun run = laid_out[i];
+    const Argument grad = call.argument("grad", grads[i]);
+    call.check(grad.tensor.numel() == run.count, grad, " must have ", run.count, " elements, as param has");
+    call.check(steps[i] >= 1, "step is ", steps[i], ", but counts from 1");
+    run.grad_dtype = call.float_dtype(grad);
+    run.grad = contiguous(call, grad, 1);
+    run.step = steps[i];
     if (run.count > 0) runs.push_back(run);
   }
   if (runs.empty()) return;
@@ -95,10 +118,13 @@ double sum_gradients_squares(Tensors grads) {
 
 const Registration kOps = {
     {"sum_of_squares(Tensor[] grads) -> float", TORCH_BOX(&sum_gradients_squares)},
-    {"adamw_step(Tensor(a!)[] params, Tensor(b!)[] masters, Tensor(c!)[] uploads, Tensor[] grads, "
-     "Tensor(d!)[] exp_avgs, Tensor(e!)[] exp_avg_sqs, int[] steps, int[] seeds, int[] first_elements, "
-     "float lr, float beta1, float beta2, float eps, float weight_decay, float grad_scale, "
-     "bool stochastic) -> ()",
+    {"adamw_runs(Tensor[] params, Tensor[] masters, Tensor[] uploads, Tensor[] exp_avgs, Tensor[] "
+     "exp_avg_sqs, "
+     "int[] seeds, int[] first_elements) -> Tensor",
+     TORCH_BOX(&lay_out_runs)},
+    {"adamw_step(Tensor(a!) runs, Tensor[] grads, int[] steps, float lr, float beta1, float beta2, float "
+     "eps, "
+     "float weight_decay, float grad_scale, bool stochastic) -> ()",
      TORCH_BOX(&step)},
 };
 

@@ -11,6 +11,7 @@ from .helpers import (
     MODES,
     assert_same,
     randoms,
+    snapshot,
     step,
 )
 
@@ -40,6 +41,30 @@ def test_a_change_from_outside_wins(lanewise, place, mode, change):
     CHANGES[change](param, optimizer)
     step(optimizer, [param], 1)
     assert ((param - 3).abs() <= 2**-6).all()
+
+
+MOVES = {
+    "weights shared": lambda param, state: param.share_memory_(),
+    "weights cloned": lambda param, state: setattr(param, "data", param.data.clone()),
+    "moment shared": lambda param, state: state["exp_avg"].share_memory_(),
+    "moment cloned": lambda param, state: setattr(state["exp_avg_sq"], "data", state["exp_avg_sq"].clone()),
+    "moment replaced": lambda param, state: state.update(exp_avg=state["exp_avg"].clone()),
+}
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("move", MOVES)
+def test_a_step_follows_memory_that_moved(lanewise, place, dtype, move):
+    results = []
+    for moves in (False, True):
+        params = place(randoms(0, dtype, [(2500,), (7,)]))
+        optimizer = lanewise.CPUAdamW(params)
+        for seed in range(3):
+            step(optimizer, params, seed)
+            if moves:
+                MOVES[move](params[0], optimizer.state[params[0]])
+        results.append(snapshot(optimizer))
+    assert_same(*results)
 
 
 def test_elements_that_were_not_changed_keep_their_master(lanewise, place):
@@ -89,7 +114,8 @@ def test_the_host_holds_only_the_state_and_two_buffers(native, staging, monkeypa
     optimizer = native.lanewise.CPUAdamW([param], mode=mode)
     for _ in range(2):
         optimizer.step()
-    assert host_bytes(optimizer) - host_bytes(param) == 50_000 * bytes_each + 2 * 2000
+    state_and_buffers, addresses = 50_000 * bytes_each + 2 * 2000, 50 * 88  # A row for each of 50 chunks.
+    assert host_bytes(optimizer) - host_bytes(param) == state_and_buffers + addresses
 
 
 def test_a_missing_gradient_reads_no_weight_back(lanewise, place):

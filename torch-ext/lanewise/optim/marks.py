@@ -49,11 +49,13 @@ def versions(params: Sequence[Tensor]) -> list[Any]:
     return [count + (part is not param and part._version) for count, param, part in zip(own, params, parts)]
 
 
+def places(params: Sequence[Tensor]) -> Readings:
+    return _readings(_local_parts(params), Tensor.data_ptr, _shape, Tensor.stride, _dtype)
+
+
 def memories(params: Sequence[Tensor]) -> Readings:
-    parts = _local_parts(params)
-    # An address alone can be freed and handed out again.
-    storages = map(weakref.ref, map(Tensor.untyped_storage, parts))
-    return [storages, *_readings(parts, Tensor.data_ptr, _shape, Tensor.stride, _dtype)]
+    """A place alone can be freed, and handed out again with other values."""
+    return [map(weakref.ref, map(Tensor.untyped_storage, _local_parts(params))), *places(params)]
 
 
 def gradients(grads: Sequence[Tensor]) -> Readings:

@@ -74,10 +74,16 @@ class Plan:
             if own.numel() and not _is_in_reach(own):
                 staged[own.device].append(run)
         self._pipelines = [Pipeline(alike, weights, grads) for alike in staged.values()]
-        self._in_place = batches_of([run for run, own in zip(runs, weights) if _is_in_reach(own)])
+        self._in_place = batches_of(
+            [run for run, own in zip(runs, weights) if _is_in_reach(own)], params=weights
+        )
 
-        self._params, self._shadows = active.params, [run.weights for run in runs]
-        self._memories = marks.kept(marks.memories(active.params))
+        # A write from outside matters only to a parameter that has a copy.
+        self._copied = [param for param, run in zip(active.params, runs) if run.has_copy]
+        self._uncopied = [param for param, run in zip(active.params, runs) if not run.has_copy]
+        self._shadows = [run.weights for run in runs if run.has_copy]
+        self._memories = marks.kept(marks.memories(self._copied))
+        self._places = marks.kept(marks.places(self._uncopied))
         self._gradients = marks.kept(marks.gradients(active.grads))
         self._versions: list[Any] = []
         self._marks = self._marks_of(optimizer, active)
@@ -94,8 +100,9 @@ class Plan:
             return False
         self.states = [optimizer.state.get(param, _NO_STATE) for param in active.params]
         return (
-            self._versions == marks.versions(active.params)
-            and marks.match(self._memories, marks.memories(active.params))
+            self._versions == marks.versions(self._copied)
+            and marks.match(self._memories, marks.memories(self._copied))
+            and marks.match(self._places, marks.places(self._uncopied))
             and marks.match(self._gradients, marks.gradients(active.grads))
             and self._state_marks == marks.states(self.states)
         )
@@ -103,7 +110,7 @@ class Plan:
     def forget(self, param: Tensor) -> None:
         self._copies.pop(param, None)
         self._versions = [
-            None if ours is param else version for ours, version in zip(self._params, self._versions)
+            None if ours is param else version for ours, version in zip(self._copied, self._versions)
         ]
 
     def step(self, inputs: Inputs) -> None:
@@ -120,7 +127,7 @@ class Plan:
             shards.exchange_rows(
                 [param for param in params if shards.is_dealt(param, self._mesh)], self._mesh
             )
-        self._versions = marks.versions(params)
+        self._versions = marks.versions(self._copied)
 
     def _own_weights(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
         return params if self.is_plain else [shards.own_weights(param, self._mesh) for param in params]
@@ -129,7 +136,7 @@ class Plan:
         """Hands on the host copies, with those of parameters that were idle under this plan."""
         copies = self._copies
         for param, version, memory, shadow in zip(
-            self._params, self._versions, zip(*self._memories), self._shadows
+            self._copied, self._versions, zip(*self._memories), self._shadows
         ):
             copies[param] = Stamp(version, memory), shadow
         vars(self).clear()

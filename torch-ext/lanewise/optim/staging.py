@@ -105,7 +105,7 @@ class _Chunk:
         self._weights = buffer[layout.weights_start : layout.end].view(layout.param_dtype)
         sizes = [piece.size for piece in pieces]
         runs = [_host_run(piece, upload) for piece, upload in zip(pieces, self._weights.split(sizes))]
-        self.batches = batches_of(runs, self._grads.split(sizes))
+        self.batches = batches_of(runs, grads=self._grads.split(sizes))
 
     def _pieces_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensors[number][index] if index else tensors[number] for number, index in self._places]

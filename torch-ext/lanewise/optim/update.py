@@ -37,6 +37,10 @@ class Run(NamedTuple):
     seed: int
     first_element: int
 
+    @property
+    def has_copy(self) -> bool:
+        return self.weights is not None or self.master is not None
+
 
 class Inputs(NamedTuple):
     """What one step brings. The first three are indexed by `Run.number`, and the last by `Run.group`."""
@@ -48,37 +52,35 @@ class Inputs(NamedTuple):
 
 
 class Batch:
-    """Runs that go in one call, so that threads share small tensors too."""
+    """Runs that go in one call, so that threads share small tensors too.
 
-    def __init__(self, runs: Sequence[Run], grads: Sequence[Tensor] | None) -> None:
-        self._numbers, groups, *tensors, self._seeds, self._first_elements = zip(*runs)
-        self._group, self._grads = groups[0], grads
-        self._weights, self._masters, self._uploads, *self._moments = (
-            () if column[0] is None else column for column in tensors
-        )
+    It knows a parameter that it steps in place only by its address, so it is void once that moves.
+    """
+
+    def __init__(self, runs: Sequence[Run], params: Sequence[Tensor], grads: Sequence[Tensor] | None) -> None:
+        self._runs, self._grads = runs, grads
+        self._numbers, _, *columns = zip(*runs)
+        weights, *others = (() if column[0] is None else column for column in columns)
+        self._table = ops.adamw_runs(weights or [params[number] for number in self._numbers], *others)
 
     def step(self, inputs: Inputs) -> None:
-        numbers = self._numbers
         _adamw_step(
-            self._weights or [inputs.params[number] for number in numbers],
-            self._masters,
-            self._uploads,
-            self._grads or [inputs.grads[number] for number in numbers],
-            *self._moments,
-            [inputs.steps[number] for number in numbers],
-            self._seeds,
-            self._first_elements,
-            *inputs.settings[self._group],
+            self._table,
+            self._grads or [inputs.grads[number] for number in self._numbers],
+            [inputs.steps[number] for number in self._numbers],
+            *inputs.settings[self._runs[0].group],
         )
 
 
-def batches_of(runs: Sequence[Run], grads: Sequence[Tensor] | None = None) -> list[Batch]:
-    """`grads` are the buffers in which the runs find their gradients, if not in the parameters' own."""
+def batches_of(
+    runs: Sequence[Run], *, params: Sequence[Tensor] = (), grads: Sequence[Tensor] | None = None
+) -> list[Batch]:
+    """Runs that step in place need the `params`, and staged ones the buffers that will hold their `grads`."""
     kinds: dict[tuple[int, bool], list[int]] = {}
     for index, run in enumerate(runs):
         kinds.setdefault((run.group, run.master is None), []).append(index)
     return [
-        Batch([runs[i] for i in indices], None if grads is None else [grads[i] for i in indices])
+        Batch([runs[i] for i in indices], params, None if grads is None else [grads[i] for i in indices])
         for indices in kinds.values()
     ]
 
