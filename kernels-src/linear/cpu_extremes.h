@@ -4,7 +4,6 @@
 #pragma once
 
 #include <cstring>
-#include <limits>
 
 #include "arch/cpu/nibbles.h"
 #include "linear/cpu_product.h"
@@ -20,16 +19,14 @@ struct FoldedScales {
   float scales[256] = {};
 
   constexpr FoldedScales() {
-    double power = 0x1p-127;
-    for (int scale = 0; scale < 255; ++scale, power *= 2) {
+    for (int scale = 0; scale < 256; ++scale) {
       if (is_extreme(static_cast<uint8_t>(scale))) continue;
-      scales[scale] = static_cast<float>(power);
+      scales[scale] = kMxfp4Scales.values[scale];
       for (int code = 0; code < 16; ++code) {
         weights[scale][code] =
             static_cast<uint16_t>(code % 8 == 0 ? 0 : kMxfp4Values.values[code] + (scale - 127) * 0x80);
       }
     }
-    scales[mxfp4::kNanScale] = std::numeric_limits<float>::quiet_NaN();
     for (uint16_t& weight : weights[mxfp4::kNanScale]) weight = 0x7FC0;
   }
 };

@@ -28,6 +28,15 @@ struct PairStep {
   }
 };
 
+// Moves each value of a step to where look_up_nibbles puts the code with the same index.
+LANEWISE_INLINE void deal_like_nibbles(F32 (&x)[kStepVectors]) {
+  if constexpr (kNibbleRun == 4) {  // The first halves of both blocks go first.
+    std::swap(x[2], x[4]);
+    std::swap(x[3], x[5]);
+  }
+  deal<kNibbleRun>(x);
+}
+
 // A place in a line that has kBytes for each step.
 template <int kBytes>
 struct ByteCursor {
@@ -107,7 +116,7 @@ struct Mxfp4Weights {
     queue.add(address_of(scales, line * scale_stride + block), count / mxfp4::kBlockSize);
   }
 
-  LANEWISE_INLINE static void arrange(F32 (&x)[kStepVectors]) { deal<8>(x); }
+  LANEWISE_INLINE static void arrange(F32 (&x)[kStepVectors]) { deal_like_nibbles(x); }
 
   LANEWISE_INLINE PairStep take_step(Cursor& cursor, int count, int lines_ahead) const {
     cursor.codes.prefetch_step(lines_ahead * stride);
@@ -124,9 +133,7 @@ struct Mxfp4Weights {
       bytes = 0x7F7F7F7F;  // Ones, since some cores are slow to multiply by a subnormal.
       for (int b = count / mxfp4::kBlockSize - 1; b >= 0; --b) bytes = bytes << 8 | cursor.scales.at[b];
     }
-    // As mxfp4::scale_value: byte 0 becomes 2^-127, and byte 255 infinity, which the last step makes NaN.
-    const F32 scale = F32(larger(I32(spread_over_quads(bytes) >> 1), I32(splat(0x00400000u))));
-    step.scale = mul_add(scale, F32{}, scale);
+    step.scale = scales_of_quads(bytes);
     return step;
   }
 };
@@ -180,7 +187,7 @@ struct Q4Weights {
       stored[2 * i] = interleave<0>(x[low], x[low + kHalf], EachLane{});
       stored[2 * i + 1] = interleave<1>(x[low], x[low + kHalf], EachLane{});
     }
-    deal<8>(stored);
+    deal_like_nibbles(stored);
     std::memcpy(x, stored, sizeof stored);
   }
 

@@ -4,6 +4,8 @@ inline constexpr int kMaxStreamRows = 8;
 inline constexpr int kStreamDepth = kPackedRowWords / kMaxStreamRows;
 inline constexpr int kRowsTogether = 4;
 inline constexpr int kLinesTogether = 2;
+// Each multiply of a chain waits for the last. AVX2 is faster with a chain for each half of a step.
+inline constexpr int kChains = kLanes == 8 ? 2 : 1;
 
 // Makes packed[step][row][word] for the rows from `first_row`, in the order of the weights' steps.
 template <class Dot, class Weights>
@@ -34,17 +36,22 @@ LANEWISE_INLINE void add_step(const Weights& weights, typename Weights::Cursor (
   LANEWISE_UNROLL
   for (int l = 0; l < kLinesTogether; ++l) {
     const auto step = weights.take_step(cursors[l], count, lines_ahead);
-    F32 products[kRows];
+    F32 products[kChains][kRows];
     LANEWISE_UNROLL
-    for (int i = 0; i < kWords; ++i) {
+    for (int turn = 0; turn < kWords; ++turn) {
+      const int chain = turn % kChains, i = turn / kChains + chain * kWords / kChains;
       const U32 word = step.template word<Dot>(i);
       LANEWISE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        products[r] = Dot::add(word, load<U32>(x + (r * kWords + i) * kLanes), i == 0 ? F32{} : products[r]);
+        const U32 inputs = load<U32>(x + (r * kWords + i) * kLanes);
+        products[chain][r] = Dot::add(word, inputs, turn < kChains ? F32{} : products[chain][r]);
       }
     }
     LANEWISE_UNROLL
-    for (int r = 0; r < kRows; ++r) sums[l][r] = mul_add(products[r], step.scale, sums[l][r]);
+    for (int r = 0; r < kRows; ++r) {
+      if constexpr (kChains == 2) products[0][r] += products[1][r];
+      sums[l][r] = mul_add(products[0][r], step.scale, sums[l][r]);
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 inline constexpr int kLanes = 8;
 inline constexpr int kRegisters = 16;
 inline constexpr bool kHasPairDot = false;
+inline constexpr int kNibbleRun = 4;
 
 #include "arch/cpu/types_simd.h"
 #include "arch/cpu/unmasked_simd.h"
@@ -40,23 +41,19 @@ LANEWISE_INLINE F32 load_nibbles(const NibbleTable& table, const uint8_t* codes)
 LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&pairs)[4]) {
   const __m256i low_bytes = _mm256_broadcastsi128_si256(load<__m128i>(table.low_bytes));
   const __m256i high_bytes = _mm256_broadcastsi128_si256(load<__m128i>(table.high_bytes));
-  // Even bytes first, so that unpacking brings each value back to its code's lane.
-  const U32 order{0x06040200, 0x0E0C0A08, 0x07050301, 0x0F0D0B09,
-                  0x06040200, 0x0E0C0A08, 0x07050301, 0x0F0D0B09};
-  const U32 sorted = U32(_mm256_shuffle_epi8(__m256i(codes), __m256i(order)));
   LANEWISE_UNROLL
   for (int i = 0; i < 2; ++i) {
-    const __m256i nibbles = __m256i(sorted >> 4 * i & 0x0F0F0F0F);
+    const __m256i nibbles = __m256i(codes >> 4 * i & 0x0F0F0F0F);
     const __m256i low = _mm256_shuffle_epi8(low_bytes, nibbles);
     const __m256i high = _mm256_shuffle_epi8(high_bytes, nibbles);
-    pairs[i] = U32(_mm256_unpacklo_epi8(low, high));
-    pairs[i + 2] = U32(_mm256_unpackhi_epi8(low, high));
+    pairs[2 * i] = U32(_mm256_unpacklo_epi8(low, high));
+    pairs[2 * i + 1] = U32(_mm256_unpackhi_epi8(low, high));
   }
 }
 
-LANEWISE_INLINE U32 spread_over_quads(uint32_t bytes) {
-  const U32 order = U32{0, 0, 0, 0, 1, 1, 1, 1} << 24 | 0x808080;
-  return U32(_mm256_shuffle_epi8(__m256i(splat(bytes)), __m256i(order)));
+LANEWISE_INLINE F32 scales_of_quads(uint32_t bytes) {
+  return _mm256_blend_ps(splat(kMxfp4Scales.values[bytes & 255]),
+                         splat(kMxfp4Scales.values[bytes >> 8 & 255]), 0xF0);
 }
 
 LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {

@@ -3,6 +3,7 @@
 inline constexpr int kLanes = 16;
 inline constexpr int kRegisters = 32;
 inline constexpr bool kHasPairDot = true;
+inline constexpr int kNibbleRun = 8;
 
 #include "arch/cpu/types_simd.h"
 
@@ -61,9 +62,13 @@ LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&
   for (int i = 0; i < 4; ++i) pairs[i] = U32(_mm512_permutexvar_epi16(__m512i(codes >> 4 * i), values));
 }
 
-LANEWISE_INLINE U32 spread_over_quads(uint32_t bytes) {
+LANEWISE_INLINE F32 scales_of_quads(uint32_t bytes) {
   const U32 order = U32{0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3} << 24 | 0x808080;
-  return U32(_mm512_shuffle_epi8(__m512i(splat(bytes)), __m512i(order)));
+  const I32 bits = I32(U32(_mm512_shuffle_epi8(__m512i(splat(bytes)), __m512i(order))) >> 1);
+  // Byte 0 becomes 2^-127, and byte 255 infinity, which the last step makes NaN.
+  const I32 least = I32(splat(0x00400000u));
+  const F32 scale = F32(bits > least ? bits : least);
+  return mul_add(scale, F32{}, scale);
 }
 
 LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {

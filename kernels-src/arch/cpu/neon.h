@@ -3,6 +3,7 @@
 inline constexpr int kLanes = 4;
 inline constexpr int kRegisters = 32;
 inline constexpr bool kHasPairDot = false;
+inline constexpr int kNibbleRun = 8;
 
 #include "arch/cpu/types_simd.h"
 #include "arch/cpu/unmasked_simd.h"
@@ -51,7 +52,7 @@ LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&
   }
 }
 
-LANEWISE_INLINE U32 spread_over_quads(uint32_t bytes) { return splat(bytes << 24); }
+LANEWISE_INLINE F32 scales_of_quads(uint32_t bytes) { return splat(kMxfp4Scales.values[bytes & 255]); }
 
 LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {
   return {load<U32>(from + 2), U16(vdup_n_u16(load<uint16_t>(from)))};

@@ -1,7 +1,8 @@
-// The values of four-bit codes, in the form that the look-up primitives take.
+// The values of four-bit codes and their scales, in the form that the look-up primitives take.
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 namespace lanewise::cpu {
 
@@ -25,6 +26,19 @@ constexpr NibbleTable nibble_table(const uint16_t (&values)[16]) {
 inline constexpr NibbleTable kMxfp4Values =
     nibble_table({0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0,  //
                   0x8000, 0xBF00, 0xBF80, 0xBFC0, 0xC000, 0xC040, 0xC080, 0xC0C0});
+
+// mxfp4::scale_value of each byte.
+struct ScaleTable {
+  float values[256] = {};
+
+  constexpr ScaleTable() {
+    double power = 0x1p-127;
+    for (int byte = 0; byte < 255; ++byte, power *= 2) values[byte] = static_cast<float>(power);
+    values[255] = std::numeric_limits<float>::quiet_NaN();
+  }
+};
+
+inline constexpr ScaleTable kMxfp4Scales;
 
 // -8 to 7.
 inline constexpr NibbleTable kQ4Values =

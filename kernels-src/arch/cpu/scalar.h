@@ -3,6 +3,7 @@
 inline constexpr int kLanes = 4;
 inline constexpr int kRegisters = 16;
 inline constexpr bool kHasPairDot = false;
+inline constexpr int kNibbleRun = 8;
 
 #include "arch/cpu/types_simd.h"
 #include "arch/cpu/unmasked_simd.h"
@@ -70,6 +71,7 @@ LANEWISE_INLINE F32 load_nibbles(const NibbleTable& table, const uint8_t* codes)
 }
 
 // Each lane holds 8 codes. pairs[i] gets the value of code i in its low half, and of code i + 4 in its high.
+// With a kNibbleRun of 4, lane j of a quad has its codes from 4j and from 16 + 4j: see deal_like_nibbles.
 LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&pairs)[4]) {
   LANEWISE_UNROLL
   for (int i = 0; i < 4; ++i) {
@@ -80,8 +82,8 @@ LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&
   }
 }
 
-// Quad q gets byte q of `bytes` as the top byte of each lane, above zeros.
-LANEWISE_INLINE U32 spread_over_quads(uint32_t bytes) { return splat(bytes << 24); }
+// Quad q gets the MXFP4 scale that byte q of `bytes` stands for.
+LANEWISE_INLINE F32 scales_of_quads(uint32_t bytes) { return splat(kMxfp4Scales.values[bytes & 255]); }
 
 // Reads consecutive 18-byte blocks: a scale, then codes.
 LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {
