@@ -20,6 +20,7 @@ class Timing:
     error: float | None = None  # See `measure.worst_error`.
     graphed: bool = False
     problem: str | None = None  # Why the time is missing, or does not count.
+    rounds: list[float] = field(default_factory=list)  # The time in each round, if there were several.
 
     @property
     def counted(self) -> float | None:

@@ -12,11 +12,15 @@ _LINE = "{:<33} {:>9} {:>7} {:>12}  {:<34} {:>9} {:>7} {:>7}"
 TEXT_HEADING = _LINE.format(*_HEADINGS)
 
 
+def _rounded(microseconds: float) -> str:
+    return f"{microseconds:.{1 if microseconds < 1000 else 0}f}"
+
+
 def _time_and_error(timing: Timing) -> list[str]:
     error = "" if timing.error is None else f"{timing.error:.2%}"
     if timing.counted is None:
         return ["not run" if timing.microseconds is None else "wrong", error]
-    return [f"{timing.counted:.{1 if timing.counted < 1000 else 0}f}", error]
+    return [_rounded(timing.counted), error]
 
 
 def _label(peer: Timing, ours: Timing) -> str:
@@ -47,8 +51,21 @@ def _problems(result: Result) -> list[str]:
     return problems + ([f"limit: {result.limit_problem}"] if result.limit_problem else [])
 
 
+def _spread(result: Result) -> list[str]:
+    """One line, if the row was timed in several rounds."""
+    ranges = [
+        f"{_label(timing, timing)} {_rounded(min(timing.rounds))} to {_rounded(max(timing.rounds))} us"
+        for timing in (result.ours, *result.best_peers())
+        if timing.counted and timing.rounds
+    ]
+    return (
+        [f"{len(result.ours.rounds)} rounds: {'; '.join(ranges)}"] if result.ours.counted and ranges else []
+    )
+
+
 def text(result: Result) -> str:
     lines = [_LINE.format(*cells).rstrip() for cells in _cells(result)]
+    lines += [f"  {spread}" for spread in _spread(result)]
     return "\n".join(lines + [f"  ! {problem}" for problem in _problems(result)])
 
 
@@ -82,8 +99,7 @@ def markdown(run: Run) -> str:
     for result in run.results:
         for problem in _problems(result):
             rows_by_problem.setdefault(problem, []).append(result.row)
-    if rows_by_problem:
-        lines.append("")
+    notes = [f"- {result.row}, {spread}" for result in run.results for spread in _spread(result)]
     for problem, rows in rows_by_problem.items():
-        lines.append(f"- `{problem}` ({rows[0] if len(rows) == 1 else f'{len(rows)} rows'})")
-    return "\n".join(lines)
+        notes.append(f"- `{problem}` ({rows[0] if len(rows) == 1 else f'{len(rows)} rows'})")
+    return "\n".join([*lines, "", *notes] if notes else lines)

@@ -13,6 +13,7 @@ import torch
 from benchmarks import limits, measure, report, tables, timing, workloads
 from benchmarks.moe import Model, Problem
 from benchmarks.results import Limit, Result, Run, Timing
+from benchmarks.rounds import median_of
 from benchmarks.runner import BenchmarkError, Runner, select
 from benchmarks.workload import Contender, Row, Workload
 from benchmarks.workloads import adamw, attention, deepseek, experts, matmul
@@ -84,6 +85,36 @@ def test_a_peer_counts_at_its_fastest_correct_setting(tmp_path):
     assert "| row | 4.0 |  | 75% read | peer (fast) | 6.0 |  | 1.50x |" in tables.markdown(run)
 
 
+def one_round(ours, *peers, limit=1.0):
+    timings = [Timing("peer", f"layout {number}", time) for number, time in enumerate(peers)]
+    return Result("row", Timing("Lanewise", "", ours, 0.01), timings, Limit("read", limit))
+
+
+def test_one_lucky_round_decides_neither_the_ratio_nor_the_best_setting(tmp_path):
+    rounds = [
+        one_round(9.0, 1.0, 6.0, limit=3.0),
+        one_round(4.0, 8.0, 7.0),
+        one_round(2.0, 9.0, 5.0, limit=2.0),
+    ]
+    run = Run({}, [median_of(rounds)])
+    run.save(tmp_path / "run.json")
+    assert Run.load(tmp_path / "run.json") == run
+    assert "| row | 4.0 | 1.00% | 50% read | peer (layout 1) | 6.0 |  | 1.50x |" in tables.markdown(run)
+    spread = "3 rounds: Lanewise 2.0 to 9.0 us; peer (layout 1) 5.0 to 7.0 us"
+    assert spread in tables.markdown(run) and spread in tables.text(run.results[0])
+    assert "rounds" not in tables.text(median_of(rounds[:1]))
+
+
+def test_a_failure_in_any_round_stands():
+    good, wrong, crashed = one_round(4.0, 6.0, 7.0), one_round(4.0, 6.0, 7.0), one_round(4.0, None)
+    wrong.ours.error, wrong.ours.problem = 0.5, "off"
+    crashed.peers[0].problem = "crashed"
+    result = median_of([good, wrong, crashed])
+    assert (result.ours.counted, result.ours.error) == (None, 0.5)
+    assert Run({}, [result]).failed
+    assert [peer.counted for peer in result.peers] == [None, 7.0]
+
+
 def test_rotation_covers_the_cold_bytes_with_distinct_memory():
     copies = timing.rotation(torch.rand(100), torch.rand(200))
     assert len({tensor.data_ptr() for copy in copies for tensor in copy}) == 2 * len(copies)
@@ -149,10 +180,11 @@ def test_the_command_writes_json_that_prints_as_a_table(tmp_path):
         return subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout
 
     path = tmp_path / "run.json"
-    assert "SDPA" in run("decode-4k", "--device", "cpu", "--json", path)
+    assert "SDPA" in run("decode-4k", "--device", "cpu", "--rounds", "2", "--json", path)
     stored = json.loads(path.read_text())
     assert stored["machine"]["versions"]["torch"] and stored["machine"]["lanewise"]["cpu_isa"]
     assert stored["results"][0]["limit"]["microseconds"] > 0
+    assert len(stored["results"][0]["ours"]["rounds"]) == 2
     assert "| attention/decode-4k |" in run("--table", path)
 
 
