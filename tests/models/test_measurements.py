@@ -82,7 +82,7 @@ def test_host_time_has_a_line_for_each_op(native, monkeypatch):
     monkeypatch.setattr(host_time, "_ROUNDS", 1)
     _, sdpa, *ours = host_time.measure(native.lanewise, torch.device(native.device))
     assert sdpa[-1] == "1.00" and len(ours) == 6
-    assert all(float(row[-1]) > 0 for row in ours)
+    assert all(float(microseconds) > 0 for _, microseconds, _ in ours)
 
 
 def test_the_example_sees_what_four_bits_cost(tmp_path, capsys):
