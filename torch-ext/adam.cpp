@@ -118,13 +118,11 @@ double sum_gradients_squares(Tensors grads) {
 
 const Registration kOps = {
     {"sum_of_squares(Tensor[] grads) -> float", TORCH_BOX(&sum_gradients_squares)},
-    {"adamw_runs(Tensor[] params, Tensor[] masters, Tensor[] uploads, Tensor[] exp_avgs, Tensor[] "
-     "exp_avg_sqs, "
-     "int[] seeds, int[] first_elements) -> Tensor",
+    {"adamw_runs(Tensor[] params, Tensor[] masters, Tensor[] uploads, Tensor[] exp_avgs, "
+     "Tensor[] exp_avg_sqs, int[] seeds, int[] first_elements) -> Tensor",
      TORCH_BOX(&lay_out_runs)},
-    {"adamw_step(Tensor(a!) runs, Tensor[] grads, int[] steps, float lr, float beta1, float beta2, float "
-     "eps, "
-     "float weight_decay, float grad_scale, bool stochastic) -> ()",
+    {"adamw_step(Tensor(a!) runs, Tensor[] grads, int[] steps, float lr, float beta1, float beta2, "
+     "float eps, float weight_decay, float grad_scale, bool stochastic) -> ()",
      TORCH_BOX(&step)},
 };
 

@@ -31,8 +31,11 @@ struct AdamScalars {
 namespace lanewise {
 namespace {
 
-// Long enough that the hardware prefetchers seldom start afresh.
-constexpr int64_t kTaskElements = 1 << 16;
+// Long tasks seldom restart the hardware prefetchers, but threads finish together only if each has many.
+constexpr int64_t task_elements_for(int64_t total, int threads) {
+  constexpr int64_t kShort = 1 << 14, kLong = 1 << 16, kTasksPerThread = 16;
+  return total >= kLong * kTasksPerThread * threads ? kLong : kShort;
+}
 
 // SplitMix64's step. A resumed run must draw the same noise, so this and noise_at may never change.
 uint64_t scramble(uint64_t x) {
@@ -63,11 +66,11 @@ Status adamw_step(const AdamParams& params, const cpu::Context& context) {
   int64_t* starts = context.scratch.allocate<int64_t>(params.run_count + 1);
   starts[0] = 0;
   for (int64_t i = 0; i < params.run_count; ++i) starts[i + 1] = starts[i] + params.runs[i].count;
-  const int64_t total = starts[params.run_count];
+  const int64_t total = starts[params.run_count], task_elements = task_elements_for(total, context.threads);
 
   const auto update_elements = LANEWISE_FOR_ISA(context.isa, update_elements);
-  cpu::for_each_task(context, ceil_div(total, kTaskElements), [&](int64_t task, int64_t) {
-    const int64_t begin = task * kTaskElements, end = lesser(begin + kTaskElements, total);
+  cpu::for_each_task(context, ceil_div(total, task_elements), [&](int64_t task, int64_t) {
+    const int64_t begin = task * task_elements, end = lesser(begin + task_elements, total);
     int64_t i = std::upper_bound(starts, starts + params.run_count, begin) - starts - 1;
     int64_t step = params.runs[i].step;
     cpu::AdamScalars scalars = scalars_at(params, step);

@@ -107,15 +107,24 @@ def host_bytes(root):
 
 
 @pytest.mark.parametrize(("mode", "bytes_each"), [("shadow", 10), ("master", 12)])
-def test_the_host_holds_only_the_state_and_two_buffers(native, staging, monkeypatch, mode, bytes_each):
+def test_the_host_holds_only_the_state_and_three_buffers(native, staging, monkeypatch, mode, bytes_each):
     monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 1000)
     param = torch.ones(50_000, 2, dtype=BF16, device=native.device)[:, 0]
     param.grad = torch.ones_like(param)
     optimizer = native.lanewise.CPUAdamW([param], mode=mode)
     for _ in range(2):
         optimizer.step()
-    state_and_buffers, addresses = 50_000 * bytes_each + 2 * 2000, 50 * 88  # A row for each of 50 chunks.
+    state_and_buffers, addresses = 50_000 * bytes_each + 3 * 2000, 50 * 88  # A row for each of 50 chunks.
     assert host_bytes(optimizer) - host_bytes(param) == state_and_buffers + addresses
+
+
+@pytest.mark.parametrize("chunks", range(1, 6))
+def test_every_chunk_arrives_with_fewer_or_more_chunks_than_buffers(lanewise, place, staging, chunks):
+    expected = randoms(0, BF16, [(chunks, staging.CHUNK_ELEMENTS)])
+    params = place(expected)
+    for each in (params, expected):
+        step(lanewise.CPUAdamW(each, lr=0.1), each, 0)
+    assert_same(params, expected)
 
 
 def test_a_missing_gradient_reads_no_weight_back(lanewise, place):

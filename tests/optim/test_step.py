@@ -75,7 +75,7 @@ def test_small_updates_vanish_only_in_shadow_mode(lanewise):
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])
 def test_bits_do_not_depend_on_the_isa_or_threads(lanewise, monkeypatch, mode, dtype):
     def run():
-        params = randoms(0, dtype, (*SHAPES, (100_003,)))
+        params = randoms(0, dtype, (*SHAPES, (1_100_003,)))  # One thread gets long tasks, and three short.
         optimizer = lanewise.CPUAdamW(params, mode=mode, max_grad_norm=1.0, **OPTIONS)
         for seed in range(2):
             step(optimizer, params, seed)

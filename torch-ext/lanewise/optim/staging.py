@@ -1,7 +1,7 @@
-"""Steps parameters that the kernel cannot reach, a chunk at a time through two pinned buffers.
+"""Steps parameters that the kernel cannot reach, a chunk at a time through three pinned buffers.
 
-    stream   down 0 | down 1 |      up 0 | down 2 |      up 1 | down 3 |
-    CPU             | step 0      | step 1             | step 2
+    stream   down 0 | down 1 down 2 | up 0 down 3 | up 1 down 4 |
+    CPU             | step 0        | step 1      | step 2      |
 
 The step writes the new weights over the gradients that it has just read, which are still in its cache. Every
 copy goes on the current stream, so a chunk's upload is over before the next download into its buffer begins.
@@ -22,7 +22,9 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from .update import Inputs, Run, batches_of, run_on_host
 
-CHUNK_ELEMENTS = 2**25
+# Nothing hides the first download or the last upload, and each chunk costs the threads a barrier.
+CHUNK_ELEMENTS = 2**22
+BUFFERS = 3  # With two, the CPU waits whenever a copy is late.
 
 Index = tuple[Union[int, slice], ...]
 
@@ -151,8 +153,8 @@ class Pipeline:
             for pieces in _filled(alike)
         ]
         size = max(layout.end for _, layout in chunks)
-        buffers = [_host_buffer(size, self._device.type == "cuda") for _ in chunks[:2]]
-        self._chunks = [_Chunk(*chunk, buffers[index % 2]) for index, chunk in enumerate(chunks)]
+        buffers = [_host_buffer(size, self._device.type == "cuda") for _ in chunks[:BUFFERS]]
+        self._chunks = [_Chunk(*chunk, buffers[index % BUFFERS]) for index, chunk in enumerate(chunks)]
 
     def step(self, inputs: Inputs) -> None:
         """The new weights are there on return, for every stream."""
@@ -173,12 +175,15 @@ class Pipeline:
         chunks = self._chunks
         try:
             with ThreadPoolExecutor(1, initializer=join_stream) as courier:
-                trips = [courier.submit(carry, [], [chunk]) for chunk in chunks[:2]]
+                trips = [courier.submit(carry, [], [chunk]) for chunk in chunks[: BUFFERS - 1]]
                 for index, chunk in enumerate(chunks):
                     if (arrival := trips[index].result()) is not None:
                         arrival.synchronize()
+                    # Woken before that wait, the courier would take the GIL and hold up the step.
+                    done, coming = chunks[index - 1 : index], chunks[index + BUFFERS - 1 : index + BUFFERS]
+                    trips.append(courier.submit(carry, done, coming))
                     run_on_host(chunk.batches, inputs)
-                    trips.append(courier.submit(carry, [chunk], chunks[index + 2 : index + 3]))
+                trips.append(courier.submit(carry, chunks[-1:], []))
                 for trip in trips:
                     trip.result()
         finally:
