@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from .threads import sparing_a_cpu
 from .update import Inputs, Run, batches_of, run_on_host
 
 # Nothing hides the first download or the last upload, and each chunk costs the threads a barrier.
@@ -174,7 +175,7 @@ class Pipeline:
 
         chunks = self._chunks
         try:
-            with ThreadPoolExecutor(1, initializer=join_stream) as courier:
+            with sparing_a_cpu(), ThreadPoolExecutor(1, initializer=join_stream) as courier:
                 trips = [courier.submit(carry, [], [chunk]) for chunk in chunks[: BUFFERS - 1]]
                 for index, chunk in enumerate(chunks):
                     if (arrival := trips[index].result()) is not None:
