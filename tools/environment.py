@@ -68,7 +68,7 @@ def _has_gpu_torch() -> bool:
 
 def _add_pip(python: Path) -> None:
     if find_spec("ensurepip"):
-        output_of(python, "-m", "ensurepip")
+        output_of(python, "-m", "ensurepip", "--default-pip")  # Or a bare `pip` is the system's.
     elif uv := shutil.which("uv"):
         output_of(uv, "pip", "install", "--python", python, "pip")
     elif find_spec("pip"):

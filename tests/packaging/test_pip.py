@@ -41,6 +41,11 @@ def pip(python, *arguments, cwd, archs=None):
     return shell.run(python, "-m", "pip", "--verbose", *arguments, cwd=cwd, env=env)
 
 
+def test_an_activated_environment_has_its_own_pip(python):
+    found = shutil.which("pip", path=environment.activated(python)["PATH"])
+    assert found == str(python.with_name("pip"))
+
+
 def test_install_from_a_folder_builds_against_the_users_torch(python, checkout):
     output = pip(python, "install", ".", cwd=checkout)
     # Another torch's headers would have compiled the whole binding again.
