@@ -5,8 +5,14 @@ import torch
 
 
 @pytest.fixture
-def staging(lanewise):
-    return importlib.import_module(f"{lanewise.CPUAdamW.__module__.rpartition('.')[0]}.staging")
+def optim(lanewise):
+    """Finds one of the optimizer's modules."""
+    return lambda name: importlib.import_module(f"{lanewise.CPUAdamW.__module__.rpartition('.')[0]}.{name}")
+
+
+@pytest.fixture
+def staging(optim):
+    return optim("staging")
 
 
 PLACES = ["cpu", "cpu-strided"] + ["cuda", "cuda-strided"] * torch.cuda.is_available()

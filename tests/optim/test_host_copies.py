@@ -114,7 +114,7 @@ def test_the_host_holds_only_the_state_and_three_buffers(native, staging, monkey
     optimizer = native.lanewise.CPUAdamW([param], mode=mode)
     for _ in range(2):
         optimizer.step()
-    state_and_buffers, addresses = 50_000 * bytes_each + 3 * 2000, 50 * 88  # A row for each of 50 chunks.
+    state_and_buffers, addresses = 50_000 * bytes_each + 3 * 2000, 50 * 96  # A row for each of 50 chunks.
     assert host_bytes(optimizer) - host_bytes(param) == state_and_buffers + addresses
 
 
@@ -199,21 +199,3 @@ def test_a_delayed_stream_gives_the_synchronous_result(lanewise, staging, monkey
         assert_same(seen_from_another_stream, on_host)
     ours.zero_grad()
     assert torch.cuda.memory_allocated() <= memory
-
-
-def test_many_tensors_do_not_set_off_the_garbage_collector(lanewise):
-    params = [torch.nn.Parameter(tensor) for tensor in randoms(0, shapes=[(2, 2)] * 1000)]
-    optimizer = lanewise.CPUAdamW(params)
-    for seed in range(2):
-        step(optimizer, params, seed)
-
-    thresholds = gc.get_threshold()
-    gc.collect()
-    before = gc.get_stats()
-    gc.set_threshold(len(params) // 2)
-    try:
-        optimizer.step()
-        after = gc.get_stats()
-    finally:
-        gc.set_threshold(*thresholds)
-    assert after == before

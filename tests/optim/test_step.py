@@ -190,6 +190,17 @@ def test_the_host_s_norm_follows_float64(lanewise, scale):
     assert optimizer.grad_norm == pytest.approx(expected, rel=1e-12, abs=0)
 
 
+def test_the_norm_counts_each_joined_gradient_once(native, optim, monkeypatch):
+    monkeypatch.setattr(optim("norm"), "CHUNK_ELEMENTS", 100)
+    monkeypatch.setattr(optim("norm"), "_SMALL_ELEMENTS", 40)
+    shapes = [(), (7,), (40,), (41,), (3, 5), (8, 5), (2, 3, 4)] * 9 + [(2, 11)]
+    grads = [grad.to(native.device) for grad in randoms(0, BF16, shapes)]
+    grads[4] = grads[4].T.contiguous().T
+    norms = optim("norm")._GpuNorms({number: grad.shape for number, grad in enumerate(grads)})(grads)
+    expected = torch.cat([grad.double().flatten() for grad in grads]).norm().item()
+    assert norms.double().norm().item() == pytest.approx(expected, rel=1e-6) and len(norms) < 40
+
+
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
 def test_a_norm_that_is_not_finite_skips_the_step(lanewise, place, bad):
     params = place(randoms(0, BF16))

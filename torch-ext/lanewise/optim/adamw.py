@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from torch import Tensor
 
 from .._ops import ops
 from . import checks, shards
-from .norm import total_norm
-from .plan import Active, Plan
-from .update import Inputs, Settings
+from .held import Held
+from .norm import Norm
+from .plan import Plan
+from .roster import Roster
+from .update import Settings
 
 
 class CPUAdamW(torch.optim.Optimizer):
@@ -150,52 +152,43 @@ class CPUAdamW(torch.optim.Optimizer):
         ops.cpu_isa()
         checks.check_max_grad_norm(self.max_grad_norm)
         options = [checks.hyperparameters(group) for group in self.param_groups]
-        active = Active.among(self.param_groups)
-        plan = self._plan if self._plan is not None and self._plan.fits(self, active) else None
-        if plan is None:
-            self._check(active)
-        steps = self._next_steps(active, plan)
+        plan = self._plan
+        if plan is not None and (grads := plan.gradients(self)) is not None:
+            roster = plan.roster
+        else:
+            plan, roster, grads = None, Roster(self.param_groups), None
+            self._check(roster)
 
-        grads = active.grads
-        if plan is None or not plan.is_plain:
-            grads = [shards.local_gradient(*pair) for pair in zip(active.params, grads)]
-        grad_scale = self._gradient_factor(active.params, grads)
-        if grad_scale is None or not active.params:
+        if grads is None or roster.has_shards:
+            grads = Held(list(map(shards.local_gradient, roster.params, roster.gradients())))
+        grad_scale = self._gradient_factor(Norm(roster.params) if plan is None else plan.norm, grads)
+        if grad_scale is None or not roster.params:
             return
         if self._mesh is not None:
-            grads = [
-                shards.rows_of(grad, self._mesh) if shards.is_dealt(param, self._mesh) else grad
-                for param, grad in zip(active.params, grads)
-            ]
+            grads = Held(
+                [
+                    shards.rows_of(grad, self._mesh) if shards.is_dealt(param, self._mesh) else grad
+                    for param, grad in zip(roster.params, grads.tensors)
+                ]
+            )
         if plan is None:
             earlier, self._plan = self._plan, None
-            plan = self._plan = Plan(self, active, grads, earlier)
+            plan = self._plan = Plan(self, roster, grads.tensors, earlier)
         settings = [
             Settings(*numbers, grad_scale, group["mode"] == "stochastic")
             for numbers, group in zip(options, self.param_groups)
         ]
-        plan.step(Inputs(active.params, grads, steps, settings))
+        plan.step(grads, settings)
 
-    def _check(self, active: Active) -> None:
-        names = [f"parameter {position}" for position in active.positions]
-        for name, param, grad in zip(names, active.params, active.grads):
+    def _check(self, roster: Roster) -> None:
+        names = [f"parameter {position}" for position in roster.positions]
+        for name, param, grad in zip(names, roster.params, roster.gradients()):
             checks.check_trainable(name, param, grad)
             if state := self.state.get(param):
                 checks.check_state(name, param, state, self._mesh)
-        checks.check_disjoint(dict(zip(names, map(shards.local_part, active.params))))
+        checks.check_disjoint(dict(zip(names, map(shards.local_part, roster.params))))
 
-    def _next_steps(self, active: Active, plan: Plan | None) -> list[int]:
-        states = (
-            [self.state.get(param) or {"step": 0} for param in active.params] if plan is None else plan.states
-        )
-        steps = [state.get("step") for state in states]
-        return [
-            1
-            + (step if type(step) is int and step >= 0 else checks.step_count(f"parameter {position}", step))
-            for step, position in zip(steps, active.positions)
-        ]
-
-    def _gradient_factor(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> float | None:
+    def _gradient_factor(self, norm: Norm, grads: Held) -> float | None:
         """What undoes loss scaling and clips, or None if the step is to be skipped."""
         if getattr(self, "found_inf", False):
             return None
@@ -203,7 +196,7 @@ class CPUAdamW(torch.optim.Optimizer):
         factor = 1.0 if loss_scale is None else 1 / float(loss_scale)
         if self.max_grad_norm is None:
             return factor
-        self.grad_norm = factor * total_norm(params, grads)
+        self.grad_norm = factor * norm(grads)
         if not math.isfinite(self.grad_norm):
             self.skipped_steps += 1  # Python shows each text only once.
             warnings.warn(

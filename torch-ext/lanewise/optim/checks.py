@@ -110,7 +110,7 @@ def _tensor_keys(state: Mapping[str, Any]) -> tuple[str, ...]:
     return (*MOMENTS, "master") if "master" in state else MOMENTS
 
 
-def step_count(name: str, value: Any) -> int:
+def _step_count(name: str, value: Any) -> int:
     step = _number(f"the step of {name}", value)
     if not step.is_integer():
         raise Refusal(f"the step of {name} is {step}, but must be whole")
@@ -123,6 +123,7 @@ def _check_sharding(name: str, tensor: Tensor, expected: tuple[Any, ...] | None)
 
 
 def check_state(name: str, param: Tensor, state: Mapping[str, Any], mesh: Any) -> None:
+    _step_count(name, state.get("step"))
     for key in _tensor_keys(state):
         value = state.get(key)
         is_host_f32 = isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32
@@ -136,7 +137,7 @@ def check_state(name: str, param: Tensor, state: Mapping[str, Any], mesh: Any) -
 
 def restored_state(name: str, param: Tensor, saved: Mapping[str, Any], mesh: Any) -> dict[str, Any]:
     """Our own copy of this rank's part of a saved state, from any optimizer, device and dtype."""
-    state = {**saved, "step": step_count(name, saved.get("step"))}
+    state = {**saved, "step": _step_count(name, saved.get("step"))}
     for key in _tensor_keys(saved):
         value = saved.get(key)
         is_floats = isinstance(value, Tensor) and value.is_floating_point() and not value.is_meta

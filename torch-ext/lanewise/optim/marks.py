@@ -1,83 +1,83 @@
 """What is compared from step to step, to notice a change from outside.
 
-A model may have thousands of tensors, so each property is read by one `map`, which runs no Python per tensor.
+A model may have thousands of tensors, so no comparison runs Python for each: it is a `map`, or native.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter, eq
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import repeat
+from operator import attrgetter, is_
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from . import checks, shards
+from .held import Held
 
-Columns = list[list[Any]]  # One for each property, with an entry for each tensor.
-Readings = list[Iterator[Any]]  # The same, not yet read.
-
-_version, _shape, _dtype, _layout, _device = map(
-    attrgetter, ("_version", "shape", "dtype", "layout", "device")
-)
+_version = attrgetter("_version")
 
 
-def kept(readings: Readings) -> Columns:
-    return list(map(list, readings))
+def are_same(these: Collection[Any], those: Collection[Any]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
 
 
-def match(columns: Columns, readings: Readings) -> bool:
-    """For as many tensors. It holds one value at a time: a list of shapes sets off the garbage collector."""
-    return all(all(map(eq, column, reading)) for column, reading in zip(columns, readings))
-
-
-def _readings(tensors: Sequence[Tensor], *properties: Any) -> Readings:
-    return [map(read, tensors) for read in properties]
-
-
-def _local_parts(tensors: Sequence[Any]) -> Sequence[Any]:
-    has_shards = any(map(shards.is_distributed_type, set(map(type, tensors))))
-    return list(map(shards.local_part, tensors)) if has_shards else tensors
-
-
-def versions(params: Sequence[Tensor]) -> list[Any]:
-    """Each changes with every write in place, unless that goes through `.data`."""
-    own, parts = list(map(_version, params)), _local_parts(params)
+def versions(params: Sequence[Tensor], parts: Sequence[Tensor]) -> list[Any]:
+    """Each changes with every write in place, unless that goes through `.data`. `parts` are local."""
+    own = list(map(_version, params))
     if parts is params:
         return own
     # Neither counter ever falls, so their sum moves when either does.
     return [count + (part is not param and part._version) for count, param, part in zip(own, params, parts)]
 
 
-def places(params: Sequence[Tensor]) -> Readings:
-    return _readings(_local_parts(params), Tensor.data_ptr, _shape, Tensor.stride, _dtype)
+def storages(parts: Sequence[Tensor]) -> list[Any]:
+    """An address alone can be freed, and handed out again with other values."""
+    return list(map(weakref.ref, map(Tensor.untyped_storage, parts)))
 
 
-def memories(params: Sequence[Tensor]) -> Readings:
-    """A place alone can be freed, and handed out again with other values."""
-    return [map(weakref.ref, map(Tensor.untyped_storage, _local_parts(params))), *places(params)]
+class Stamp(NamedTuple):
+    """Changes whenever one parameter does, unless it is written through `.data`."""
+
+    version: Any
+    memory: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, param: Tensor) -> Stamp:
+        part = shards.local_part(param)
+        memory = *storages([part]), part.data_ptr(), part.shape, part.stride(), part.dtype
+        return cls(versions([param], [part])[0], memory)
 
 
-def gradients(grads: Sequence[Tensor]) -> Readings:
-    return _readings(grads, type, _layout, _dtype, _device, _shape)
+class State:
+    """The optimizer's state, as a plan found it and as its steps leave it."""
 
+    def __init__(self, state: Mapping[Tensor, dict[str, Any]], params: Sequence[Tensor]) -> None:
+        self._keys, self._values = list(state), list(state.values())
+        self._entries = [state[param] for param in params]
+        self._has_shards = any(map(shards.is_distributed, self._column("exp_avg")))
+        self._tensors = {key: list(self._parts(key)) for key in (*checks.MOMENTS, "master")}
+        self._steps = list(self._column("step"))
+        self._held = Held([part for parts in self._tensors.values() for part in parts if part is not None])
+        self._addresses = self._held.addresses()
 
-def _addresses(values: Sequence[Any]) -> list[int | None]:
-    types = set(map(type, values))
-    if types == {Tensor}:
-        return list(map(Tensor.data_ptr, values))
-    if types == {type(None)}:
-        return list(values)
-    return [
-        shards.local_part(value).data_ptr() if value is not None and isinstance(value, Tensor) else None
-        for value in values
-    ]
+    def _column(self, key: str) -> Iterator[Any]:
+        return map(dict.get, self._entries, repeat(key))
 
+    def _parts(self, key: str) -> Iterator[Any]:
+        return map(shards.local_part, self._column(key)) if self._has_shards else self._column(key)
 
-def states(entries: Sequence[Mapping[str, Any]]) -> Columns:
-    """A plan holds the state's memory, so no other tensor can come to have these addresses."""
-    return [_addresses([entry.get(key) for entry in entries]) for key in (*checks.MOMENTS, "master")]
+    def is_still(self, state: Mapping[Tensor, dict[str, Any]]) -> bool:
+        return (
+            are_same(state, self._keys)  # To look up a tensor would run Python.
+            and are_same(state.values(), self._values)
+            and all(map(is_, self._column("step"), self._steps))
+            and all(all(map(is_, self._parts(key), parts)) for key, parts in self._tensors.items())
+            and self._held.addresses() == self._addresses
+        )
 
-
-def groups(param_groups: Iterable[Mapping[str, Any]]) -> list[Any]:
-    return [(group["mode"], group["seed"]) for group in param_groups]
+    def count_step(self) -> None:
+        self._steps = [step + 1 for step in self._steps]
+        for entry, step in zip(self._entries, self._steps):
+            entry["step"] = step

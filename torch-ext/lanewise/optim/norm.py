@@ -4,28 +4,69 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._ops import ops
-from .shards import is_distributed
+from .held import Held
+from .shards import is_distributed, local_part
+from .staging import CHUNK_ELEMENTS
+
+_SMALL_ELEMENTS = CHUNK_ELEMENTS // 16
 
 
-def _norm_of(grads: Sequence[Tensor]) -> float:
-    on_host: list[Tensor] = []
-    on_gpus: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
-    for grad in grads:
-        if grad.is_cpu:
-            on_host.append(grad)
-        elif grad.numel():
-            on_gpus[grad.get_device(), grad.dtype].append(grad)
-    # Every GPU starts before the first is waited for.
-    pending = [torch.stack(torch._foreach_norm(alike, 2, dtype=torch.float32)) for alike in on_gpus.values()]
-    host_norm = math.sqrt(ops.sum_of_squares(on_host)) if on_host else 0.0
-    return math.hypot(host_norm, *(norm for norms in pending for norm in norms.tolist()))
+class _GpuNorms:
+    """Of gradients of one device and dtype. Each norm costs an allocation, so small ones are joined."""
+
+    def __init__(self, shapes: Mapping[int, torch.Size]) -> None:
+        by_row_shape: dict[torch.Size, list[list[int]]] = defaultdict(list)
+        room: dict[torch.Size, int] = defaultdict(int)
+        self._alone = []
+        for number, shape in shapes.items():
+            if not shape or shape.numel() > _SMALL_ELEMENTS:
+                self._alone.append(number)
+                continue
+            row = shape[1:]
+            if shape.numel() > room[row]:
+                by_row_shape[row].append([])
+                room[row] = CHUNK_ELEMENTS
+            by_row_shape[row][-1].append(number)
+            room[row] -= shape.numel()
+        joins = [join for alike in by_row_shape.values() for join in alike]
+        self._alone += [join[0] for join in joins if len(join) == 1]
+        self._joins = [join for join in joins if len(join) > 1]
+
+    def __call__(self, grads: Sequence[Tensor]) -> Tensor:
+        norms = [
+            torch.linalg.vector_norm(torch.cat([grads[number] for number in join]), dtype=torch.float32)
+            for join in self._joins
+        ]
+        if self._alone:
+            norms += torch._foreach_norm([grads[number] for number in self._alone], 2, dtype=torch.float32)
+        return torch.stack(norms)
+
+
+class _LocalNorm:
+    """Of this rank's part of some gradients, which it knows by their numbers."""
+
+    def __init__(self, params: Sequence[Any], numbers: Sequence[int]) -> None:
+        self._on_host: list[int] = []
+        on_gpus: dict[tuple[int, torch.dtype], dict[int, torch.Size]] = defaultdict(dict)
+        for number in numbers:
+            part = local_part(params[number])
+            if part.is_cpu:
+                self._on_host.append(number)
+            elif part.numel():
+                on_gpus[part.get_device(), params[number].grad.dtype][number] = part.shape
+        self._on_gpus = list(map(_GpuNorms, on_gpus.values()))
+
+    def __call__(self, grads: Held) -> float:
+        pending = [norms(grads.tensors) for norms in self._on_gpus]  # All start before any is waited for.
+        host_norm = math.sqrt(ops.sum_of_squares(grads.id, self._on_host))
+        return math.hypot(host_norm, *(norm for norms in pending for norm in norms.tolist()))
 
 
 def _over_ranks(norm: float, mesh: Any, is_sharded: Sequence[bool]) -> float:
@@ -36,15 +77,22 @@ def _over_ranks(norm: float, mesh: Any, is_sharded: Sequence[bool]) -> float:
     return math.sqrt(square.item())
 
 
-def total_norm(params: Sequence[Any], grads: Sequence[Tensor]) -> float:
-    """`grads` has this rank's shard for a DTensor parameter. Any other gradient is whole on every rank."""
-    whole: list[Tensor] = []
-    sharded: dict[tuple[Any, tuple[bool, ...]], list[Tensor]] = defaultdict(list)
-    for param, grad in zip(params, grads):
-        if is_distributed(param):
-            sharded[param.device_mesh, tuple(not place.is_replicate() for place in param.placements)].append(
-                grad
-            )
-        else:
-            whole.append(grad)
-    return math.hypot(_norm_of(whole), *(_over_ranks(_norm_of(part), *key) for key, part in sharded.items()))
+class Norm:
+    """Sorts the gradients once, by where they lie. It keeps none of them."""
+
+    def __init__(self, params: Sequence[Any]) -> None:
+        whole: list[int] = []
+        sharded: dict[tuple[Any, tuple[bool, ...]], list[int]] = defaultdict(list)
+        for number, param in enumerate(params):
+            if is_distributed(param):
+                is_sharded = tuple(not place.is_replicate() for place in param.placements)
+                sharded[param.device_mesh, is_sharded].append(number)
+            else:
+                whole.append(number)
+        self._whole = _LocalNorm(params, whole)
+        self._sharded = {key: _LocalNorm(params, numbers) for key, numbers in sharded.items()}
+
+    def __call__(self, grads: Held) -> float:
+        """`grads` has this rank's shard for a DTensor parameter. Any other is whole on every rank."""
+        whole = self._whole(grads)
+        return math.hypot(whole, *(_over_ranks(norm(grads), *key) for key, norm in self._sharded.items()))

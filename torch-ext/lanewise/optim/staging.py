@@ -114,7 +114,7 @@ class _Chunk:
         return [tensors[number][index] if index else tensors[number] for number, index in self._places]
 
     def download(self, inputs: Inputs) -> None:
-        self._grads.copy_(_flatten_dense_tensors(self._pieces_of(inputs.grads)), non_blocking=True)
+        self._grads.copy_(_flatten_dense_tensors(self._pieces_of(inputs.grads.tensors)), non_blocking=True)
 
     def upload(self, inputs: Inputs) -> None:
         targets = self._pieces_of(inputs.params)

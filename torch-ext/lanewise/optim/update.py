@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._ops import ops
+from .held import Held
 
 _adamw_step = ops.adamw_step.default
 
@@ -34,6 +35,7 @@ class Run(NamedTuple):
     upload: Tensor | None  # Gets the new weights too.
     exp_avg: Tensor
     exp_avg_sq: Tensor
+    steps: int  # Taken before the run was laid out.
     seed: int
     first_element: int
 
@@ -43,11 +45,10 @@ class Run(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What one step brings. The first three are indexed by `Run.number`, and the last by `Run.group`."""
+    """What one step brings. The first two are indexed by `Run.number`, and the last by `Run.group`."""
 
     params: Sequence[Tensor]
-    grads: Sequence[Tensor]
-    steps: Sequence[int]
+    grads: Held
     settings: Sequence[Settings]
 
 
@@ -55,21 +56,18 @@ class Batch:
     """Runs that go in one call, so that threads share small tensors too.
 
     It knows a parameter that it steps in place only by its address, so it is void once that moves.
+    It counts its own steps.
     """
 
     def __init__(self, runs: Sequence[Run], params: Sequence[Tensor], grads: Sequence[Tensor] | None) -> None:
-        self._runs, self._grads = runs, grads
-        self._numbers, _, *columns = zip(*runs)
+        self._runs, self._grads = runs, None if grads is None else Held(grads)
+        numbers, _, *columns = zip(*runs)
         weights, *others = (() if column[0] is None else column for column in columns)
-        self._table = ops.adamw_runs(weights or [params[number] for number in self._numbers], *others)
+        grad_numbers = numbers if grads is None else list(range(len(runs)))
+        self._table = ops.adamw_runs(weights or [params[number] for number in numbers], *others, grad_numbers)
 
     def step(self, inputs: Inputs) -> None:
-        _adamw_step(
-            self._table,
-            self._grads or [inputs.grads[number] for number in self._numbers],
-            [inputs.steps[number] for number in self._numbers],
-            *inputs.settings[self._runs[0].group],
-        )
+        _adamw_step(self._table, (self._grads or inputs.grads).id, *inputs.settings[self._runs[0].group])
 
 
 def batches_of(
