@@ -17,8 +17,7 @@ from tools.target import Target
 
 WORK = Path(".build")
 TEMPLATES = Path("tools/templates")
-_BACKEND_DEFINES = {
-    "cpu": ["-DCPU_KERNEL"],
+_GPU_DEFINES = {
     "cuda": ["-DCUDA_KERNEL", "-DUSE_CUDA=1"],
     "rocm": ["-DROCM_KERNEL", "-DUSE_ROCM=1"],
 }
@@ -28,7 +27,7 @@ _BACKEND_DEFINES = {
 class Extras:
     """What a test adds to a variant. The kernels' objects stay those of the plain build."""
 
-    binding_defines: Sequence[str] = ()
+    binding_defines: Sequence[str] = ()  # Seen only by the sources that spell them out, so by no header.
     link_flags: Sequence[str] = ()
     link_inputs: Sequence[Path] = ()  # Objects or libraries, by absolute path.
 
@@ -57,17 +56,19 @@ class _Group:
 
 def make(config: Config, target: Target, extras: Extras) -> Plan:
     host = compilers.host_compiler(target)
-    cpu_kernels, binding = _host_groups(config, target, host, extras.binding_defines)
+    cpu_kernels, binding = _host_groups(config, target, host)
     gpu = [] if target.backend == "cpu" else [_gpu_group(config, target)]
     link_flags = [*_link_flags(target), *extras.link_flags]
     needed = ["libtorch_cpu.so", "libtorch.so", *filter(None, [target.runtime])]
     settings = [target.variant(config.stable_abi), *link_flags, *map(str, extras.link_inputs), *needed]
+    settings += extras.binding_defines
     build_id = _build_id(config, target, settings + [str(g.folder) for g in (cpu_kernels, binding, *gpu)])
 
-    # The id changes with every edit, so only the file that spells it out is told it.
+    # The id changes with every edit, so a define goes only to the files that spell it out.
     def naming(source: str) -> list[str]:
-        is_named = "TORCH_EXTENSION_NAME" in (config.root / source).read_text(encoding="utf-8")
-        return [f"-DTORCH_EXTENSION_NAME={build_id}"] if is_named else []
+        text = (config.root / source).read_text(encoding="utf-8")
+        defines = [f"TORCH_EXTENSION_NAME={build_id}", *extras.binding_defines]
+        return [f"-D{define}" for define in defines if define.partition("=")[0] in text]
 
     gpu_steps = [_compile(group, source) for group in gpu for source in group.sources]
     objects = gpu_steps + [_compile(cpu_kernels, source) for source in cpu_kernels.sources]
@@ -83,11 +84,11 @@ def log_of(gpu_object: Path) -> Path:
     return gpu_object.with_suffix(".log")
 
 
-def _host_groups(config: Config, target: Target, host: Compiler, defines: Sequence[str]) -> list[_Group]:
+def _host_groups(config: Config, target: Target, host: Compiler) -> list[_Group]:
     major, minor = installed.parse_version(config.stable_abi)
+    has_gpu = target.backend != "cpu"  # The binding is the same for CUDA and ROCm.
     binding_flags = [
-        *_BACKEND_DEFINES[target.backend],
-        *(f"-D{define}" for define in defines),
+        *(["-DLANEWISE_HAS_GPU"] if has_gpu else []),
         f"-DTORCH_TARGET_VERSION={major << 56 | minor << 48:#018x}",
         f"-I{TEMPLATES}",
         f"-isystem{installed.torch_folder() / 'include'}",
@@ -98,7 +99,7 @@ def _host_groups(config: Config, target: Target, host: Compiler, defines: Sequen
     return [
         _Group(f"cpu-{target.machine}", _command(host, config.host, []), version, kernels),
         _Group(
-            f"binding-{target.backend}",
+            "binding-gpu" if has_gpu else "binding-cpu",
             _command(host, config.host, binding_flags),
             f"{version} torch {installed.torch_version()}",
             binding,
@@ -108,7 +109,7 @@ def _host_groups(config: Config, target: Target, host: Compiler, defines: Sequen
 
 def _gpu_group(config: Config, target: Target) -> _Group:
     section, compiler = config.gpu[target.backend], compilers.gpu_compiler(target)
-    command = _command(compiler, section, _BACKEND_DEFINES[target.backend])
+    command = _command(compiler, section, _GPU_DEFINES[target.backend])
     return _Group("-".join([target.backend, *target.archs]), command, compiler.version(), section.units)
 
 

@@ -34,15 +34,7 @@ cpu::Context cpu_context(Scratch& scratch);
 gpu::Context gpu_context(int device_index, Scratch& scratch);
 
 // Whether a tensor at `location` goes to the GPU kernels.
-inline bool runs_on_gpu([[maybe_unused]] Location location) {
-#if defined(LANEWISE_EMULATED)
-  return location.is_cpu();  // The RDNA3 interpreter's device memory is host memory.
-#elif defined(LANEWISE_HAS_GPU)
-  return location.is_cuda();
-#else
-  return false;
-#endif
-}
+bool runs_on_gpu(Location location);
 
 class Call final : public Scratch {
  public:

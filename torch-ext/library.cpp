@@ -132,6 +132,16 @@ Registration::Registration(std::initializer_list<Op> ops) {
   }
 }
 
+bool runs_on_gpu([[maybe_unused]] Location location) {
+#if defined(LANEWISE_EMULATED)
+  return location.is_cpu();  // The RDNA3 interpreter's device memory is host memory.
+#elif defined(LANEWISE_HAS_GPU)
+  return location.is_cuda();
+#else
+  return false;
+#endif
+}
+
 cpu::Context cpu_context(Scratch& scratch) {
   uint32_t threads;
   TORCH_ERROR_CODE_CHECK(torch_get_num_threads(&threads));
