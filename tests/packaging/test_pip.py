@@ -36,9 +36,9 @@ def check_install(python, checkout):
     return output
 
 
-def pip(python, *arguments, cwd, archs=None):
-    env = {"LANEWISE_ARCHS": archs, "CUDA_VISIBLE_DEVICES": -1}
-    return shell.run(python, "-m", "pip", "--verbose", *arguments, cwd=cwd, env=env)
+def pip(python, *arguments, cwd, **env):
+    variables = {"LANEWISE_ARCHS": None, "CUDA_VISIBLE_DEVICES": -1} | env
+    return shell.run(python, "-m", "pip", "--verbose", *arguments, cwd=cwd, env=variables)
 
 
 def test_an_activated_environment_has_its_own_pip(python):
@@ -54,7 +54,7 @@ def test_install_from_a_folder_builds_against_the_users_torch(python, checkout):
 
 
 def build_wheel(python, checkout, archs=None):
-    pip(python, "wheel", "--no-deps", "--wheel-dir", checkout.parent, ".", cwd=checkout, archs=archs)
+    pip(python, "wheel", "--no-deps", "--wheel-dir", checkout.parent, ".", cwd=checkout, LANEWISE_ARCHS=archs)
     (wheel,) = checkout.parent.glob("lanewise-1.*-cp39-abi3-linux_x86_64.whl")
     return wheel
 
@@ -77,7 +77,8 @@ def test_install_from_git(python, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init"], ["add", "--all"], [*identity, "commit", "--message", "Test"]):
         shell.run("git", *arguments, cwd=clone)
-    pip(python, "install", "--no-cache-dir", f"git+file://{clone}", cwd=tmp_path)
+    # A clone brings no objects, and optimizing is most of a build.
+    pip(python, "install", "--no-cache-dir", f"git+file://{clone}", cwd=tmp_path, CXXFLAGS="-O0")
     check_install(python, clone)
 
 
