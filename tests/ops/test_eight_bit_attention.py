@@ -127,7 +127,7 @@ def test_int8_on_a_long_prefill(gpu, fp8_v):
     assert similarity >= 0.9985
 
 
-@pytest.mark.parametrize("layout", [*layouts.ALL, lambda tensor: layouts.far_apart(tensor, 1)])
+@pytest.mark.parametrize("layout", [*layouts.ALL, layouts.past_32_bits(1)])
 def test_layouts(target, layout):
     qkv = random_qkv(target, torch.bfloat16, 2, 5, 40, 4, 2, 24)
     (codes, scales), lanewise = quantized(qkv), target.lanewise

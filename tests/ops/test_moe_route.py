@@ -102,7 +102,7 @@ def test_nan_and_infinite_logits_give_distinct_ids_in_range(target, scoring, ste
         assert_same(ids, best(logits, 4).int())
 
 
-@pytest.mark.parametrize("layout", [*layouts.ALL, lambda tensor: layouts.far_apart(tensor, 0)])
+@pytest.mark.parametrize("layout", [*layouts.ALL, layouts.past_32_bits(0)])
 def test_any_layout_gives_the_same_bits(target, layout):
     logits, bias, ids = target.randn(5, 33), target.randn(33), target.randint(0, 33, 5, 3)
     moe_route = target.lanewise.moe_route

@@ -78,7 +78,7 @@ def test_four_bit_activations_cost_about_a_tenth(native):
 
 @each_precision
 @pytest.mark.parametrize("m", [2, 40])
-@pytest.mark.parametrize("layout", [*layouts.ALL, lambda tensor: layouts.far_apart(tensor, 0)])
+@pytest.mark.parametrize("layout", [*layouts.ALL, layouts.past_32_bits(0)])
 def test_any_layout_gives_the_same_bits(target, m, layout, int4):
     inputs = target.randn(m, 96), random_q4_0(target, 33, 96), target.randn(33)
     expected = target.lanewise.q4_0_matmul(*inputs, int4_activations=int4)

@@ -1,5 +1,6 @@
 """The same values, laid out in awkward ways. Whatever lies around them is NaN, 0xFF or True."""
 
+import pytest
 import torch
 
 
@@ -57,6 +58,11 @@ def far_apart(tensor, dim):
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
     storage = torch.UntypedStorage(span * tensor.element_size(), device=tensor.device)
     return tensor.new_empty(0).set_(storage, 0, tensor.shape, strides).copy_(tensor)
+
+
+def past_32_bits(dim):
+    """`far_apart` as a case beside ALL, under the name that marks the tests that take gigabytes."""
+    return pytest.param(lambda tensor: far_apart(tensor, dim), id="past_32_bits")
 
 
 def relaid(layout, value):
