@@ -14,6 +14,7 @@ from ..workload import Call, Contender, Row, Workload
 
 _TENSORS, _ELEMENTS = 132, 1_660_000
 _SMALL_TENSORS, _SMALL_ELEMENTS = 2000, 256
+_SPLITS = (_TENSORS, 500, _SMALL_TENSORS)
 _LR, _DECAY, _EPS = 2**-10, 1e-2, 1e-8
 _F32, _BF16 = torch.float32, torch.bfloat16
 _HOST = torch.device("cpu")
@@ -46,13 +47,23 @@ class _Problem:
         return self.gradient / (self.gradient.abs() + _EPS)
 
     def contender(
-        self, name: str, optimizer_type: OptimizerType, dtype: torch.dtype, device: torch.device = _HOST
+        self,
+        name: str,
+        optimizer_type: OptimizerType,
+        dtype: torch.dtype,
+        device: torch.device = _HOST,
+        *,
+        joined: bool = False,
+        with_backward: bool = False,
     ) -> Contender:
+        """`joined` puts all the elements in one tensor."""
         steps = 0
 
         def prepare() -> list[Call]:
             start, gradient = self.start.to(device, dtype), self.gradient.to(device, dtype)
-            params = [start.clone().requires_grad_() for _ in range(self.tensors)]
+            if joined:
+                start, gradient = start.repeat(self.tensors), gradient.repeat(self.tensors)
+            params = [start.clone().requires_grad_() for _ in range(1 if joined else self.tensors)]
             for param in params:
                 param.grad = gradient.clone()
             optimizer = optimizer_type(params, lr=_LR, eps=_EPS, weight_decay=_DECAY)
@@ -60,12 +71,12 @@ class _Problem:
             def step() -> Tensor:
                 nonlocal steps
                 steps += 1
-                if device != _HOST:  # torchao starts its downloads from backward hooks.
+                if with_backward:  # torchao starts its downloads from backward hooks.
                     optimizer.zero_grad()
                     torch.autograd.backward(params, [gradient] * len(params))
                 optimizer.step()
                 torch.get_device_module(device).synchronize()
-                return params[-1]
+                return params[-1][-len(self.start) :]
 
             return [step]
 
@@ -86,8 +97,12 @@ class _Problem:
         return Workload(ours, peers, self.direction, streamed_bytes=(16 + 3 * dtype.itemsize) * self.elements)
 
 
+def _shadow(lanewise: ModuleType) -> OptimizerType:
+    return partial(lanewise.CPUAdamW, mode="shadow")
+
+
 def _on_host(lanewise: ModuleType, problem: _Problem, dtype: torch.dtype) -> Workload:
-    ours = problem.contender("Lanewise", partial(lanewise.CPUAdamW, mode="shadow"), dtype)
+    ours = problem.contender("Lanewise", _shadow(lanewise), dtype)
     return problem.workload(ours, problem.host_peers(), dtype)
 
 
@@ -106,11 +121,19 @@ def _many_tensors(lanewise: ModuleType, _: torch.device) -> Workload:
 
 def _offloaded(gpu: torch.device, lanewise: ModuleType, _: torch.device) -> Workload:
     """Each call is a backward pass that only delivers the gradients, and a step."""
-    problem, shadow = _Problem(_TENSORS, _ELEMENTS), partial(lanewise.CPUAdamW, mode="shadow")
-    torchao = problem.contender("torchao CPUOffloadOptimizer", _torchao, _BF16, gpu)
+    problem, shadow = _Problem(_TENSORS, _ELEMENTS), _shadow(lanewise)
+    on_gpu = partial(problem.contender, dtype=_BF16, device=gpu, with_backward=True)
+    torchao = on_gpu("torchao CPUOffloadOptimizer", _torchao)
     torchao.tolerance = 0.1  # Its moments are bf16.
     peers = [torchao, problem.contender("our host step alone", shadow, _BF16)]
-    return problem.workload(problem.contender("Lanewise", shadow, _BF16, gpu), peers, _BF16)
+    return problem.workload(on_gpu("Lanewise", shadow), peers, _BF16)
+
+
+def _split(tensors: int, device: torch.device, lanewise: ModuleType, _: torch.device) -> Workload:
+    """What it costs that the same elements come in many tensors."""
+    problem, dtype = _Problem(tensors, _TENSORS * _ELEMENTS // tensors), _F32 if device == _HOST else _BF16
+    ours = partial(problem.contender, optimizer_type=_shadow(lanewise), dtype=dtype, device=device)
+    return problem.workload(ours("Lanewise"), [ours("ours, on one tensor", joined=True)], dtype)
 
 
 def rows(device: torch.device) -> list[Row]:
@@ -122,4 +145,6 @@ def rows(device: torch.device) -> list[Row]:
     }
     if device.type == "cuda":
         builds["offloaded"] = partial(_offloaded, device)  # The host's clock and memory limit apply.
+    for place, where in {"host": _HOST, **({"gpu": device} if device.type == "cuda" else {})}.items():
+        builds |= {f"split-{place}-{count}": partial(_split, count, where) for count in _SPLITS}
     return [Row(f"adamw/{name}", build, on_host=True) for name, build in builds.items()]
