@@ -64,7 +64,13 @@ def test_install_from_a_wheel(python, checkout, tmp_path):
     check_install(python, checkout)
 
 
-def test_a_wheel_for_gpus_that_are_not_there(release, python, checkout):
+@pytest.fixture(scope="module")
+def rocm_built_here(tmp_path_factory):
+    """In the checkout itself, where the emulated tests find the same objects."""
+    shell.tool("build", "rocm", "--out", tmp_path_factory.mktemp("rocm"))
+
+
+def test_a_wheel_for_gpus_that_are_not_there(rocm_built_here, python, checkout):
     with zipfile.ZipFile(build_wheel(python, checkout, archs="gfx1100,gfx1151")) as archive:
         assert all(name.startswith("lanewise") for name in archive.namelist())
         metadata = json.loads(archive.read("lanewise/metadata.json"))
