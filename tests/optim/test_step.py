@@ -73,9 +73,11 @@ def test_small_updates_vanish_only_in_shadow_mode(lanewise):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])
-def test_bits_do_not_depend_on_the_isa_or_threads(lanewise, monkeypatch, mode, dtype):
+# At the larger size one thread gets long tasks, and three get short ones.
+@pytest.mark.parametrize("size", [50_003, 1_100_003], ids=["short_tasks", "long_tasks"])
+def test_bits_do_not_depend_on_the_isa_or_threads(lanewise, monkeypatch, mode, dtype, size):
     def run():
-        params = randoms(0, dtype, (*SHAPES, (1_100_003,)))  # One thread gets long tasks, and three short.
+        params = randoms(0, dtype, (*SHAPES, (size,)))
         optimizer = lanewise.CPUAdamW(params, mode=mode, max_grad_norm=1.0, **OPTIONS)
         for seed in range(2):
             step(optimizer, params, seed)

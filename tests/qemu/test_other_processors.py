@@ -9,7 +9,8 @@ from tools import build, target
 pytestmark = pytest.mark.qemu
 
 ADAM = "tests/optim/test_step.py"
-QUICK = "kernels_ci or test_follows_float64 or test_bits_do_not_depend_on_the_isa_or_threads"
+# No instruction set affects a task's length, and the long ones would take half of the guest's time.
+QUICK = "kernels_ci or test_follows_float64 or (do_not_depend_on_the_isa_or_threads and short_tasks)"
 EVERY_OP = ["tests/ops", ADAM, "-k", QUICK]
 
 
