@@ -142,6 +142,7 @@ SMALL_ROWS = {
     "sparse": lambda *on: deepseek._sparse(2, 600, *on),
     "hyper": lambda *on: deepseek._hyper_connection(1, *on),
     "adamw": lambda lanewise, _: adamw._adamw(lanewise, CPU),
+    "adamw-split": lambda lanewise, device: adamw._split(3, device, lanewise, CPU),
 }
 
 
@@ -152,7 +153,7 @@ def test_ours_and_the_peers_agree_with_the_reference(native, monkeypatch, name):
     monkeypatch.setattr(matmul.humming, "matmul", lambda *_: [])  # It would compile for a minute.
     monkeypatch.setattr(matmul.humming, "experts", lambda *_: [])
     result = measured(
-        SMALL_ROWS[name], native.lanewise, CPU if name == "adamw" else torch.device(native.device)
+        SMALL_ROWS[name], native.lanewise, CPU if name.startswith("adamw") else torch.device(native.device)
     )
     assert result.ours.problem is None
     assert any(peer.counted for peer in result.peers)
