@@ -13,7 +13,6 @@ from torch import Tensor
 from .._ops import ops
 from . import checks, shards
 from .held import Held
-from .norm import Norm
 from .plan import Plan
 from .roster import Roster
 from .update import Settings
@@ -156,39 +155,32 @@ class CPUAdamW(torch.optim.Optimizer):
         if plan is not None and (grads := plan.gradients(self)) is not None:
             roster = plan.roster
         else:
-            plan, roster, grads = None, Roster(self.param_groups), None
-            self._check(roster)
+            roster = self._checked_roster()
+            grads = roster.local_gradients()
 
-        if grads is None or roster.has_shards:
-            grads = Held(list(map(shards.local_gradient, roster.params, roster.gradients())))
-        grad_scale = self._gradient_factor(Norm(roster.params) if plan is None else plan.norm, grads)
+        grad_scale = self._gradient_factor(roster, grads)
         if grad_scale is None or not roster.params:
             return
-        if self._mesh is not None:
-            grads = Held(
-                [
-                    shards.rows_of(grad, self._mesh) if shards.is_dealt(param, self._mesh) else grad
-                    for param, grad in zip(roster.params, grads.tensors)
-                ]
-            )
-        if plan is None:
-            earlier, self._plan = self._plan, None
-            plan = self._plan = Plan(self, roster, grads.tensors, earlier)
+        if plan is None or plan.roster is not roster:
+            self._plan = None  # A new plan takes the old one apart, even if it then fails.
+            plan = self._plan = Plan(self, roster, earlier=plan)
         settings = [
             Settings(*numbers, grad_scale, group["mode"] == "stochastic")
             for numbers, group in zip(options, self.param_groups)
         ]
         plan.step(grads, settings)
 
-    def _check(self, roster: Roster) -> None:
+    def _checked_roster(self) -> Roster:
+        roster = Roster(self.param_groups)
         names = [f"parameter {position}" for position in roster.positions]
         for name, param, grad in zip(names, roster.params, roster.gradients()):
             checks.check_trainable(name, param, grad)
             if state := self.state.get(param):
                 checks.check_state(name, param, state, self._mesh)
         checks.check_disjoint(dict(zip(names, map(shards.local_part, roster.params))))
+        return roster
 
-    def _gradient_factor(self, norm: Norm, grads: Held) -> float | None:
+    def _gradient_factor(self, roster: Roster, grads: Held) -> float | None:
         """What undoes loss scaling and clips, or None if the step is to be skipped."""
         if getattr(self, "found_inf", False):
             return None
@@ -196,7 +188,7 @@ class CPUAdamW(torch.optim.Optimizer):
         factor = 1.0 if loss_scale is None else 1 / float(loss_scale)
         if self.max_grad_norm is None:
             return factor
-        self.grad_norm = factor * norm(grads)
+        self.grad_norm = factor * roster.norm(grads)
         if not math.isfinite(self.grad_norm):
             self.skipped_steps += 1  # Python shows each text only once.
             warnings.warn(

@@ -37,17 +37,22 @@ def storages(parts: Sequence[Tensor]) -> list[Any]:
     return list(map(weakref.ref, map(Tensor.untyped_storage, parts)))
 
 
+def view(part: Tensor) -> tuple[Any, ...]:
+    """Which of its storage it covers, and how."""
+    return part.data_ptr(), part.shape, part.stride(), part.dtype
+
+
 class Stamp(NamedTuple):
     """Changes whenever one parameter does, unless it is written through `.data`."""
 
     version: Any
-    memory: tuple[Any, ...]
+    storage: Any
+    view: tuple[Any, ...]
 
     @classmethod
     def of(cls, param: Tensor) -> Stamp:
         part = shards.local_part(param)
-        memory = *storages([part]), part.data_ptr(), part.shape, part.stride(), part.dtype
-        return cls(versions([param], [part])[0], memory)
+        return cls(versions([param], [part])[0], storages([part])[0], view(part))
 
 
 class State:

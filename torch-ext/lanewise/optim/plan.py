@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from . import checks, marks, shards
 from .held import Held
 from .marks import Stamp
-from .norm import Norm
 from .roster import Roster
 from .staging import Pipeline
 from .update import Inputs, Run, Settings, batches_of, run_on_host
@@ -33,11 +31,11 @@ def _lasting_options(optimizer: Any) -> list[tuple[str, int]]:
 class Plan:
     """It holds no gradient and no view of a parameter, so it keeps no GPU memory alive."""
 
-    def __init__(self, optimizer: Any, roster: Roster, grads: Sequence[Tensor], earlier: Plan | None) -> None:
-        """Allocates the state, and brings the host copies up to date. `grads` are this rank's parts."""
+    def __init__(self, optimizer: Any, roster: Roster, earlier: Plan | None) -> None:
+        """Allocates the state, and brings the host copies up to date."""
         self.roster, self._mesh = roster, optimizer._mesh
         self._copies = {} if earlier is None else earlier._release()
-        weights = self._own_weights(roster.params)
+        weights, grads = self._own_weights(), roster.gradients()
         runs = [self._run(optimizer, number, own) for number, own in enumerate(weights)]
 
         staged: dict[torch.device, list[Run]] = defaultdict(list)
@@ -52,18 +50,14 @@ class Plan:
         # A write from outside matters only to a parameter that has a copy.
         self._copied = [param for param, run in zip(roster.params, runs) if run.has_copy]
         self._shadows = [run.weights for run in runs if run.has_copy]
-        self._memories = [Stamp.of(param).memory for param in self._copied]
-        self._storages = marks.storages(roster.local_parts(self._copied))
+        self._storages = self._storages_now()
+        self._views = list(map(marks.view, roster.local_parts(self._copied)))
         self._versions: list[Any] | None = None
 
         self._options = _lasting_options(optimizer)
         self._state = marks.State(optimizer.state, roster.params)
         self._places = self._places_now()
-        self._forms = Held(roster.local_parts(roster.gradients())).forms()
-
-    @cached_property
-    def norm(self) -> Norm:
-        return Norm(self.roster.params)
+        self._forms = Held(roster.local_parts(grads)).forms()
 
     def _places_now(self) -> int:
         # They are held only for a moment, since torch.utils.swap_tensors refuses a tensor that is held.
@@ -71,6 +65,9 @@ class Plan:
 
     def _versions_now(self) -> list[Any]:
         return marks.versions(self._copied, self.roster.local_parts(self._copied))
+
+    def _storages_now(self) -> list[Any]:
+        return marks.storages(self.roster.local_parts(self._copied))
 
     def gradients(self, optimizer: Any) -> Held | None:
         """Their local parts, if all that was checked and laid out still holds, the host copies included."""
@@ -83,10 +80,12 @@ class Plan:
             and self._options == _lasting_options(optimizer)
             and self._places_now() == self._places
             and self._versions == self._versions_now()
-            and self._storages == marks.storages(self.roster.local_parts(self._copied))
+            and self._storages == self._storages_now()
             and self._state.is_still(optimizer.state)
         )
-        return held if fits else None
+        if not fits:
+            return None
+        return self.roster.local_gradients() if self.roster.has_shards else held
 
     def forget(self, param: Tensor) -> None:
         self._copies.pop(param, None)
@@ -97,10 +96,10 @@ class Plan:
 
     def step(self, grads: Held, settings: Sequence[Settings]) -> None:
         params = self.roster.params
-        self._versions = (
-            None  # They come back only at the end, so an interrupted step leaves nothing trusted.
-        )
-        inputs = Inputs(self._own_weights(params), grads, settings)
+        self._versions = None  # Until the end, so that an interrupted step leaves nothing trusted.
+        if self._mesh is not None:
+            grads = Held(self._own_parts(grads.tensors))
+        inputs = Inputs(self._own_weights(), grads, settings)
         torch.autograd.graph.increment_version(params)
         self._state.count_step()
         run_on_host(self._in_place, inputs)
@@ -112,18 +111,19 @@ class Plan:
             )
         self._versions = self._versions_now()
 
-    def _own_weights(self, params: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _own_parts(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
         if self._mesh is None:
-            return self.roster.local_parts(params)
-        return [shards.own_weights(param, self._mesh) for param in params]
+            return parts
+        return [shards.own_part(param, part, self._mesh) for param, part in zip(self.roster.params, parts)]
+
+    def _own_weights(self) -> Sequence[Tensor]:
+        return self._own_parts(self.roster.local_parts(self.roster.params))
 
     def _release(self) -> dict[Tensor, tuple[Stamp, Tensor | None]]:
         """Hands on the host copies, with those of parameters that were idle under this plan."""
         copies = self._copies
-        for param, version, memory, shadow in zip(
-            self._copied, self._versions or [], self._memories, self._shadows
-        ):
-            copies[param] = Stamp(version, memory), shadow
+        stamps = map(Stamp, self._versions or [], self._storages, self._views)
+        copies.update(zip(self._copied, zip(stamps, self._shadows)))
         vars(self).clear()
         return copies
 
@@ -137,7 +137,7 @@ class Plan:
         state = optimizer.state[param]
         steps = state["step"] = int(state["step"])
         stamp, shadow = self._copies.pop(param, (None, None))
-        is_unchanged = stamp == Stamp.of(param)
+        is_unchanged = stamp is not None and stamp == Stamp.of(param)
 
         master = None
         if group["mode"] == "master" and param.dtype != torch.float32:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -10,7 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from . import shards
+from .held import Held
 from .marks import are_same
+from .norm import Norm
 
 Groups = Sequence[Mapping[str, Any]]
 _grad = attrgetter("grad")
@@ -36,8 +39,16 @@ class Roster:
         self.has_shards = any(map(shards.is_distributed, self.params))
         self._param_types = list(map(type, self.params))
 
+    @cached_property
+    def norm(self) -> Norm:
+        return Norm(self.params)
+
     def gradients(self) -> list[Tensor]:
         return list(map(_grad, self.params))
+
+    def local_gradients(self) -> Held:
+        """Sharded as their parameters are, which may take a collective."""
+        return Held(list(map(shards.local_gradient, self.params, self.gradients())))
 
     def gradients_if_current(self, groups: Groups) -> list[Tensor] | None:
         """None if `groups` now call for another roster."""

@@ -10,14 +10,10 @@ import torch
 from torch import Tensor
 
 
-def is_distributed_type(kind: type) -> bool:
+def is_distributed(tensor: object) -> bool:
     # Importing DTensor takes a second, and some builds lack it. Whoever has one has imported it.
     module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and issubclass(kind, module.DTensor)
-
-
-def is_distributed(tensor: object) -> bool:
-    return is_distributed_type(type(tensor))
+    return module is not None and issubclass(type(tensor), module.DTensor)
 
 
 def local_part(tensor: Any) -> Tensor:
@@ -50,8 +46,9 @@ def rows_of(tensor: Tensor, mesh: Any, rank: int | None = None) -> Tensor:
     return tensor[rank * rows : (rank + 1) * rows]
 
 
-def own_weights(param: Tensor, mesh: Any) -> Tensor:
-    return rows_of(param, mesh) if is_dealt(param, mesh) else local_part(param)
+def own_part(param: Tensor, part: Tensor, mesh: Any) -> Tensor:
+    """What this rank steps, of the local part of a parameter or of its gradient."""
+    return rows_of(part, mesh) if is_dealt(param, mesh) else part
 
 
 def local_gradient(param: Any, grad: Any) -> Tensor:
