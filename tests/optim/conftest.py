@@ -15,13 +15,18 @@ def staging(optim):
     return optim("staging")
 
 
+@pytest.fixture
+def chunks(optim):
+    return optim("chunks")
+
+
 PLACES = ["cpu", "cpu-strided"] + ["cuda", "cuda-strided"] * torch.cuda.is_available()
 
 
 @pytest.fixture(params=PLACES)
-def place(request, staging, monkeypatch):
+def place(request, chunks, monkeypatch):
     """Makes parameters. All but plain CPU ones go through the staging buffers, here in many chunks."""
-    monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
     device, _, strided = request.param.partition("-")
 
     def place(tensors):

@@ -107,8 +107,8 @@ def host_bytes(root):
 
 
 @pytest.mark.parametrize(("mode", "bytes_each"), [("shadow", 10), ("master", 12)])
-def test_the_host_holds_only_the_state_and_three_buffers(native, staging, monkeypatch, mode, bytes_each):
-    monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 1000)
+def test_the_host_holds_only_the_state_and_three_buffers(native, chunks, monkeypatch, mode, bytes_each):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
     param = torch.ones(50_000, 2, dtype=BF16, device=native.device)[:, 0]
     param.grad = torch.ones_like(param)
     optimizer = native.lanewise.CPUAdamW([param], mode=mode)
@@ -118,9 +118,9 @@ def test_the_host_holds_only_the_state_and_three_buffers(native, staging, monkey
     assert host_bytes(optimizer) - host_bytes(param) == state_and_buffers + addresses
 
 
-@pytest.mark.parametrize("chunks", range(1, 6))
-def test_every_chunk_arrives_with_fewer_or_more_chunks_than_buffers(lanewise, place, staging, chunks):
-    expected = randoms(0, BF16, [(chunks, staging.CHUNK_ELEMENTS)])
+@pytest.mark.parametrize("count", range(1, 6))
+def test_every_chunk_arrives_with_fewer_or_more_chunks_than_buffers(lanewise, place, chunks, count):
+    expected = randoms(0, BF16, [(count, chunks.CHUNK_ELEMENTS)])
     params = place(expected)
     for each in (params, expected):
         step(lanewise.CPUAdamW(each, lr=0.1), each, 0)
@@ -174,8 +174,8 @@ def test_staging_goes_on_when_pinning_is_refused(lanewise, place, staging, monke
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("mode", ["master", "shadow"])
-def test_a_delayed_stream_gives_the_synchronous_result(lanewise, staging, monkeypatch, mode):
-    monkeypatch.setattr(staging, "CHUNK_ELEMENTS", 1000)
+def test_a_delayed_stream_gives_the_synchronous_result(lanewise, staging, chunks, monkeypatch, mode):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1000)
     run_on_host = staging.run_on_host
 
     def run_and_delay_the_upload(*arguments):

@@ -159,8 +159,8 @@ def test_many_tensors_take_as_many_calls_as_one(lanewise):
     assert python_calls(parameters(MANY, BF16)) == python_calls(parameters(1, BF16, (2 * MANY, 2)))
 
 
-def test_many_tensors_take_as_many_transfers_as_one(gpu, staging, monkeypatch):
-    monkeypatch.setattr(staging, "CHUNK_ELEMENTS", MANY)
+def test_many_tensors_take_as_many_transfers_as_one(gpu, chunks, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", MANY)
 
     def transfers(params):
         optimizer = stepped_twice(gpu.lanewise, params)

@@ -192,15 +192,15 @@ def test_the_host_s_norm_follows_float64(lanewise, scale):
     assert optimizer.grad_norm == pytest.approx(expected, rel=1e-12, abs=0)
 
 
-def test_the_norm_counts_each_joined_gradient_once(native, optim, monkeypatch):
-    monkeypatch.setattr(optim("norm"), "CHUNK_ELEMENTS", 100)
-    monkeypatch.setattr(optim("norm"), "_SMALL_ELEMENTS", 40)
+def test_the_norm_counts_each_joined_gradient_once(native, optim, chunks, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 320)  # Up to 40 elements are small.
     shapes = [(), (7,), (40,), (41,), (3, 5), (8, 5), (2, 3, 4)] * 9 + [(2, 11)]
     grads = [grad.to(native.device) for grad in randoms(0, BF16, shapes)]
     grads[4] = grads[4].T.contiguous().T
     norms = optim("norm")._GpuNorms({number: grad.shape for number, grad in enumerate(grads)})(grads)
     expected = torch.cat([grad.double().flatten() for grad in grads]).norm().item()
-    assert norms.double().norm().item() == pytest.approx(expected, rel=1e-6) and len(norms) < 40
+    assert norms.double().norm().item() == pytest.approx(expected, rel=1e-6)
+    assert len(norms) == 9 + 9 + 1 + 2 + 2 + 1  # Scalars, large ones, the odd one, and joins of each row.
 
 
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])

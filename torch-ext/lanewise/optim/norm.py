@@ -11,33 +11,27 @@ import torch
 from torch import Tensor
 
 from .._ops import ops
+from . import chunks
 from .held import Held
 from .shards import is_distributed, local_part
-from .staging import CHUNK_ELEMENTS
-
-_SMALL_ELEMENTS = CHUNK_ELEMENTS // 16
 
 
 class _GpuNorms:
     """Of gradients of one device and dtype. Each norm costs an allocation, so small ones are joined."""
 
     def __init__(self, shapes: Mapping[int, torch.Size]) -> None:
-        by_row_shape: dict[torch.Size, list[list[int]]] = defaultdict(list)
-        room: dict[torch.Size, int] = defaultdict(int)
+        joins: dict[tuple[torch.Size, int], list[int]] = defaultdict(list)
+        elements: dict[torch.Size, int] = defaultdict(int)  # So far, for each shape of a row.
         self._alone = []
         for number, shape in shapes.items():
-            if not shape or shape.numel() > _SMALL_ELEMENTS:
+            if shape and chunks.is_small(shape.numel()):
+                row = shape[1:]
+                joins[row, elements[row] // chunks.CHUNK_ELEMENTS].append(number)
+                elements[row] += shape.numel()
+            else:
                 self._alone.append(number)
-                continue
-            row = shape[1:]
-            if shape.numel() > room[row]:
-                by_row_shape[row].append([])
-                room[row] = CHUNK_ELEMENTS
-            by_row_shape[row][-1].append(number)
-            room[row] -= shape.numel()
-        joins = [join for alike in by_row_shape.values() for join in alike]
-        self._alone += [join[0] for join in joins if len(join) == 1]
-        self._joins = [join for join in joins if len(join) > 1]
+        self._alone += [join[0] for join in joins.values() if len(join) == 1]
+        self._joins = [join for join in joins.values() if len(join) > 1]
 
     def __call__(self, grads: Sequence[Tensor]) -> Tensor:
         norms = [

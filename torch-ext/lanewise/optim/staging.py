@@ -12,65 +12,19 @@ copies takes host time too, so a thread of its own does that while the step runs
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Union
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from .chunks import Piece, filled, parcels
 from .threads import sparing_a_cpu
 from .update import Inputs, Run, batches_of, run_on_host
 
-# Nothing hides the first download or the last upload, and each chunk costs the threads a barrier.
-CHUNK_ELEMENTS = 2**22
 BUFFERS = 3  # With two, the CPU waits whenever a copy is late.
-
-Index = tuple[Union[int, slice], ...]
-
-
-class _Piece(NamedTuple):
-    """`param[place]`, which is the elements `span` of the flattened parameter."""
-
-    run: Run
-    place: Index
-    span: slice
-
-    @property
-    def size(self) -> int:
-        return self.span.stop - self.span.start
-
-
-def _parts(shape: Sequence[int], first: int = 0) -> Iterator[tuple[Index, slice]]:
-    """Cuts a tensor between rows, which works for any strides, into parts that each fit a chunk."""
-    size = math.prod(shape)
-    if size <= CHUNK_ELEMENTS:
-        yield (), slice(first, first + size)
-        return
-    row = size // shape[0]
-    if row > CHUNK_ELEMENTS:
-        for number in range(shape[0]):
-            yield from (((number, *index), span) for index, span in _parts(shape[1:], first + number * row))
-        return
-    rows = CHUNK_ELEMENTS // row
-    for start in range(0, shape[0], rows):
-        stop = min(start + rows, shape[0])
-        yield (slice(start, stop),), slice(first + start * row, first + stop * row)
-
-
-def _filled(runs: Sequence[Run]) -> list[list[_Piece]]:
-    chunks: list[list[_Piece]] = []
-    room = 0
-    for run in runs:
-        for index, span in _parts(run.exp_avg.shape):
-            piece = _Piece(run, index, span)
-            if piece.size > room:
-                chunks.append([])
-                room = CHUNK_ELEMENTS
-            chunks[-1].append(piece)
-            room -= piece.size
-    return chunks
 
 
 def _host_buffer(size: int, pinned: bool) -> Tensor:
@@ -99,16 +53,12 @@ class _Layout(NamedTuple):
         return self.weights_start + self.size * self.param_dtype.itemsize
 
 
-class _Chunk:
-    """Pieces of one pair of dtypes. They are joined on their device, and cross in one copy each way."""
+class _Parcel:
+    """Pieces that cross in one copy each way. Several are joined on their device."""
 
-    def __init__(self, pieces: Sequence[_Piece], layout: _Layout, buffer: Tensor) -> None:
+    def __init__(self, pieces: Sequence[Piece], grads: Tensor, weights: Tensor) -> None:
         self._places = [(piece.run.number, piece.place) for piece in pieces]
-        self._grads = buffer[: layout.size * layout.grad_dtype.itemsize].view(layout.grad_dtype)
-        self._weights = buffer[layout.weights_start : layout.end].view(layout.param_dtype)
-        sizes = [piece.size for piece in pieces]
-        runs = [_host_run(piece, upload) for piece, upload in zip(pieces, self._weights.split(sizes))]
-        self.batches = batches_of(runs, grads=self._grads.split(sizes))
+        self._grads, self._weights = grads, weights
 
     def _pieces_of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensors[number][index] if index else tensors[number] for number, index in self._places]
@@ -125,9 +75,25 @@ class _Chunk:
             torch._foreach_copy_(targets, _unflatten_dense_tensors(joined, targets))
 
 
-def _host_run(piece: _Piece, upload: Tensor) -> Run:
+class _Chunk:
+    """Pieces of one pair of dtypes, which share a buffer and a step."""
+
+    def __init__(self, pieces: Sequence[Piece], layout: _Layout, buffer: Tensor) -> None:
+        grads = buffer[: layout.size * layout.grad_dtype.itemsize].view(layout.grad_dtype)
+        weights = buffer[layout.weights_start : layout.end].view(layout.param_dtype)
+        grouped = parcels(pieces)
+        totals = [sum(piece.size for piece in parcel) for parcel in grouped]
+        self.parcels = list(map(_Parcel, grouped, grads.split(totals), weights.split(totals)))
+
+        in_order = [piece for parcel in grouped for piece in parcel]
+        sizes = [piece.size for piece in in_order]
+        runs = list(map(_host_run, in_order, weights.split(sizes)))
+        self.batches = batches_of(runs, grads=grads.split(sizes))
+
+
+def _host_run(piece: Piece, upload: Tensor) -> Run:
     def part(tensor: Tensor) -> Tensor:
-        return tensor.view(-1)[piece.span]
+        return tensor.view(-1).narrow(0, piece.first, piece.size)
 
     run = piece.run
     return run._replace(
@@ -136,7 +102,7 @@ def _host_run(piece: _Piece, upload: Tensor) -> Run:
         upload=None if run.weights is None else upload,
         exp_avg=part(run.exp_avg),
         exp_avg_sq=part(run.exp_avg_sq),
-        first_element=run.first_element + piece.span.start,
+        first_element=run.first_element + piece.first,
     )
 
 
@@ -151,7 +117,7 @@ class Pipeline:
         chunks = [
             (pieces, _Layout(sum(piece.size for piece in pieces), *dtypes))
             for dtypes, alike in kinds.items()
-            for pieces in _filled(alike)
+            for pieces in filled(alike)
         ]
         size = max(layout.end for _, layout in chunks)
         buffers = [_host_buffer(size, self._device.type == "cuda") for _ in chunks[:BUFFERS]]
@@ -168,9 +134,11 @@ class Pipeline:
 
         def carry(done: Sequence[_Chunk], coming: Sequence[_Chunk]) -> torch.cuda.Event | None:
             for chunk in done:
-                chunk.upload(inputs)
+                for parcel in chunk.parcels:
+                    parcel.upload(inputs)
             for chunk in coming:
-                chunk.download(inputs)
+                for parcel in chunk.parcels:
+                    parcel.download(inputs)
             return None if stream is None else stream.record_event()
 
         chunks = self._chunks

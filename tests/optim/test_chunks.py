@@ -1,0 +1,82 @@
+"""However the elements are divided among tensors, they fill the same chunks, each element once."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from .helpers import BF16, assert_same, randoms, step
+
+CHUNK = 1000
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(chunks, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", CHUNK)
+
+
+def drawn_shapes(seed):
+    """Scalars, empty tensors, and rows that are short, long or longer than a chunk."""
+    draw = random.Random(seed)
+    sizes = [[], [[0, 1, 7, 125, 126, 501, 2999]], [[1, 3, 9], [1, 40, 125, 126, 700, 1001]]]
+    sizes.append([[1, 4], [2, 5], [3, 63, 300]])
+    return [tuple(map(draw.choice, draw.choice(sizes))) for _ in range(20)]
+
+
+def numbered(shapes):
+    """Stand-ins for runs, whose elements hold their own numbers."""
+    tensors = map(torch.empty, shapes)
+    return [SimpleNamespace(exp_avg=torch.arange(each.numel()).view_as(each)) for each in tensors]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pieces_cover_each_tensor_in_order(chunks, seed):
+    runs = numbered(drawn_shapes(seed))
+    pieces = [piece for chunk in chunks.filled(runs) for piece in chunk]
+    for run in runs:
+        covered = 0
+        for piece in (piece for piece in pieces if piece.run is run):
+            assert piece.first == covered
+            assert_same(run.exp_avg[piece.place].flatten(), torch.arange(covered, covered + piece.size))
+            covered += piece.size
+        assert covered == run.exp_avg.numel()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_chunks_are_full_and_cross_in_at_most_eight_copies(chunks, seed):
+    filled = chunks.filled(numbered(drawn_shapes(seed)))
+    *sizes, last = (sum(piece.size for piece in chunk) for chunk in filled)
+    assert all(CHUNK * 7 / 8 < size <= CHUNK for size in sizes) and 0 < last <= CHUNK
+    assert max(len(chunks.parcels(chunk)) for chunk in filled) <= 8
+
+
+def test_only_small_pieces_are_joined(chunks):
+    (chunk,) = chunks.filled(numbered([(5,), (126,), (125,), (400,), ()]))
+    assert [[piece.size for piece in parcel] for parcel in chunks.parcels(chunk)] == [
+        [126],
+        [400],
+        [5, 125, 1],
+    ]
+
+
+@pytest.mark.parametrize("tensors", [1, 7, 24, 30, 600])
+def test_many_tensors_take_as_many_host_steps_as_one(lanewise, place, staging, monkeypatch, tensors):
+    steps = []
+    monkeypatch.setattr(staging, "run_on_host", lambda batches, inputs: steps.append(len(batches)))
+    params = place(randoms(0, BF16, [(12_600 // tensors,)] * tensors))
+    step(lanewise.CPUAdamW(params), params, 0)
+    is_staged = not (params[0].is_cpu and params[0].is_contiguous())
+    assert steps == [1] * 13 * is_staged
+
+
+@pytest.mark.parametrize("mode", ["master", "stochastic"])
+@pytest.mark.parametrize("seed", range(5))
+def test_cuts_change_no_bit(lanewise, place, seed, mode):
+    expected = randoms(0, BF16, drawn_shapes(seed))
+    params = place(expected)
+    for each in (params, expected):
+        optimizer = lanewise.CPUAdamW(each, lr=0.1, mode=mode)
+        for number in range(2):
+            step(optimizer, each, number)
+    assert_same(params, expected)
