@@ -9,9 +9,13 @@ from tests.packaging import shell
 pytestmark = pytest.mark.sanitized
 
 FLAGS = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
-TESTS = ["tests/properties", "tests/ops", "tests/optim/test_step.py"]
+OPTIMIZER = ["tests/optim/test_step.py", "tests/optim/test_plan.py", "tests/optim/test_chunks.py"]
+TESTS = ["tests/properties", "tests/ops", *OPTIMIZER]
 # These spend their time in torch's compiler or other libraries, or ask for gigabytes that ASan must shadow.
-LEFT_OUT = "compile or other_libraries or modules or quantize_model or trainer or out_of_memory or past_32"
+LEFT_OUT = (
+    "compile or other_libraries or modules or quantize_model or trainer or out_of_memory"
+    " or (past_32 and not layout)"  # Those few stay, so that some offsets past 32 bits are checked.
+)
 # The tensor claims one more block than its allocation has.
 OVERRUN = """
 import ctypes, torch

@@ -43,7 +43,7 @@ SHAPES = {
     "two_sided_window": ((1, 200, 260, 3, 1, 64), {"window_size": (37, 70)}),
     "left_bound_alone": ((1, 150, 150, 1, 1, 128), {"window_size": (20, -1)}),
     "right_bound_alone": ((1, 150, 90, 1, 1, 64), {"window_size": (-1, 5)}),
-    "window_past_32_bits": ((1, 40, 50, 1, 1, 64), {"window_size": (2**40, 2**31)}),
+    "window_wider_than_32_bits": ((1, 40, 50, 1, 1, 64), {"window_size": (2**40, 2**31)}),
 }
 
 # One shape for each way that the work is divided.

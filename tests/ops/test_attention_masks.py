@@ -209,7 +209,7 @@ def test_documents(target, rows, causal):
 
 
 @pytest.mark.parametrize("lengths", [(3, 4, 2), (64, 70, 20)], ids=["few_rows", "many_rows"])
-def test_ids_that_differ_only_past_32_bits(target, lengths):
+def test_ids_that_differ_only_in_their_high_32_bits(target, lengths):
     ids = documents(target, list(zip((1, 2**32 + 1, 2**62 + 1), lengths, strict=True)), dtype=torch.int64)
     check_attention(
         target, *random_qkv(target, torch.float16, *ids.shape, sum(lengths), 1, 1, 128), doc_ids=ids
