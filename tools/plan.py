@@ -65,14 +65,14 @@ def make(config: Config, target: Target, extras: Extras) -> Plan:
     build_id = _build_id(config, target, settings + [str(g.folder) for g in (cpu_kernels, binding, *gpu)])
 
     # The id changes with every edit, so a define goes only to the files that spell it out.
-    def naming(source: str) -> list[str]:
+    def defines_for(source: str) -> list[str]:
         text = (config.root / source).read_text(encoding="utf-8")
         defines = [f"TORCH_EXTENSION_NAME={build_id}", *extras.binding_defines]
         return [f"-D{define}" for define in defines if define.partition("=")[0] in text]
 
     gpu_steps = [_compile(group, source) for group in gpu for source in group.sources]
     objects = gpu_steps + [_compile(cpu_kernels, source) for source in cpu_kernels.sources]
-    objects += [_compile(binding, source, naming(source)) for source in binding.sources]
+    objects += [_compile(binding, source, defines_for(source)) for source in binding.sources]
     stubs = [_stub(host, target, soname) for soname in needed]
     code = [*(step.output for step in objects), *extras.link_inputs]
     link = _link(host, [*host.user_flags, *link_flags], code, [step.output for step in stubs])

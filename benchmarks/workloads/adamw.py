@@ -43,6 +43,11 @@ class _Problem:
         self.start = torch.randint(-32, 33, (elements,)) * _LR
         self.gradient = torch.randn(elements).to(_BF16).float()
 
+    @classmethod
+    def split(cls, tensors: int) -> _Problem:
+        """As many elements as in the f32 row."""
+        return cls(tensors, _TENSORS * _ELEMENTS // tensors)
+
     def direction(self) -> Tensor:
         return self.gradient / (self.gradient.abs() + _EPS)
 
@@ -115,8 +120,7 @@ def _small_tensors(lanewise: ModuleType, _: torch.device) -> Workload:
 
 
 def _many_tensors(lanewise: ModuleType, _: torch.device) -> Workload:
-    """As many elements as in the f32 row."""
-    return _on_host(lanewise, _Problem(_SMALL_TENSORS, _TENSORS * _ELEMENTS // _SMALL_TENSORS), _F32)
+    return _on_host(lanewise, _Problem.split(_SMALL_TENSORS), _F32)
 
 
 def _offloaded(gpu: torch.device, lanewise: ModuleType, _: torch.device) -> Workload:
@@ -131,7 +135,7 @@ def _offloaded(gpu: torch.device, lanewise: ModuleType, _: torch.device) -> Work
 
 def _split(tensors: int, device: torch.device, lanewise: ModuleType, _: torch.device) -> Workload:
     """What it costs that the same elements come in many tensors."""
-    problem, dtype = _Problem(tensors, _TENSORS * _ELEMENTS // tensors), _F32 if device == _HOST else _BF16
+    problem, dtype = _Problem.split(tensors), _F32 if device == _HOST else _BF16
     ours = partial(problem.contender, optimizer_type=_shadow(lanewise), dtype=dtype, device=device)
     return problem.workload(ours("Lanewise"), [ours("ours, on one tensor", joined=True)], dtype)
 
@@ -143,8 +147,8 @@ def rows(device: torch.device) -> list[Row]:
         "many-tensors": _many_tensors,
         "small-tensors": _small_tensors,
     }
-    if device.type == "cuda":
-        builds["offloaded"] = partial(_offloaded, device)  # The host's clock and memory limit apply.
-    for place, where in {"host": _HOST, **({"gpu": device} if device.type == "cuda" else {})}.items():
-        builds |= {f"split-{place}-{count}": partial(_split, count, where) for count in _SPLITS}
+    builds |= {f"split-host-{count}": partial(_split, count, _HOST) for count in _SPLITS}
+    if device.type == "cuda":  # The host's clock and memory limit apply to these too.
+        builds["offloaded"] = partial(_offloaded, device)
+        builds |= {f"split-gpu-{count}": partial(_split, count, device) for count in _SPLITS}
     return [Row(f"adamw/{name}", build, on_host=True) for name, build in builds.items()]
