@@ -62,13 +62,13 @@ class Batch:
     def __init__(self, runs: Sequence[Run], params: Sequence[Tensor], grads: Sequence[Tensor] | None) -> None:
         self._runs = runs  # The table has only their addresses.
         self._grads = None if grads is None else Held(grads)
-        numbers, (self._group, *_), *columns = zip(*runs)
+        numbers, _, *columns = zip(*runs)
         weights, *others = (() if column[0] is None else column for column in columns)
         grad_numbers = numbers if grads is None else list(range(len(runs)))
         self._table = ops.adamw_runs(weights or [params[number] for number in numbers], *others, grad_numbers)
 
     def step(self, inputs: Inputs) -> None:
-        _adamw_step(self._table, (self._grads or inputs.grads).id, *inputs.settings[self._group])
+        _adamw_step(self._table, (self._grads or inputs.grads).id, *inputs.settings[self._runs[0].group])
 
 
 def batches_of(
