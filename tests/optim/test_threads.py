@@ -21,20 +21,38 @@ def set_threads():
     ("cpus", "threads", "expected"), [(8, 8, 7), (8, 10, 7), (8, 7, 7), (16, 8, 8), (7, 7, 7), (1, 1, 1)]
 )
 def test_a_cpu_is_spared_only_if_threads_fill_many(
-    lanewise, staging, monkeypatch, set_threads, cpus, threads, expected, interrupted
+    lanewise, optim, monkeypatch, set_threads, cpus, threads, expected, interrupted
 ):
-    seen = []
+    param = torch.ones(50, 2, dtype=BF16)[:, 0]
+    optimizer, seen = lanewise.CPUAdamW([param]), set()
+    step(optimizer, [param], 0)
+    digest = optim("held")._digest
 
-    def count_threads(batches, inputs):
-        seen.append(torch.get_num_threads())
+    def check(*arguments):
+        seen.add(("check", torch.get_num_threads()))
+        return digest(*arguments)
+
+    def update(batches, inputs):
+        seen.add(("update", torch.get_num_threads()))
         if interrupted:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)))
-    monkeypatch.setattr(staging, "run_on_host", count_threads)
+    monkeypatch.setattr(optim("held"), "_digest", check)
+    monkeypatch.setattr(optim("staging"), "run_on_host", update)
     set_threads(threads)
-    param = torch.ones(50, 2, dtype=BF16)[:, 0]
     with contextlib.suppress(KeyboardInterrupt):
-        step(lanewise.CPUAdamW([param]), [param], 0)
-    assert seen == [expected]
+        step(optimizer, [param], 1)
+    assert seen == {("check", expected), ("update", expected)}
     assert torch.get_num_threads() == threads
+
+
+def test_a_step_in_place_spares_none(lanewise, optim, monkeypatch, set_threads):
+    param, seen = torch.ones(50), []
+    optimizer = lanewise.CPUAdamW([param])
+    step(optimizer, [param], 0)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setattr(optim("plan"), "run_on_host", lambda *_: seen.append(torch.get_num_threads()))
+    set_threads(8)
+    step(optimizer, [param], 1)
+    assert seen == [8]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from . import checks, shards
 from .held import Held
 from .plan import Plan
 from .roster import Roster
+from .threads import sparing_a_cpu
 from .update import Settings
 
 
@@ -141,8 +143,10 @@ class CPUAdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        # The checks spare one too. Their threads spin for milliseconds after, and would delay the first copy.
+        threads = sparing_a_cpu() if self._plan is not None and self._plan.is_staged else nullcontext()
         # State and buffers outlive the step, so they must not be made in the caller's inference mode.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with threads, torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             self._step()
         return loss
 

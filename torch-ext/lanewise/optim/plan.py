@@ -59,6 +59,10 @@ class Plan:
         self._places = self._places_now()
         self._forms = Held(roster.local_parts(grads)).forms()
 
+    @property
+    def is_staged(self) -> bool:
+        return bool(self._pipelines)
+
     def _places_now(self) -> int:
         # They are held only for a moment, since torch.utils.swap_tensors refuses a tensor that is held.
         return Held(self.roster.local_parts(self.roster.params)).places()

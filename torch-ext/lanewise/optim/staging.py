@@ -21,7 +21,6 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from .chunks import Piece, filled, parcels
-from .threads import sparing_a_cpu
 from .update import Inputs, Run, batches_of, run_on_host
 
 BUFFERS = 3  # With two, the CPU waits whenever a copy is late.
@@ -143,7 +142,7 @@ class Pipeline:
 
         chunks = self._chunks
         try:
-            with sparing_a_cpu(), ThreadPoolExecutor(1, initializer=join_stream) as courier:
+            with ThreadPoolExecutor(1, initializer=join_stream) as courier:
                 trips = [courier.submit(carry, [], [chunk]) for chunk in chunks[: BUFFERS - 1]]
                 for index, chunk in enumerate(chunks):
                     if (arrival := trips[index].result()) is not None:
