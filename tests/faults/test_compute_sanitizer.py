@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.packaging import shell
+from tools import local
 
 pytestmark = pytest.mark.gpu_sanitized
 
@@ -26,7 +27,8 @@ def watched(tool, *arguments, fails=False):
     # initcheck must see torch's kernels write. torch's cache would hide where each tensor ends.
     ours = [] if tool == "initcheck" else ["--kernel-name", "kns=lanewise"]
     command = ["compute-sanitizer", "--tool", tool, *ours, "--error-exitcode", 1, sys.executable, *arguments]
-    return shell.run(*command, env={"PYTORCH_NO_CUDA_MEMORY_CACHING": 1}, fails=fails)
+    env = {"LANEWISE_BUILD": local.build_folder(), "PYTORCH_NO_CUDA_MEMORY_CACHING": 1}
+    return shell.run(*command, env=env, fails=fails)
 
 
 def test_an_overrun_is_seen(gpu):
