@@ -47,9 +47,11 @@ def test_decoding_reads_pages_in_place(cpu, monkeypatch):
     monkeypatch.setattr(initialization, "ensure_block_table_is_available", lambda *_: None, raising=False)
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
         pytest.skip("this transformers has no switch for it on the CPU")
-    pair, kernel, calls = Pair(cpu, "qwen3_moe"), cpu.lanewise.kvcache._append_and_attend, []
+    pair, kernel, calls = Pair(cpu, "qwen3_moe"), cpu.lanewise.functional.kvcache._append_and_attend, []
     monkeypatch.setattr(
-        cpu.lanewise.kvcache, "_append_and_attend", lambda *args: calls.append(args) or kernel(*args)
+        cpu.lanewise.functional.kvcache,
+        "_append_and_attend",
+        lambda *args: calls.append(args) or kernel(*args),
     )
     check_generate_batch(pair, max_blocks_per_request=4, use_cuda_graph=False)
     assert calls

@@ -182,7 +182,7 @@ LEFT = {
 def test_it_says_what_it_left_and_why(lanewise, capsys, kind):
     settings, line = LEFT[kind]
     model = build(kind, settings)
-    reasons = lanewise.convert.why_left_dense(model)
+    reasons = lanewise.transformers_support.packing.packable.why_left_dense(model)
     holders = {
         name.rpartition(".")[0]
         for name, weight in model.named_parameters(remove_duplicate=False)

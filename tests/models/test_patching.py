@@ -269,6 +269,16 @@ def test_parametrizations(lanewise, switch_first):
     assert_is_ours(model, stock)
 
 
+@pytest.mark.parametrize("name", ["gate_up_proj", "down_proj"])
+def test_parametrized_experts_are_computed_once_for_each_call(lanewise, name):
+    model, doubled, calls = changed(lanewise).requires_grad_(False), Doubled(), []
+    parametrize.register_parametrization(model.model.layers[0].mlp.experts, name, doubled)
+    doubled.register_forward_hook(lambda *_: calls.append(name))
+    with torch.enable_grad():
+        assert our_ops(lambda: model(TOKENS))["moe_experts"] == 2
+    assert calls == [name]
+
+
 @pytest.mark.parametrize("switch_first", [False, True])
 @pytest.mark.parametrize(
     "options",

@@ -86,14 +86,6 @@ def test_a_forward_that_someone_else_replaced_is_kept(cpu):
     assert not model(torch.ones(1, 3, dtype=torch.long)).logits.any()
 
 
-@needs_kernels
-def test_a_rotary_function_that_other_models_share_is_kept(cpu):
-    model, shared = build("llama"), transformers.models.llama.modeling_llama.apply_rotary_pos_emb
-    model.model.layers[0].self_attn._kernel_funcs["shared"] = shared
-    cpu.lanewise.register_transformers(model=model)
-    assert "forward" not in vars(shared)
-
-
 def test_only_a_transformers_model_is_taken(lanewise):
     for function in (lanewise.register_transformers, lanewise.unregister_transformers):
         with pytest.raises(RuntimeError, match="transformers: model is a Linear, but must be a transformers"):

@@ -146,7 +146,7 @@ def test_each_module_that_is_left_has_its_reason(lanewise, capsys):
         "patched": "forward",
         "wide": "float64",
     }
-    reasons = lanewise.convert.why_left_dense(model, ["proj"])
+    reasons = lanewise.transformers_support.packing.packable.why_left_dense(model, ["proj"])
     assert reasons.keys() == causes.keys() and all(causes[name] in reasons[name] for name in causes)
     assert lanewise.quantize_(model, skip=["proj", "*.typo"]) == ["mlp.gate_proj"]
     said = capsys.readouterr().err

@@ -13,7 +13,9 @@ def check_norm(target, x, weight, epsilon=1e-5, offset=0.0):
     # On the CPU, because torch's CUDA kernel turns a whole row with an infinity into NaN.
     exact = F.rms_norm(x.cpu().double(), weight.shape, weight.cpu().double() + offset, epsilon).to(x.device)
     slack = (sum_error(len(weight)) + FUNCTION_ERROR) * exact.abs()
-    assert_within(target.lanewise._tokenwise.rms_norm(x, weight, epsilon, offset), Estimate(exact, slack))
+    assert_within(
+        target.lanewise.functional.tokenwise.rms_norm(x, weight, epsilon, offset), Estimate(exact, slack)
+    )
 
 
 @pytest.mark.parametrize("shape", [(8,), (2, 9, 128), (3, 256), (2, 264), (2, 2880), (1, 4096), (2, 8200)])
@@ -49,7 +51,7 @@ def rotary_inputs(target, dtype, batch, heads, kv_heads, tokens, size, angle_bat
 def test_rotary(target, dtype, sizes):
     q, k, cos, sin = inputs = rotary_inputs(target, dtype, *sizes)
     cos, sin = (angles.double().repeat(1, 1, q.shape[3] // cos.shape[2])[:, None] for angles in (cos, sin))
-    for heads, rotated in zip((q, k), target.lanewise._tokenwise.rotary(*inputs), strict=True):
+    for heads, rotated in zip((q, k), target.lanewise.functional.tokenwise.rotary(*inputs), strict=True):
         a, b = heads.double().chunk(2, -1)
         kept, turned = heads.double() * cos, torch.cat([-b, a], -1) * sin
         assert_within(rotated, Estimate(kept + turned, sum_error(2) * (kept.abs() + turned.abs())))
@@ -63,12 +65,12 @@ def test_projection(target, dtype, shape, weight_format):
     exact, sizes = (
         F.linear(*(change(t.double()) for t in (x, weight, bias))) for change in (torch.clone, abs)
     )
-    out = target.lanewise._tokenwise.dense_matmul(x, weight, bias)
+    out = target.lanewise.functional.tokenwise.dense_matmul(x, weight, bias)
     assert_within(out, Estimate(exact, sum_error(shape[-1] + 1) * sizes))
 
 
 def calls(target, tokens=3):
-    ops = target.lanewise._tokenwise
+    ops = target.lanewise.functional.tokenwise
     return [
         (ops.rms_norm, (target.randn(2, tokens, 264), target.randn(264)), (1e-6, 0.0)),
         (ops.rotary, rotary_inputs(target, torch.bfloat16, 2, 4, 2, tokens, 32, 2, 32), ()),

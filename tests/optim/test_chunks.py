@@ -31,29 +31,29 @@ def numbered(shapes):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_pieces_cover_each_tensor_in_order(chunks, seed):
+def test_segments_cover_each_tensor_in_order(chunks, seed):
     runs = numbered(drawn_shapes(seed))
-    pieces = [piece for chunk in chunks.filled(runs) for piece in chunk]
+    segments = [segment for chunk in chunks.filled(runs) for segment in chunk]
     for run in runs:
         covered = 0
-        for piece in (piece for piece in pieces if piece.run is run):
-            assert piece.first == covered
-            assert_same(run.exp_avg[piece.place].flatten(), torch.arange(covered, covered + piece.size))
-            covered += piece.size
+        for segment in (segment for segment in segments if segment.run is run):
+            assert segment.first == covered
+            assert_same(run.exp_avg[segment.place].flatten(), torch.arange(covered, covered + segment.size))
+            covered += segment.size
         assert covered == run.exp_avg.numel()
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_chunks_are_full_and_cross_in_at_most_eight_copies(chunks, seed):
     filled = chunks.filled(numbered(drawn_shapes(seed)))
-    *sizes, last = (sum(piece.size for piece in chunk) for chunk in filled)
+    *sizes, last = (sum(segment.size for segment in chunk) for chunk in filled)
     assert all(CHUNK * 7 / 8 < size <= CHUNK for size in sizes) and 0 < last <= CHUNK
-    assert max(len(chunks.parcels(chunk)) for chunk in filled) <= 8
+    assert max(len(chunks.transfers(chunk)) for chunk in filled) <= 8
 
 
-def test_only_small_pieces_are_joined(chunks):
+def test_only_small_segments_are_joined(chunks):
     (chunk,) = chunks.filled(numbered([(5,), (126,), (125,), (400,), ()]))
-    assert [[piece.size for piece in parcel] for parcel in chunks.parcels(chunk)] == [
+    assert [[segment.size for segment in transfer] for transfer in chunks.transfers(chunk)] == [
         [126],
         [400],
         [5, 125, 1],

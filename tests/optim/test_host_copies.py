@@ -76,7 +76,7 @@ def test_a_failed_step_trusts_no_host_copy(lanewise, staging, monkeypatch):
 
     optimizer.param_groups[0]["lr"] = 1.0
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="the upload failed"):
-        patch.setattr(staging._Parcel, "upload", fail)
+        patch.setattr(staging._Transfer, "upload", fail)
         optimizer.step()
     optimizer.param_groups[0]["lr"] = 0
     optimizer.step()

@@ -147,7 +147,7 @@ def _convert(lanewise, dtype):
 def _norm_and_rotary(lanewise, dtype):
     x, weight = HOST.randn(8, 2880, dtype=dtype), HOST.randn(2880, dtype=dtype)
     heads, angles = HOST.randn(2, 8, 8, 1, 64, dtype=dtype), HOST.randn(2, 8, 1, 64, dtype=dtype)
-    ops = lanewise._tokenwise
+    ops = lanewise.functional.tokenwise
     return Call(lambda: (ops.rms_norm(x, weight, 1e-6, 0.0), ops.rotary(*heads, *angles)))
 
 

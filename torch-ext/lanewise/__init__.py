@@ -3,26 +3,30 @@
 import sys
 import typing
 
-from . import attention, layers, transformers_support
+from . import functional, layers, transformers_support
 from ._describe import describe
-from .attention import flash_attn_func
-from .convert import dequantize_, quantize_
-from .eight_bit import fp8_attention, int8_attention
-from .experts import expert_matmul, moe_experts
-from .hyper_connection import hyper_connection_collapse, hyper_connection_expand, hyper_connection_mix
-from .kvcache import flash_attn_with_kvcache
-from .loss import vocab_ce, vocab_ce_loss
-from .matmul import mxfp4_matmul, q4_0_matmul
+from .functional.attention import flash_attn_func
+from .functional.eight_bit import fp8_attention, int8_attention
+from .functional.experts import expert_matmul, moe_experts
+from .functional.hyper_connection import (
+    hyper_connection_collapse,
+    hyper_connection_expand,
+    hyper_connection_mix,
+)
+from .functional.kvcache import flash_attn_with_kvcache
+from .functional.loss import vocab_ce, vocab_ce_loss
+from .functional.matmul import mxfp4_matmul, q4_0_matmul
+from .functional.mxfp4 import MXFP4, mxfp4_dequantize, mxfp4_from_gguf, mxfp4_quantize, mxfp4_to_gguf
+from .functional.routing import moe_route
+from .functional.selection import indexer_scores, topk
+from .functional.sparse import sparse_attention
 from .modules import MXFP4Experts, MXFP4Linear
-from .mxfp4 import MXFP4, mxfp4_dequantize, mxfp4_from_gguf, mxfp4_quantize, mxfp4_to_gguf
 from .optim import CPUAdamW
-from .routing import moe_route
-from .selection import indexer_scores, topk
-from .sparse import sparse_attention
 from .transformers_support import fuse_loss_, register_transformers, unregister_transformers
+from .transformers_support.packing import dequantize_, quantize_
 
 if typing.TYPE_CHECKING:
-    from .attention import flash_attn_varlen_func
+    from .functional.attention import flash_attn_varlen_func
 
 __all__ = [
     "MXFP4",
@@ -62,11 +66,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # For attn_implementation="OWNER/NAME", transformers looks this function up and tells us nothing else.
+    # This lookup is our only sign that transformers is loading us for attn_implementation="OWNER/NAME".
     if name != "flash_attn_varlen_func":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     transformers_support.serve_repository_name(sys._getframe(1))
-    return attention.flash_attn_varlen_func
+    return functional.attention.flash_attn_varlen_func
 
 
 def __dir__() -> list[str]:

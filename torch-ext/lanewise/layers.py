@@ -1,4 +1,4 @@
-"""Layers for `kernels.kernelize`. Each lends its forward to a module of transformers, and holds nothing."""
+"""Layers for `kernels.kernelize`. Each replaces the forward of a transformers module, and has no state."""
 
 from __future__ import annotations
 

@@ -14,7 +14,8 @@ def wants_stored_bytes(reader: FrameType) -> bool:
     """Whether the code that reads `.weight` is moving parameters about, and not computing with a weight.
 
     Loaders, offloading and sharding call `getattr` on each of a module's parameter names, and need the
-    parameter itself. A model or an adapter spells `weight` out. So does accelerate, for bitsandbytes' sake.
+    parameter itself. A model or an adapter spells `weight` out. accelerate spells it out too, but
+    needs the parameter.
     """
     spelled = "weight" in reader.f_code.co_names or "weight" in reader.f_code.co_consts
     return not spelled or reader.f_globals.get("__name__", "").startswith("accelerate.")
@@ -28,10 +29,10 @@ def refuse_write() -> NoReturn:
 
 
 class DenseView(Tensor):
-    """A read-only tensor that knows its dtype, shape and device, and makes its values for each op on it."""
+    """A read-only tensor that knows its dtype, shape and device, and dequantizes for each op on it."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _is_hf_initialized = True  # transformers' initializers pass over it.
+    _is_hf_initialized = True  # transformers' initializers skip it.
 
     expand_values: Callable[[], Tensor]
     packed_blocks: Tensor

@@ -1,4 +1,4 @@
-"""A layer's experts on MXFP4 weights, and the way from dense ones and back."""
+"""A layer's experts on MXFP4 weights, and conversion from and to dense experts."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..experts import moe_experts
-from ..gating import Gating, gating_of
-from ..mxfp4 import (
+from ..functional.experts import moe_experts
+from ..functional.mxfp4 import (
     BLOCK_BYTES,
     BLOCK_SIZE,
     FLOAT_DTYPES,
     mxfp4_quantize,
 )
-from ..wrappers import portable_attributes
-from .packed import Packed, check_whole_blocks, frozen, zero_bytes
+from .gating import Gating, gating_of
+from .packed import Packed, check_whole_blocks, frozen, portable_attributes, zero_bytes
 
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 
@@ -178,7 +177,7 @@ class DenseExperts(nn.Module):
 
 
 def _transposed_for(experts: nn.Module, weight: Tensor) -> Tensor:
-    """Goes either way between [E, out, in] and the order that `experts` stores."""
+    """Converts, in either direction, between [E, out, in] and the order that `experts` stores."""
     return weight.mT if getattr(experts, "is_transposed", False) else weight
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..matmul import mxfp4_matmul
-from ..mxfp4 import (
+from ..functional.matmul import mxfp4_matmul
+from ..functional.mxfp4 import (
     BLOCK_SIZE,
     mxfp4_quantize,
 )

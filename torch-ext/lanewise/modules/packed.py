@@ -7,8 +7,7 @@ from typing import Any, Callable, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..guards import install_guards
-from ..mxfp4 import (
+from ..functional.mxfp4 import (
     BLOCK_BYTES,
     BLOCK_DTYPES,
     BLOCK_SIZE,
@@ -16,6 +15,28 @@ from ..mxfp4 import (
     SCALE_DTYPES,
     mxfp4_dequantize,
 )
+
+# Each runs whenever a packed module is made or unpickled. transformers_support installs its guards this way.
+creation_hooks: list[Callable[[], None]] = []
+
+_BOUND_TO_THE_INSTANCE = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+
+
+def is_packed(module: nn.Module) -> bool:
+    return getattr(type(module), "is_mxfp4", False)
+
+
+def packed_names(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules(remove_duplicate=False) if is_packed(module)]
+
+
+def portable_attributes(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, except bound forwards and patches, which would keep its dense weights alive."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _BOUND_TO_THE_INSTANCE and not name.startswith("_lanewise")
+    }
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -43,7 +64,7 @@ def as_bytes(caller: str, key: str, stored: Tensor, other_dtypes: tuple[torch.dt
 
 
 class Packed(nn.Module):
-    """What a module needs because its weights are bytes, which `.to(dtype)` and `copy_` do not understand."""
+    """The base of modules whose weights are bytes, which `.to(dtype)` and loading must not cast."""
 
     is_mxfp4 = True  # Stands in for isinstance, which would miss the same class from another build.
     _block_keys: ClassVar[tuple[str, ...]]
@@ -54,18 +75,18 @@ class Packed(nn.Module):
     def __init__(self, dtype: torch.dtype | None) -> None:
         nn.Module.__init__(self)  # nn.Linear's own would allocate a dense weight.
         self.dense_dtype = dtype or torch.get_default_dtype()
-        install_guards()
+        _run_creation_hooks()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        install_guards()
+        _run_creation_hooks()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device="cpu")).dtype
         return super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # PEFT loads with strict=False, which would drop these without a word.
+        # PEFT loads with strict=False, which would silently drop these.
         if adapters := [
             key for key in state_dict if key.startswith(prefix) and "lora_" in key[len(prefix) :]
         ]:
@@ -87,6 +108,11 @@ class Packed(nn.Module):
     def _dense(self, blocks: Tensor, scales: Tensor, dtype: torch.dtype | None) -> Tensor:
         dtype = dtype or self.dense_dtype
         return mxfp4_dequantize((blocks, scales), dtype if dtype in FLOAT_DTYPES else torch.float32).to(dtype)
+
+
+def _run_creation_hooks() -> None:
+    for hook in creation_hooks:
+        hook()
 
 
 def _other_block_shapes(blocks: Tensor) -> list[tuple[int, ...]]:

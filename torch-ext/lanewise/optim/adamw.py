@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import reports_out_of_memory
 from .._ops import ops
+from ..functional.dispatch import reports_out_of_memory
 from . import checks, shards
 from .copies import HostCopy
 from .gather import Peers, ShardedState
@@ -162,7 +162,7 @@ class CPUAdamW(torch.optim.Optimizer):
 
     @reports_out_of_memory
     def _step_in_own_modes(self) -> None:
-        # Threads spin for milliseconds after the norm, so that too spares the copies a CPU.
+        # The norm too must leave the copy thread a CPU, since OpenMP threads spin for milliseconds after it.
         threads = sparing_a_cpu() if self._plan is not None and self._plan.pipelines else nullcontext()
         plain = torch._C.DisableTorchFunctionSubclass()
         # State and buffers outlive the step, so they must not be made in the caller's inference mode.
@@ -182,7 +182,7 @@ class CPUAdamW(torch.optim.Optimizer):
         if getattr(self, "found_inf", False):
             return
         if self._plan is not None and not self._plan.fits(self):
-            self._plan = None  # The next one can then have its buffers.
+            self._plan = None  # Free its buffers before the next plan allocates.
         plan = self._plan or Plan(self, self._copies)
         grads = plan.local_gradients()
         grad_scale = self._gradient_factor(plan, grads)
@@ -193,14 +193,14 @@ class CPUAdamW(torch.optim.Optimizer):
         self._plan, self._copies = plan, plan.copies
 
     def _gradient_factor(self, plan: Plan, grads: list[Tensor]) -> float | None:
-        """What undoes loss scaling and clips, or None if the step is to be skipped."""
+        """The factor that undoes loss scaling and clips, or None if the step is to be skipped."""
         loss_scale = getattr(self, "grad_scale", None)
         factor = 1.0 if loss_scale is None else 1 / float(loss_scale)
         if self.max_grad_norm is None:
             return factor
         self.grad_norm = factor * plan.norm(grads)
         if not math.isfinite(self.grad_norm):
-            self.skipped_steps += 1  # Python shows each text only once.
+            self.skipped_steps += 1  # It goes in the warning, as Python hides a repeated text.
             warnings.warn(
                 f"CPUAdamW skipped a step: the gradient norm is {self.grad_norm} (skip {self.skipped_steps})",
                 RuntimeWarning,

@@ -19,7 +19,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Refusal(RuntimeError, ValueError):
-    """Our ops raise the first, and torch's optimizers the second."""
+    """Both types, since our ops raise RuntimeError and torch's optimizers raise ValueError."""
 
     def __str__(self) -> str:
         return f"CPUAdamW: {super().__str__()}"
@@ -63,7 +63,7 @@ def check_max_grad_norm(value: Any) -> None:
 
 
 def check_shard_over(value: Any) -> None:
-    if value is not None and not shards.is_group_or_line(value):
+    if value is not None and not shards.is_group_or_1d_mesh(value):
         raise Refusal(f"shard_over is {value!r}, but must be a process group, a 1-D DeviceMesh or None")
 
 
@@ -95,8 +95,8 @@ def _check_trainable(name: str, param: Tensor, grad: Tensor) -> None:
 
 
 def _check_disjoint(params: Mapping[str, Tensor]) -> None:
-    """Two parameters on one memory would each overwrite the other's update."""
-    # A strided view may have gaps for another, so only its first element is known to be its own.
+    """Two parameters that share memory would each overwrite the other's update."""
+    # Another parameter may lie in a strided view's gaps, so only its first element is compared.
     spans = sorted(
         (param.get_device(), param.data_ptr(), param.nbytes if param.is_contiguous() else 1, name)
         for name, param in params.items()
@@ -143,7 +143,7 @@ def _check_state(name: str, param: Tensor, state: Mapping[str, Any], mesh: Any) 
 
 
 def check_step(params: Mapping[int, Any], state: Mapping[Tensor, Any], mesh: Any) -> None:
-    """Of the parameters that have a gradient, by position."""
+    """`params` holds the parameters that have a gradient, by position."""
     if mesh is not None and mesh.get_coordinate()[0] != mesh.get_local_rank():
         raise Refusal("another rank pickled this optimizer, so it lacks this rank's rows; save state_dict()")
     named = {f"parameter {position}": param for position, param in params.items()}

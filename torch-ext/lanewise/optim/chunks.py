@@ -1,4 +1,4 @@
-"""Cuts parameters into full chunks, so that many small tensors make as many as a large one."""
+"""Cuts parameters into chunks of a fixed size. Small tensors share a chunk."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import NamedTuple, Union
 
 from .update import Run
 
-# Nothing hides the first download or the last upload, and each chunk costs the threads a barrier.
+# Larger chunks lengthen the first download and last upload, which overlap nothing. Smaller add barriers.
 CHUNK_ELEMENTS = 2**22
 
 Index = tuple[Union[int, slice], ...]
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """`param[place]`, which is `size` elements of the flattened parameter, from `first` on."""
 
     run: Run
@@ -24,12 +24,12 @@ class Piece(NamedTuple):
 
 
 def is_small(elements: int) -> bool:
-    """Whether they are joined with others on their device, rather than given a call of their own."""
+    """Whether a tensor of this size is concatenated with others on its device, to share a call."""
     return elements <= CHUNK_ELEMENTS // 8
 
 
 def _cut(shape: Sequence[int], first: int, room: int) -> tuple[Index, int]:
-    """The place and size of as many rows from element `first` on as fit. Rows work for any strides."""
+    """The index and size of the most rows from element `first` that fit `room`. Rows suit any strides."""
     size, row = math.prod(shape), math.prod(shape[1:])
     if first == 0 and size <= room:
         return (), size
@@ -42,7 +42,7 @@ def _cut(shape: Sequence[int], first: int, room: int) -> tuple[Index, int]:
 
 
 def places(shape: Sequence[int]) -> Iterator[Index]:
-    """Cuts one tensor into pieces that each fit a chunk."""
+    """Cuts one tensor into segments that each fit a chunk."""
     first = 0
     while first < math.prod(shape):
         place, size = _cut(shape, first, CHUNK_ELEMENTS)
@@ -50,16 +50,16 @@ def places(shape: Sequence[int]) -> Iterator[Index]:
         yield place
 
 
-def filled(runs: Sequence[Run]) -> list[list[Piece]]:
+def filled(runs: Sequence[Run]) -> list[list[Segment]]:
     """Every chunk but the last is full, to within a small row."""
-    chunks: list[list[Piece]] = []
+    chunks: list[list[Segment]] = []
     room = 0
     for run in runs:
         first = 0
         while first < run.exp_avg.numel():
             place, size = _cut(run.exp_avg.shape, first, room)
             if size:
-                chunks[-1].append(Piece(run, place, first, size))
+                chunks[-1].append(Segment(run, place, first, size))
                 first, room = first + size, room - size
             else:
                 chunks.append([])
@@ -67,7 +67,7 @@ def filled(runs: Sequence[Run]) -> list[list[Piece]]:
     return chunks
 
 
-def parcels(chunk: Sequence[Piece]) -> list[list[Piece]]:
-    """The small pieces together, and each of the others alone."""
-    small = [piece for piece in chunk if is_small(piece.size)]
-    return [[piece] for piece in chunk if not is_small(piece.size)] + ([small] if small else [])
+def transfers(chunk: Sequence[Segment]) -> list[list[Segment]]:
+    """Groups segments into copies: the small ones together, and each of the others alone."""
+    small = [segment for segment in chunk if is_small(segment.size)]
+    return [[segment] for segment in chunk if not is_small(segment.size)] + ([small] if small else [])

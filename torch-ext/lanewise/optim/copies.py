@@ -1,4 +1,4 @@
-"""The host's copies of weights that the kernel cannot reach, and how they follow writes from outside."""
+"""Host copies of GPU or strided weights, and the checksums that detect other code's writes to those."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _checksums = ops.checksums.default
 
 
 class Checksums:
-    """Of tensors on one device, in one launch. It knows them only by address, and is void once one moves."""
+    """Checksums tensors on one device in one launch. It holds only addresses, so none of them may move."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._device, self._count = tensors[0].device, len(tensors)
@@ -48,7 +48,7 @@ class HostCopy:
 
 
 def host_copy(weights: Tensor, master: Tensor | None, earlier: HostCopy | None) -> HostCopy:
-    """The earlier one, with its checksum, if it still serves. Without a master it is a shadow."""
+    """Reuses `earlier` and its checksum if it still fits. Without a master, the copy is a shadow."""
     if earlier is not None and earlier.dtype == weights.dtype:
         is_shadow = (earlier.values.dtype, earlier.values.shape) == (weights.dtype, weights.shape)
         if is_shadow if master is None else earlier.values.is_set_to(master):

@@ -5,8 +5,8 @@ watches the job's store for requests, and sends its shards over a gloo connectio
 The thread outlasts its optimizer, and delays the process's exit, until the other ranks are done with theirs,
 or wait in a collective that this one will never join.
 
-A request names a version of the state, so a file never mixes two. Ranks meet before each step, so none gets
-ahead of one that is saving. One that is behind is asked again.
+A request names a version of the state, so a file never mixes two. Ranks synchronize before each step, so
+none gets ahead of one that is saving. One that is behind is asked again.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import register_pytree_node
 
-from .._dispatch import reports_out_of_memory
+from ..functional.dispatch import reports_out_of_memory
 from . import shards
 from .signals import uninterrupted
 
@@ -57,7 +57,7 @@ def _named(entries: Entries) -> Iterator[tuple[Name, Tensor]]:
 
 
 def _connection(store: Any, request: str, side: int) -> Any:
-    """No registry knows this group, so `destroy_process_group` leaves it alone."""
+    """This group is not registered with torch, so `destroy_process_group` leaves it alone."""
     return dist.ProcessGroupGloo(dist.PrefixStore(request, store), side, 2, _GRACE)
 
 
@@ -76,7 +76,7 @@ class _Server(threading.Thread):
         self._answered = 0
 
     def run(self) -> None:
-        with suppress(RuntimeError):  # The store went with the process that held it.
+        with suppress(RuntimeError):  # The process that hosted the store has exited.
             while self._is_in_use():
                 self._wait()
             self._store.set(f"done/{self._rank}", "")
@@ -95,7 +95,7 @@ class _Server(threading.Thread):
         while threading.main_thread().is_alive() and not self._all_are(what):
             self._wait()
         if self._serve_until(lambda: self._all_are(what), _GRACE) or hasattr(sys, "last_value"):
-            return  # An uncaught error sets that.
+            return  # An uncaught error sets sys.last_value.
         logging.getLogger(__name__).warning(
             f"CPUAdamW: rank {self._rank} waits up to {PATIENCE} to exit, in case another saves its shards"
         )
@@ -109,7 +109,7 @@ class _Server(threading.Thread):
         return False
 
     def _publish_collectives(self) -> None:
-        """Keeps in the store the number that this rank has started."""
+        """Writes to the store how many collectives this rank has started."""
         started = 0
         for group in self._groups:
             with suppress(RuntimeError):  # MPI does not count.
@@ -119,7 +119,7 @@ class _Server(threading.Thread):
             self._collectives = started
 
     def _is_waited_for(self) -> bool:
-        """Then this rank ended early, and its exit is what tells the others, or their launcher."""
+        """Whether another rank waits in a collective that we never joined. Only our exit will release it."""
         self._publish_collectives()
         return any(self._store.add(f"collectives/{rank}", 0) > self._collectives for rank in self._ranks)
 
@@ -279,7 +279,7 @@ class ShardedState(dict[Any, Any]):
         return OrderedDict, (), None, None, iter(items)  # `weights_only` does not let a reduce call `dict`.
 
 
-# Or tree_map would take it for a leaf.
+# Without this, tree_map would take it for a leaf.
 register_pytree_node(
     ShardedState, lambda x: (list(x.values()), list(x)), lambda xs, keys: dict(zip(keys, xs))
 )

@@ -15,7 +15,7 @@ from . import chunks, shards
 
 
 class _GpuNorms:
-    """Of gradients of one device and dtype. Each norm costs an allocation, so small ones are joined."""
+    """Norms of gradients of one device and dtype. Each costs an allocation, so small ones are joined."""
 
     def __init__(self, shapes: Mapping[int, torch.Size]) -> None:
         joins: dict[tuple[torch.Size, int], list[int]] = defaultdict(list)
@@ -42,7 +42,7 @@ class _GpuNorms:
 
 
 class _LocalNorm:
-    """Of this rank's part of some gradients, which it knows by their numbers."""
+    """The norm of this rank's part of the gradients at the indices `numbers`."""
 
     def __init__(self, params: Sequence[Any], numbers: Sequence[int]) -> None:
         self._on_host: list[int] = []
@@ -62,7 +62,7 @@ class _LocalNorm:
 
 
 class Norm:
-    """Sorts the gradients once, by where they lie. It keeps none of them."""
+    """Groups the gradients once, by sharding and device. It holds no reference to them."""
 
     def __init__(self, params: Sequence[Any]) -> None:
         numbers: dict[shards.Sharding | None, list[int]] = defaultdict(list)

@@ -21,8 +21,8 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # Odd and patternless, so that no two paramet
 _grad, _shape, _dtype, _layout = map(attrgetter, ("grad", "shape", "dtype", "layout"))
 
 
-def _is_in_reach(weights: Tensor) -> bool:
-    """Whether the kernel can update them where they lie."""
+def _steps_in_place(weights: Tensor) -> bool:
+    """Whether the CPU kernel can update them in place."""
     return weights.is_cpu and weights.is_contiguous() and not weights.is_neg()
 
 
@@ -45,7 +45,7 @@ class Plan:
         stepping = _stepping(optimizer.param_groups)
         checks.check_step({position: param for position, _, param in stepping}, optimizer.state, self._mesh)
         self.params = [param for *_, param in stepping]
-        self.copies = dict(copies)  # With those of idle parameters.
+        self.copies = dict(copies)  # This keeps the copies of parameters that have no gradient now.
         self.norm = Norm(self.params)
         self._has_dtensors = any(map(shards.is_distributed, self.params))
         self._entries = [self._entry(optimizer, group, param) for _, group, param in stepping]
@@ -62,7 +62,7 @@ class Plan:
         for number, ((position, group, param), own) in enumerate(zip(stepping, weights)):
             seed = (optimizer.param_groups[group]["seed"] + position * _SEED_STRIDE) % 2**63
             run = self._run(number, own, group, seed)
-            if _is_in_reach(own):
+            if _steps_in_place(own):
                 self.copies.pop(param, None)
                 if own.numel():
                     in_place.append(run)
@@ -78,7 +78,7 @@ class Plan:
         ]
 
     def _entry(self, optimizer: Any, group: int, param: Tensor) -> dict[str, Any]:
-        """The parameter's state as its mode calls for it. A new master is stale, so it takes the weights."""
+        """The state that the parameter's mode needs. A new master is zero, and the step resets it."""
         entry = dict(optimizer.state.get(param) or {"step": 0})
         entry["step"] = int(entry["step"])
         has_master = optimizer.param_groups[group]["mode"] == "master" and param.dtype != torch.float32
@@ -103,7 +103,7 @@ class Plan:
         return map(dict.get, self._entries, repeat(key))
 
     def _facts(self, optimizer: Any) -> Iterator[Iterable[Any]]:
-        """All that the checks and the layout rest on. Each column is safe to read if those before it match.
+        """What the plan depends on, in columns. Each column is safe to read if those before it match.
 
         A model may have thousands of tensors, so each column is a `map`, which runs no Python for them.
         """
@@ -116,7 +116,7 @@ class Plan:
         yield from (map(fact, grads) for fact in (_layout, _dtype, _shape, Tensor.get_device))
         parts = self._local_parts(self.params)
         yield from (map(fact, parts) for fact in (Tensor.data_ptr, _dtype, _shape, Tensor.stride))
-        yield from (map(id, state), map(id, state.values()))  # To look up a tensor would run Python.
+        yield from (map(id, state), map(id, state.values()))  # By id: hashing a tensor runs Python.
         yield from (map(id, self._column(key)) for key in checks.STATE_TENSORS)
         yield map(Tensor.data_ptr, map(shards.local_part, self._state) if self.shardings else self._state)
 
@@ -133,7 +133,7 @@ class Plan:
     def step(self, optimizer: Any, grads: Sequence[Tensor], options: list[float], grad_scale: float) -> None:
         weights, grads = self._own_weights(), self._own_parts(grads)
         settings = Settings(self._steps_taken + 1, options, grad_scale)
-        # What can run out of memory comes before the first write, and the op allocates before it writes.
+        # Allocate before the first write, so that running out of memory changes nothing. The op does so too.
         for pipeline in self.pipelines:
             pipeline.prepare(weights)
         if self._batch is not None:
@@ -148,7 +148,9 @@ class Plan:
         for pipeline in self.pipelines:
             pipeline.step(weights, grads, settings)
         if self._mesh is not None:
-            shards.exchange_rows([x for x in self.params if shards.is_dealt(x, self._mesh)], self._mesh)
+            shards.exchange_rows(
+                [x for x in self.params if shards.is_split_by_rows(x, self._mesh)], self._mesh
+            )
 
     def _adopt(self, optimizer: Any) -> None:
         """Writes the entries into the optimizer's own, which state dicts share."""

@@ -32,20 +32,20 @@ def mesh_of(ranks: Any, groups: Sequence[Any]) -> Any:
     return ranks if isinstance(ranks, DeviceMesh) else DeviceMesh.from_group(ranks, device_type)
 
 
-def is_group_or_line(ranks: Any) -> bool:
+def is_group_or_1d_mesh(ranks: Any) -> bool:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
     return isinstance(ranks, ProcessGroup) or (isinstance(ranks, DeviceMesh) and ranks.ndim == 1)
 
 
-def is_dealt(param: Tensor, mesh: Any) -> bool:
+def is_split_by_rows(param: Tensor, mesh: Any) -> bool:
     """Whether every rank of `mesh` holds the parameter, but steps only some of its rows."""
     return mesh is not None and param.dim() > 0 and not is_distributed(param)
 
 
 def rows_of(tensor: Tensor, mesh: Any, rank: int | None = None) -> Tensor:
-    """As FSDP2 deals them, so that the two read each other's checkpoints."""
+    """A rank's rows, split as FSDP2 splits them, so that each can load the other's checkpoints."""
     rank = mesh.get_local_rank() if rank is None else rank
     rows = -(-len(tensor) // mesh.size())
     return tensor[rank * rows : (rank + 1) * rows]
@@ -53,7 +53,7 @@ def rows_of(tensor: Tensor, mesh: Any, rank: int | None = None) -> Tensor:
 
 def own_part(param: Tensor, part: Tensor, mesh: Any) -> Tensor:
     """What this rank steps, of the local part of a parameter or of its gradient."""
-    return rows_of(part, mesh) if is_dealt(param, mesh) else part
+    return rows_of(part, mesh) if is_split_by_rows(param, mesh) else part
 
 
 def local_gradient(param: Any, grad: Any) -> Tensor:
@@ -65,7 +65,7 @@ def local_gradient(param: Any, grad: Any) -> Tensor:
 def new_state(param: Tensor, mesh: Any) -> Tensor:
     """Uninitialized f32 on the host, for this rank's part."""
     model = param.detach()
-    if is_dealt(param, mesh):
+    if is_split_by_rows(param, mesh):
         from torch.distributed.tensor import DTensor, Shard
 
         whole = torch.empty(param.shape, device="meta")
@@ -80,8 +80,8 @@ def sharding_of(tensor: Any) -> Sharding:
 
 
 def state_sharding(param: Tensor, mesh: Any) -> Sharding | None:
-    """What a parameter calls for. None is a plain tensor."""
-    if is_dealt(param, mesh):
+    """How a parameter's state is sharded. None means a plain tensor."""
+    if is_split_by_rows(param, mesh):
         from torch.distributed.tensor import Shard
 
         return Sharding(mesh, (Shard(0),))
@@ -89,7 +89,7 @@ def state_sharding(param: Tensor, mesh: Any) -> Sharding | None:
 
 
 def shardings_of(params: Sequence[Any], mesh: Any) -> dict[Sharding, Any]:
-    """Those of their state, each with a device that its ranks can communicate on.
+    """The shardings of the parameters' state, each with a device that its ranks can communicate on.
 
     A replicated model may have moved since `mesh` was made, as it does under the Trainer.
     """
@@ -118,7 +118,7 @@ def ranks_of(sharding: Sharding) -> tuple[int, ...]:
 
 
 def sum_over_ranks(value: float, sharding: Sharding, device: Any = None) -> float:
-    """Over `ranks_of(sharding)`. It returns only when all have called it."""
+    """Sums over `ranks_of(sharding)`. It returns only when all have called it."""
     total = torch.tensor(value, dtype=torch.float64, device=device or sharding.mesh.device_type)
     for dim, place in enumerate(sharding.placements):
         if not place.is_replicate():
@@ -133,7 +133,7 @@ def offsets_and_sizes(tensor: Any) -> tuple[list[int], list[int]]:
 
 
 def own_part_of(saved: Tensor, state: Any) -> Tensor:
-    """Of a saved tensor, which is either whole or sharded as `state` is."""
+    """This rank's part of a saved tensor, which is either whole or sharded as `state` is."""
     if is_distributed(saved) or not is_distributed(state):
         return local_part(saved).detach()
     from torch.distributed.tensor import distribute_tensor

@@ -1,4 +1,4 @@
-"""Holds back Ctrl-C and its kin while the state changes."""
+"""Defers Ctrl-C and similar signals while the state changes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
-# Those whose handlers commonly raise, or save a checkpoint. Ctrl-C is held first and let go last.
+# Signals whose handlers commonly raise or save a checkpoint. Ctrl-C is deferred first and restored last.
 _HELD = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2)
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-_FEWEST_CPUS = 8  # Sharing a CPU costs the step about a tenth, and so would giving up one of so few.
+_FEWEST_CPUS = 8  # Sharing a CPU slows the step by about a tenth. With fewer, giving one up costs more.
 
 # Unlike torch.set_num_threads, it affects only the calling thread.
 _set_team_size = getattr(ctypes.CDLL(None), "omp_set_num_threads", None)

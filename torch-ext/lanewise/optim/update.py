@@ -22,7 +22,7 @@ class Settings(NamedTuple):
 
 
 class Run(NamedTuple):
-    """What lasts from step to step of a parameter, or of a run of its elements. All of it is on the host."""
+    """The host tensors and constants for stepping a parameter, or a contiguous range of its elements."""
 
     number: int  # Among the parameters that step.
     weights: Tensor | None  # The parameter or its shadow. None if the master stands in for it.
@@ -37,9 +37,9 @@ class Run(NamedTuple):
 
 
 class Batch:
-    """Runs that go in one call, so that threads share small tensors too.
+    """Runs that are stepped in one call, so that even small tensors are spread over the threads.
 
-    It knows their tensors only by address, and is void once one of them moves.
+    It holds only their tensors' addresses, so none of them may move.
     """
 
     def __init__(self, runs: Sequence[Run]) -> None:

@@ -1,4 +1,4 @@
-"""Lanewise inside transformers, which is imported only when these are called."""
+"""All that knows transformers. transformers itself is imported only when one of these is called."""
 
 import re
 import warnings
@@ -24,7 +24,7 @@ def register_transformers(*, model: Any = None) -> None:
 
     _warn_if_untested(transformers.__version__)  # First, so that it explains an import that fails.
 
-    from . import accounting, checkpoints
+    from .packing import accounting, checkpoints
 
     register_attention(NAME)
     register_experts()
@@ -35,7 +35,10 @@ def register_transformers(*, model: Any = None) -> None:
 
 
 def serve_repository_name(caller: FrameType) -> None:
-    """Replaces transformers' flash-attn wrapper, which loses static caches, chunks and documents."""
+    """Registers our attention under "OWNER/NAME", if `caller` is transformers loading us by that name.
+
+    transformers would use its flash-attn wrapper, which mishandles static caches, chunks and documents.
+    """
     if name := attention_being_loaded(caller):
         register_attention(name)
 

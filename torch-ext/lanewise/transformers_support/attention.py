@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._dispatch import wants_gradient
-from .._tokenwise import takes_dtype
-from ..attention import flash_attn_func
+from ..functional.attention import flash_attn_func
+from ..functional.dispatch import wants_gradient
+from ..functional.tokenwise import takes_dtype
 from .lazy_mask import UNBOUNDED, Mask
 
 _MAX_HEAD_SIZE = 256
-# A model passes these in place of work that it does itself for "eager" and "sdpa".
+# Keywords that ask the attention function for work which the model does itself under "eager" and "sdpa".
 _UNSUPPORTED = {
     "indices": "sparse attention",
     "block_indices": "sparse attention",
@@ -23,8 +23,8 @@ _UNSUPPORTED = {
 }
 
 
-class Fallback(NamedTuple):
-    """A switched layer's own attention, for the calls that the kernel cannot serve."""
+class StockAttention(NamedTuple):
+    """transformers' own attention for a switched layer, which calls fall back to."""
 
     eager: Callable[..., Any]
     has_sdpa: bool
@@ -98,9 +98,9 @@ def attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes [B,H,S,D] and gives [B,S,H,D]. As in eager attention, a window comes from the mask alone.
+    """Takes [B,H,S,D] and gives [B,S,H,D]. Like eager attention, it reads the window from the mask alone.
 
-    Where the kernel cannot serve, a switched model runs its own code, and any other is refused.
+    If the kernel cannot run the call, a switched model falls back to its own code. Any other raises.
     """
     for keyword, feature in _UNSUPPORTED.items():
         if options.get(keyword) is not None:
@@ -112,9 +112,9 @@ def attend(
         _mask_for(attention_mask, causal, query, key.shape[2]), options.get("cu_seq_lens_q")
     )
 
-    what, fallback = _unserved_call(query, value, options), vars(module).get("_lanewise_fallback")
-    if fallback and (what or wants_gradient(mask.attn_mask, options.get("position_bias"))):
-        return _run_own(fallback, module, query, key, value, mask, options)
+    what, stock = _unserved_call(query, value, options), vars(module).get("_lanewise_stock_attention")
+    if stock and (what or wants_gradient(mask.attn_mask, options.get("position_bias"))):
+        return _run_stock(stock, module, query, key, value, mask, options)
     if what:
         _refuse(what)
     return _run_kernel(query, key, value, mask, options), None
@@ -124,7 +124,7 @@ def _run_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Mask, options: 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if mask.filled is not None:
         k, v = k[:, : mask.filled], v[:, : mask.filled]
-    # A model that is split over devices moves its tensors, but not what a Mask holds.
+    # In a model that is split over devices, accelerate moves tensor arguments but not those inside a Mask.
     attn_mask = None if mask.attn_mask is None else mask.attn_mask.to(q.device)
     doc_ids = None if mask.doc_ids is None else mask.doc_ids.to(q.device)
     if (bias := options.get("position_bias")) is not None:
@@ -147,8 +147,8 @@ def _run_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Mask, options: 
     return out[..., :value_size].contiguous() if value_size < head_size else out
 
 
-def _run_own(
-    fallback: Fallback,
+def _run_stock(
+    stock: StockAttention,
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -159,10 +159,10 @@ def _run_own(
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     only_eager = any(options.get(name) is not None for name in ("softcap", "s_aux", "sinks", "head_mask"))
-    if only_eager or options.get("output_attentions") or not fallback.has_sdpa:
-        return fallback.eager(module, query, key, value, mask.additive(), **options)
+    if only_eager or options.get("output_attentions") or not stock.has_sdpa:
+        return stock.eager(module, query, key, value, mask.additive(), **options)
 
-    # SDPA's fast kernels take no mask, and align a causal one top-left.
+    # SDPA's fast kernels take no mask, so leave it out where `is_causal`, aligned top-left, says the same.
     (_, _, queries, keys), causal = mask.shape, mask.window == (UNBOUNDED, 0)
     is_plain = mask.attn_mask is None and mask.doc_ids is None and mask.filled is None
     is_implied = is_plain and (queries in (1, keys) if causal else mask.window == (UNBOUNDED, UNBOUNDED))

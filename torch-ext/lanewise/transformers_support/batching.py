@@ -1,8 +1,9 @@
 """Lets a model on our attention run `generate_batch`. Importing this imports transformers.
 
-Continuous batching takes only its own attentions and flash-attn's, and reads pages in place only under a name
-that matches "flash.*[23]". Its calls are flash-attn's, which are ours too. So while it runs, the model goes
-by such a name, and transformers finds this package under it. It has no hook for either step.
+Continuous batching accepts only its own attentions and flash-attn, and uses the paged KV cache in place only
+if the attention's name matches "flash.*[23]". We have flash-attn's signatures. So while a batch runs, we give
+the model such a name, and have transformers load this package for it. Neither step has a hook, so we wrap
+the two functions that do them.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ from transformers.integrations import hub_kernels
 from transformers.integrations.flash_attention import flash_attention_forward
 from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
-from ..patching import wrap_function
 from .internals import force_implementation, implementation_of
 from .names import BATCHING_NAME, is_ours
+from .patching import wrap_function
 
 _PAGED_NAME = f"paged|{BATCHING_NAME}"  # transformers 5.17 adds the prefix.
 
@@ -41,7 +42,7 @@ def _switch_attention(original: Any, manager: Any, model: Any, *args: Any, **kwa
     earlier = implementation_of(model.config, "attn")
     if not is_ours(earlier) or earlier in (BATCHING_NAME, _PAGED_NAME):
         return original(manager, model, *args, **kwargs)
-    # Past the model's setter, where gpt-oss would swap a flash name that it does not know for another kernel.
+    # Bypass the model's setter: gpt-oss's replaces a flash name that it does not know with another kernel.
     name = _PAGED_NAME if _PAGED_NAME in AttentionInterface() else BATCHING_NAME
     force_implementation(model.config, "attn", name)
     lazy_import_flash_attention(name)

@@ -3,38 +3,45 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._dispatch import wants_gradient
-from .._tokenwise import takes_dtype
-from ..experts import expert_matmul, moe_experts
-from ..gating import GPT_OSS_ALPHA, gating_of, limit_and_alpha
+from ..functional.dispatch import wants_gradient
+from ..functional.experts import expert_matmul, moe_experts
+from ..functional.tokenwise import takes_dtype
+from ..modules.gating import GPT_OSS_ALPHA, gating_of, limit_and_alpha
 from .internals import eager_experts_of
 
-_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
+
+class _Weights(NamedTuple):
+    """A module's weights, read once for each call, because every read recomputes a parametrized one."""
+
+    first: Tensor  # gate_up_proj, or up_proj in experts that have no gate.
+    down: Tensor
+    first_bias: Tensor | None
+    down_bias: Tensor | None
 
 
 def _probe(experts: nn.Module) -> tuple[Any, ...]:
-    """The activation, whether it clamps and whether it interleaves, or () if `moe_experts` has none such."""
+    """The activation, whether it clamps and whether it interleaves, or () if `moe_experts` lacks it."""
     gating = gating_of(experts)
     return (gating.activation, gating.limit is not None, gating.interleaved) if gating else ()
 
 
 def _probe_while_tracing(identity: int) -> tuple[Any, ...]:
-    """torch 2.11 passes such a function only constants, so the module, which the trace holds, comes by id."""
+    """Takes the module's id, as torch 2.11 passes only constants here. The trace keeps the module alive."""
     return _probe(ctypes.cast(identity, ctypes.py_object).value)
 
 
-# What `torch.compiler.assume_constant_result` does, without its seconds of imports. The probe then runs
-# while torch.compile traces, and is no part of the graph.
+# The same as `torch.compiler.assume_constant_result`, whose imports take seconds. The probe then runs once,
+# while torch.compile traces, and stays out of the graph.
 _probe_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _form(experts: nn.Module, has_limit: bool) -> tuple[Any, ...]:
-    """Kept on the module as plain values, so that modules which agree can share compiled code."""
+    """`_probe`, cached on the module as plain values, so that layers which agree share compiled code."""
     name = "_lanewise_form_with_limit" if has_limit else "_lanewise_form"
     if not hasattr(experts, name):
         if torch.compiler.is_compiling():
@@ -43,12 +50,12 @@ def _form(experts: nn.Module, has_limit: bool) -> tuple[Any, ...]:
     return getattr(experts, name)
 
 
-def why_not_served(experts: Any) -> str | None:
+def why_not_served(experts: Any, down: Any) -> str | None:
+    """Why the kernels cannot run this module, whose `down_proj` is `down`."""
     if not hasattr(experts, "is_transposed"):
         return "it does not say how it stores its weights"
     if getattr(experts, "has_post_expert_norm", False):
         return "it has a norm after each expert"
-    down = experts.down_proj
     if not down.is_floating_point() or down.element_size() == 1:
         return f"its weights are {down.dtype}"
     if down.shape[1] % 8 or down.shape[2] % 8:
@@ -59,28 +66,43 @@ def why_not_served(experts: Any) -> str | None:
 
 
 def run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Where the kernels cannot serve, a switched model runs its own code, and any other is refused."""
-    reason, fallback = why_not_served(experts), vars(experts).get("_lanewise_fallback")
-    if fallback and (reason or not takes_dtype(hidden_states) or _is_training(experts)):
-        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    """If the kernels cannot run the call, a switched model falls back to its own code. Any other raises."""
+    stock = vars(experts).get("_lanewise_stock_experts")
+    weights = _weights_for_kernels(experts, hidden_states, can_fall_back=stock is not None)
+    if weights is not None:
+        return _run_kernels(experts, weights, hidden_states, top_k_index, top_k_weights)
 
-        run = ALL_EXPERTS_FUNCTIONS.get_interface(fallback, eager_experts_of(experts))
-        return run(experts, hidden_states, top_k_index.long(), top_k_weights.to(hidden_states.dtype))
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    run = ALL_EXPERTS_FUNCTIONS.get_interface(stock, eager_experts_of(experts))
+    return run(experts, hidden_states, top_k_index.long(), top_k_weights.to(hidden_states.dtype))
+
+
+def _weights_for_kernels(experts: Any, hidden_states: Tensor, can_fall_back: bool) -> _Weights | None:
+    """The weights, or None if this call is to fall back."""
+    down: Any = getattr(experts, "down_proj", None)
+    reason = why_not_served(experts, down)
+    if can_fall_back and (reason or not takes_dtype(hidden_states)):
+        return None
     if reason:
         raise RuntimeError(
             f'experts_implementation="lanewise" does not support {type(experts).__name__}, because {reason}. '
             'Use "grouped_mm" or "eager".'
         )
-    return _run_kernels(experts, hidden_states, top_k_index, top_k_weights)
+    weights = _Weights(
+        experts.gate_up_proj if experts.has_gate else experts.up_proj,
+        down,
+        experts.gate_up_proj_bias if experts.has_bias else None,
+        experts.down_proj_bias if experts.has_bias else None,
+    )
+    # The kernels give no gradient for the weights, nor for an adapter that is added to them.
+    return None if can_fall_back and wants_gradient(*weights) else weights
 
 
-def _is_training(experts: nn.Module) -> bool:
-    """The kernels give no gradient for the weights, nor for an adapter that is added to them."""
-    return torch.is_grad_enabled() and wants_gradient(*(getattr(experts, name, None) for name in _WEIGHTS))
-
-
-def _run_kernels(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    first, down = experts.gate_up_proj if experts.has_gate else experts.up_proj, experts.down_proj
+def _run_kernels(
+    experts: Any, weights: _Weights, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    first, down = weights.first, weights.down
     if experts.is_transposed:
         first, down = first.mT, down.mT
 
@@ -93,8 +115,8 @@ def _run_kernels(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
             top_k_weights,
             first,
             down,
-            gate_up_bias=experts.gate_up_proj_bias if experts.has_bias else None,
-            down_bias=experts.down_proj_bias if experts.has_bias else None,
+            gate_up_bias=weights.first_bias,
+            down_bias=weights.down_bias,
             activation=activation,
             limit=limit if clamps else None,
             alpha=alpha if activation == "gpt_oss" else GPT_OSS_ALPHA,

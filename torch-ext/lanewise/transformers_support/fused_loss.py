@@ -1,7 +1,7 @@
 """Makes a transformers causal LM compute its loss with `vocab_ce_loss`.
 
-The model's own `forward` still runs, so whatever it adds to the loss is kept. In a call with labels its head
-gives a stand-in for the logits, and its loss function takes one.
+The model's own `forward` still runs, so whatever it adds to the loss is kept. In a call with labels, the
+output head returns a placeholder in place of the logits, and our loss function computes the loss from that.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from typing import Any, Callable, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
-from .. import patching
-from ..loss import vocab_ce_loss
+from ..functional.loss import vocab_ce_loss
+from . import patching
 
 LOSS, HEAD = "loss", "loss head"
 
-# Other threads may be in other calls of the same model. It holds `request` and `trainer_predicts`.
+# Holds `request` and `trainer_predicts` for each thread, since several may call one model at once.
 _thread = threading.local()
 
 
@@ -37,7 +37,7 @@ class _Request(NamedTuple):
 
 
 class _UnbuiltLogits:
-    """`scale * head(hidden)`. It allows what models do to logits that leaves them in that form."""
+    """A placeholder for `scale * head(hidden)`. It allows casts and scaling by a number, and nothing else."""
 
     def __init__(self, request: _Request, hidden: Tensor, kept: Tensor | None, scale: float = 1.0) -> None:
         self.request, self.hidden, self.scale = request, hidden, scale
@@ -145,7 +145,8 @@ def causal_lm_loss(
 
     head = logits.request.head
     if hasattr(head, "unshard") or head.weight.is_meta or len(head.weight) != head.out_features:
-        # FSDP, offloading and ZeRO bring the weight only for a call of the head, which runs its hooks again.
+        # FSDP, offloading and ZeRO hold the whole weight only during a call of the head, so compute the loss
+        # inside one. That runs the head's hooks a second time.
         _refuse_users_hooks(head)
         loss = head(logits.hidden, loss_of=loss_of)
     else:
@@ -160,7 +161,7 @@ def _refuse_users_hooks(head: nn.Linear) -> None:
             _refuse("the output head has a hook, and is sharded or offloaded")
 
 
-def _without_stand_in(output: Any) -> Any:
+def _without_placeholder(output: Any) -> Any:
     def real(item: Any) -> Any:
         return item.kept if isinstance(item, _UnbuiltLogits) else item
 
@@ -187,7 +188,7 @@ def _prediction_step(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """The Trainer does not tell the model whether it needs the logits, and an evaluation may not fit them."""
+    """Records whether the Trainer needs the logits, which it does not tell the model. They may not fit."""
     step = functools.partial(original, trainer, model, inputs, prediction_loss_only)
     return _with_thread("trainer_predicts", not prediction_loss_only, step, *args, **kwargs)
 
@@ -200,7 +201,7 @@ class _FusedForward:
         self.options = labels_position, z_loss_weight, logits_in_eval
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _FusedForward, self.options  # Another process has yet to wrap its Trainer.
+        return _FusedForward, self.options  # Unpickling then wraps the new process's Trainer too.
 
     def __call__(self, model: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         position, z_loss_weight, logits_in_eval = self.options
@@ -209,7 +210,7 @@ class _FusedForward:
         keeps_logits = getattr(_thread, "trainer_predicts", False) or (logits_in_eval and not model.training)
         # An adapter or a resized vocabulary may have replaced the head since the last call.
         request = _Request(_patched(_head_of(model)), z_loss_weight, keeps_logits)
-        return _without_stand_in(_with_thread("request", request, inner, *args, **kwargs))
+        return _without_placeholder(_with_thread("request", request, inner, *args, **kwargs))
 
 
 def fuse_loss_(model: Any, *, z_loss_weight: float = 0.0, logits_in_eval: bool = False) -> Any:

@@ -1,10 +1,8 @@
-"""What we need of transformers and `kernels` that they do not offer in public. It imports neither at load."""
+"""Our uses of private parts of transformers and `kernels`. It imports neither."""
 
 from __future__ import annotations
 
 import inspect
-import sys
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Callable
 
@@ -17,7 +15,7 @@ def implementation_of(config: Any, part: str) -> str | None:
 
 
 def force_implementation(config: Any, part: str, name: str | None) -> None:
-    """On its sub-configs too, and with none of the checks of a model's setter."""
+    """Sets it on the config and its sub-configs, without the checks in the model's own setter."""
     setattr(config, f"_{part}_implementation", name)
 
 
@@ -30,7 +28,7 @@ def supports_sdpa(model: Any) -> bool:
 
 
 def eager_attention_of(layer: nn.Module) -> Callable[..., Any] | None:
-    """The function that the layer runs as "eager", or None unless it takes an attention implementation."""
+    """The layer's "eager" attention function, or None if the layer does not use `AttentionInterface`."""
     ancestors = type(layer).__mro__
     for ancestor in ancestors[: ancestors.index(nn.Module)]:
         for method in filter(inspect.isfunction, vars(ancestor).values()):
@@ -47,12 +45,9 @@ def eager_experts_of(experts: nn.Module) -> Callable[..., Any]:
     return type(experts).forward.__wrapped__  # type: ignore[attr-defined]
 
 
-def kernel_functions(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The modules in which `kernels` wraps the functions that this one calls, such as its rotary."""
-    for name, wrapper in vars(module).get("_kernel_funcs", {}).items():
-        # An older `kernels` gives every model the one wrapper in the modeling file.
-        if not any(value is wrapper for value in vars(sys.modules[type(module).__module__]).values()):
-            yield name, wrapper
+def kernel_functions(module: nn.Module) -> dict[str, Any]:
+    """`kernels` wraps some functions that a layer calls, such as its rotary, in modules. These, by name."""
+    return vars(module).get("_kernel_funcs", {})
 
 
 def attention_being_loaded(caller: FrameType) -> str | None:

@@ -1,4 +1,4 @@
-"""The mask that travels through a model on our attention. It becomes a tensor only if it is used as one."""
+"""The attention mask of a model on our attention. It becomes a tensor only if the model uses it as one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ UNBOUNDED = -1
 
 @dataclasses.dataclass(eq=False)
 class Mask:
-    """A key must pass each of its parts to be seen. To a model's own code it is eager attention's mask."""
+    """A window, a mask and documents, which must all allow a key. Other code sees eager attention's mask."""
 
     shape: tuple[int, int, int, int]
     dtype: torch.dtype
@@ -50,7 +50,7 @@ class Mask:
         return torch.zeros_like(mask, dtype=self.dtype).masked_fill_(~mask, torch.finfo(self.dtype).min)
 
     def _as_tensor(self) -> Tensor:
-        """From here on the tensor is the whole mask, so that a write to it counts."""
+        """Builds the mask and keeps it in place of the parts, so that writes to it take effect."""
         if self.attn_mask is None or not self.attn_mask.is_floating_point():
             self.attn_mask = self.additive()
             self.window, self.doc_ids, self.filled = (UNBOUNDED, UNBOUNDED), None, None
@@ -60,7 +60,7 @@ class Mask:
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor | Mask:
-        """accelerate sends every layer's inputs to its device, and that is no reason to build the mask."""
+        """A change of device alone does not build the mask, since accelerate makes one for every layer."""
         moved = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if moved.dtype != self.dtype:
             return self._as_tensor().to(*args, **kwargs)
@@ -81,7 +81,7 @@ def _on_tensor(operator: str) -> Callable[..., Any]:
     return lambda mask, *others: getattr(mask._as_tensor(), operator)(*others)
 
 
-# Python looks operators up on the class, past __getattr__.
+# Python looks operators up on the class, and never asks __getattr__.
 for _name in ("getitem", "setitem", "neg", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Mask, f"__{_name}__", _on_tensor(f"__{_name}__"))
 for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv"):

@@ -27,7 +27,7 @@ def make_mask(
     **options: Any,
 ) -> Mask:
     """The function for `transformers.AttentionMaskInterface`."""
-    # By its own name, because torch 2.11 cannot trace an import from the lazy top-level module.
+    # From the submodule, because torch 2.11 cannot trace an import from transformers' lazy top level.
     from transformers.masking_utils import bidirectional_mask_function, prepare_padding_mask, sdpa_mask
 
     if isinstance(attention_mask, Mask):  # `generate` makes it ahead of the model, for a static cache.
@@ -66,7 +66,7 @@ def make_mask(
 
 
 def _plain_window(options: dict[str, Any]) -> tuple[int, int] | None:
-    """transformers allows a skip only when nothing is laid over a causal, sliding or chunked mask."""
+    """The window, if that is the whole mask. transformers sets `allow_is_*_skip` only for such masks."""
     size = options.get("local_size")
     if size == 0 or (size and getattr(options.get("config"), "attention_chunk_size", None)):
         return None
@@ -92,7 +92,7 @@ def _packed_rows(mask_function: Any) -> tuple[tuple[int, int], Tensor] | None:
 
 
 def _terms(function: Any) -> list[tuple[str, dict[str, Any]]]:
-    """The conditions that a mask function joins with "and": who made each, and the values that it holds."""
+    """The terms that a mask function ANDs together: the name of each one's factory, and its closure."""
     if getattr(function, "__module__", None) != "transformers.masking_utils":
         return [("unknown", {})]
     maker = function.__qualname__.partition(".")[0]

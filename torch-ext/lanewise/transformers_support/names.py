@@ -23,7 +23,7 @@ def register_attention(name: str) -> None:
 
     for interface, function in ((ALL_ATTENTION_FUNCTIONS, attend), (ALL_MASK_ATTENTION_FUNCTIONS, make_mask)):
         interface.register(name, function)
-        if name != NAME:  # transformers is about to register its own wrapper, and an instance's entry wins.
+        if name != NAME:  # transformers will next `register` its own wrapper, which this entry overrides.
             interface[name] = function
     _attention_names.add(name)
     batching.register()

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from .._tokenwise import rms_norm, suit_kernels
+from ..functional.tokenwise import rms_norm, suit_kernels
 from .probing import agree, probe_values
 
 
@@ -38,7 +38,7 @@ def form_of_norm(norm: nn.Module) -> _Form | None:
 
 
 def _probe(norm: Any) -> _Form | None:
-    """Classes with the same attributes compute different things, so each module's own forward is tried."""
+    """Classes with the same attributes compute different things, so test the module's own forward."""
     names = [name for name in ("variance_epsilon", "eps") if isinstance(getattr(norm, name, None), float)]
     if (
         not names

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def probe_values(*shape: int) -> Tensor:
-    """Irregular values between -1 and 1, which leave the user's random numbers alone."""
+    """Irregular values between -1 and 1, made without advancing the user's random generator."""
     return (
         torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device="cpu")
         .square()
@@ -24,7 +24,7 @@ def agree(function: Callable[..., Any], arguments: tuple[Any, ...], expected: An
     try:
         with torch.no_grad():
             observed = function(*arguments)
-    except (RuntimeError, TypeError, ValueError, IndexError):  # It takes something else, so it is not ours.
+    except (RuntimeError, TypeError, ValueError, IndexError):  # It expects other arguments.
         return False
     if isinstance(expected, tuple):
         is_alike = isinstance(observed, tuple) and len(observed) == len(expected)

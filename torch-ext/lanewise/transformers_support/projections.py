@@ -1,4 +1,4 @@
-"""A decode step's dense projections, on the kernel that streams the experts' weights."""
+"""A decode step's dense projections, on the GEMV kernel that the experts use."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._tokenwise import dense_matmul, suit_kernels
+from ..functional.tokenwise import dense_matmul, suit_kernels
 
-_MOST_ROWS = 8  # What the streaming kernel takes in one pass.
+_MOST_ROWS = 8  # The most that the GEMV kernel takes in one pass over the weight.
 
 
 def run_linear(linear: Any, input: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def run_linear(linear: Any, input: Tensor) -> Tensor:
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, which also takes whatever is not a decode step."""
+    """`F.linear`, on our kernel for a decode step and on torch's otherwise."""
     features = weight.shape[-1]
     if (
         x.numel() <= _MOST_ROWS * features

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tokenwise import rotary, suit_kernels
+from ..functional.tokenwise import rotary, suit_kernels
 from .probing import agree, probe_values
 
 _PARAMETERS = ["self", "q", "k", "cos", "sin", "unsqueeze_dim"]
-# With a real wrapper as `self`, the class's forward could come back here. It takes the id of this one,
-# which torch 2.11 can trace for a module but not for None.
+# Passed as `self` to the class's forward, which given a patched wrapper could call `run_rotary` again.
+# That forward takes `id(self)`, which torch 2.11 can trace for a module but not for None.
 _NO_WRAPPER = torch.nn.Module()
 
 
@@ -35,7 +35,7 @@ def run_rotary(
 
 
 def _fit(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, channels: int | None) -> bool:
-    """The heads must lie as the kernel's results will, because a model may go on to `view` those."""
+    """q and k must already have the strides of the kernel's outputs, since the model may `view` those."""
     if not channels or q.dim() != 4 or k.dim() != 4:
         return False
     (batch, _, tokens, size), angles = q.shape, cos.shape

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tokenwise import takes_dtype
-from ..routing import moe_route
+from ..functional.routing import moe_route
+from ..functional.tokenwise import takes_dtype
 from .internals import implementation_of
 from .names import NAME
 from .projections import project
@@ -44,7 +44,7 @@ def run_switched_router(router: Any, hidden_states: Tensor) -> tuple[Tensor, Ten
 
 
 def known_router(module: Any) -> str | None:
-    """A parametrization or FSDP gives a module a subclass, which keeps the forward."""
+    """The router's class name, if we know it. It sees through FSDP's and parametrizations' subclasses."""
     for ancestor in type(module).__mro__:
         if ancestor.__name__ in _ROUTERS and getattr(ancestor, "forward", None) is type(module).forward:
             return ancestor.__name__

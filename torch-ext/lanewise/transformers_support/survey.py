@@ -8,16 +8,16 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import nn
 
-from .. import patching
-from .._tokenwise import takes_dtype
-from ..packable import why_left_dense
-from ..saving import is_packed, outermost_pretrained, packed_names
-from . import internals
+from ..functional.tokenwise import takes_dtype
+from ..modules.packed import is_packed, packed_names
+from . import internals, patching
 from .attention import unserved_heads
 from .experts import why_not_served
 from .fused_loss import LOSS
 from .names import is_ours
 from .norms import form_of_norm, run_norm
+from .packing.packable import why_left_dense
+from .pretrained import outermost_pretrained
 from .projections import run_linear
 from .rotary import channels_for_each_angle, run_rotary
 from .routers import known_router, run_switched_router
@@ -45,7 +45,7 @@ def why_attention_stays(model: Any) -> str | None:
     modules = list(model.modules())
     if not any(internals.eager_attention_of(module) for module in modules):
         return "the model takes no attention implementation"
-    # Such a model applies its selection for "eager" and "sdpa", and leaves that to any other attention.
+    # Such a model masks the unselected keys only for "eager" and "sdpa". Ours would attend to them all.
     if any(type(module).__name__.endswith("Indexer") for module in modules):
         return "the model's attention is sparse"
     return "the model's config asks for output_attentions" if model.config.output_attentions else None
@@ -58,7 +58,7 @@ def patchable_layers(model: nn.Module) -> Iterator[Layer]:
             if patching.has_foreign_forward(module):
                 why_not = "other code has replaced its forward"
             yield Layer(name, module, kind, forward, why_not)
-        for function, wrapper in internals.kernel_functions(module):
+        for function, wrapper in internals.kernel_functions(module).items():
             if "rotary" in function:
                 why_not = None if channels_for_each_angle(wrapper.__class__) else "it rotates in another way"
                 why_not = "other code has replaced it" if patching.has_foreign_forward(wrapper) else why_not
@@ -103,16 +103,16 @@ def _why_dtype_fails(module: nn.Module) -> str | None:
 
 
 def _first_float(module: nn.Module) -> torch.Tensor | None:
-    """Offloaded weights say nothing of where the layer runs."""
+    """Offloaded weights are skipped, since "meta" is not the device that the layer runs on."""
     return next((each for each in module.parameters() if each.is_floating_point() and not each.is_meta), None)
 
 
 def _verdict(model: nn.Module, module: Any) -> tuple[str, str | None] | None:
-    """The kind of a module that takes no patch, and why it is not ours. None if it only holds others."""
+    """For a module that is never patched: its kind, and why it is not on Lanewise. None for a container."""
     if is_packed(module):
         return "projection" if isinstance(module, nn.Linear) else "experts", None
     if is_experts(module):
-        why_not = why_not_served(module) or _why_dtype_fails(module)
+        why_not = why_not_served(module, getattr(module, "down_proj", None)) or _why_dtype_fails(module)
         return "experts", why_not or _why_not_chosen(module, "experts")
     if internals.eager_attention_of(module):
         return "attention", _why_attention_fails(model, module)

@@ -1,4 +1,4 @@
-"""Moves a loaded model onto everything that Lanewise has for it, and back."""
+"""Switches a loaded model to Lanewise's attention, experts and layers, and back."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from .. import patching
-from ..saving import is_pretrained, outermost_pretrained
-from . import internals, survey
-from .attention import Fallback
+from . import internals, patching, survey
+from .attention import StockAttention
 from .fused_loss import causal_lm_loss
 from .names import NAME, is_ours, register_attention, register_experts
+from .pretrained import is_pretrained, outermost_pretrained
 
 _PARTS = ("attn", "experts")
 _SETTER = "setter"
@@ -33,7 +32,7 @@ def switch(model: Any) -> None:
 def unregister_transformers(model: Any) -> None:
     """Undoes all that Lanewise did to `model` but its packing: attention, experts, layers and fused loss."""
     submodels = _submodels("unregister_transformers", model)
-    # Read first, because a config hands its new implementation down to its sub-configs.
+    # Read them all first, because setting a config's implementation overwrites those of its sub-configs.
     choices = [(submodel, _stock_implementations(submodel)) for submodel in submodels]
     for submodel, stock in choices:
         for part, name in stock.items():
@@ -47,7 +46,7 @@ def unregister_transformers(model: Any) -> None:
 
 
 class _Setter:
-    """Around a model's `set_*_implementation`. Once the user has left both of ours, the layers go too."""
+    """Wraps `set_*_implementation`. When neither attention nor experts is ours, it unpatches the layers."""
 
     def __call__(self, model: nn.Module, inner: Any, /, *args: Any, **kwargs: Any) -> None:
         was_ours = _is_on_ours(model)
@@ -60,7 +59,7 @@ class _Setter:
 
 
 def _registered_setter() -> _Setter:
-    """An unpickled model's config names implementations that this process may not know yet."""
+    """Runs on unpickling, since this process may not have registered the names in the model's config."""
     register_attention(NAME)
     register_experts()
     return _Setter()
@@ -79,7 +78,7 @@ def _is_on_ours(model: nn.Module) -> bool:
 
 
 def _stock_implementations(model: Any) -> dict[str, Any]:
-    """What the model runs now, or ran before it ran ours, or would run by default."""
+    """transformers' own implementations: those in use, else those that ours replaced, else the defaults."""
     stock = {}
     for part in _PARTS:
         name = internals.implementation_of(model.config, part)
@@ -95,13 +94,13 @@ def _give_fallbacks(model: Any) -> None:
     has_sdpa = internals.supports_sdpa(model) and stock["attn"] != "eager"
     for module in model.modules():
         if survey.is_experts(module):
-            vars(module)["_lanewise_fallback"] = stock["experts"] or "eager"
+            vars(module)["_lanewise_stock_experts"] = stock["experts"] or "eager"
         elif eager := internals.eager_attention_of(module):
-            vars(module)["_lanewise_fallback"] = Fallback(eager, has_sdpa)
+            vars(module)["_lanewise_stock_attention"] = StockAttention(eager, has_sdpa)
 
 
 def _serve_layers(model: nn.Module) -> None:
-    # Parents come first, so a layer keeps the fallback of the model nearest to it.
+    # Outer models come first, so each layer ends with the fallback of the innermost model that holds it.
     for submodel in filter(is_pretrained, model.modules()):
         _give_fallbacks(submodel)
     for layer in survey.patchable_layers(model):
@@ -114,7 +113,7 @@ def _serve_layers(model: nn.Module) -> None:
 
 
 def _config_if_fed_directly(block: nn.Module, default: Any) -> Any:
-    """That of the block's experts, or None if other code sees their routing, as expert parallelism does."""
+    """The experts' config. None if other code, such as expert parallelism, reads the router's output too."""
     experts = getattr(block, "experts", None)
     if experts is None or patching.has_foreign_forward(experts) or experts._forward_pre_hooks:
         return None
@@ -129,4 +128,6 @@ def _switch_back(model: nn.Module) -> None:
 
 def _with_kernel_functions(model: nn.Module) -> list[nn.Module]:
     modules = list(model.modules())
-    return modules + [wrapper for module in modules for _, wrapper in internals.kernel_functions(module)]
+    return modules + [
+        wrapper for module in modules for wrapper in internals.kernel_functions(module).values()
+    ]

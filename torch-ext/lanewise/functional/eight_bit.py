@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, check_numbers, check_tensor, fake, forward_only
-from ._ops import ops
+from .._ops import ops
+from .dispatch import autocast_dtype, cast, check_numbers, check_tensor, fake, forward_only
 
 _fp8_attention = ops.fp8_attention.default
 _int8_attention = ops.int8_attention.default

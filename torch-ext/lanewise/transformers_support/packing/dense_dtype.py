@@ -1,15 +1,15 @@
-"""Keeps the dtype that packed weights stand for in step with their model's."""
+"""Keeps each packed module's `dense_dtype` equal to its model's dtype."""
 
 from __future__ import annotations
 
 from torch import nn
 
-from .saving import is_packed
-from .wrappers import own_path
+from ...modules.packed import is_packed
+from ..wrappers import own_path
 
 
 def follow_dtype(model: nn.Module) -> None:
-    """Catches up with a cast that did not go through `Module.to`, as PEFT's through `param.data`."""
+    """Follows a cast that bypassed `Module.to`, as PEFT's does by assigning to `param.data`."""
     packed = list(filter(is_packed, model.modules()))
     dtypes = [
         weight.dtype

@@ -29,7 +29,7 @@ class Gating(NamedTuple):
 
 
 def gating_of(experts: nn.Module) -> Gating | None:
-    """The gating that a module's `_apply_gate` computes, or None if `moe_experts` has no such one.
+    """The gating that a module's `_apply_gate` computes, or None if `moe_experts` lacks it.
 
     Attributes do not identify it: gpt-oss's config says "silu", and some models clamp after the activation.
     So they only suggest candidates, and each is tried against the function itself.
@@ -44,7 +44,7 @@ def gating_of(experts: nn.Module) -> Gating | None:
     try:
         with torch.no_grad():
             observed = apply_gate(probe.clone())
-    except (RuntimeError, ValueError):  # It has parameters or a fixed width, so it is none of ours.
+    except (RuntimeError, ValueError):  # It has parameters or a fixed width, so it is not one that we have.
         return None
     for interleaved, clamp in itertools.product((False, True), (None, limit)):
         for candidate in (
@@ -58,7 +58,7 @@ def gating_of(experts: nn.Module) -> Gating | None:
 
 
 def limit_and_alpha(experts: nn.Module) -> tuple[float | None, float]:
-    """What the module's attributes offer. Only `gating_of` can tell whether it uses them."""
+    """The values in the module's attributes. Only `gating_of` can tell whether it uses them."""
     alpha = _number(experts, "alpha", "swiglu_alpha") or GPT_OSS_ALPHA
     return _number(experts, "limit", "swiglu_limit"), alpha
 

@@ -1,4 +1,4 @@
-"""Checks that run inside other libraries, once a packed module exists. Other models pass through them.
+"""Checks that wrap `save_pretrained` and PEFT once a packed module exists. They ignore other models.
 
 transformers and PEFT offer no hook at these places, and may be imported after the model was packed.
 """
@@ -13,10 +13,11 @@ from typing import Any, Callable
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from ...modules.packed import packed_names
+from ..patching import wrap_function
+from ..wrappers import own_name
 from .dense_dtype import follow_dtype
-from .patching import wrap_function
-from .saving import packed_names, prepare_to_save
-from .wrappers import own_name
+from .saving import prepare_to_save
 
 
 def install_guards() -> None:
@@ -26,7 +27,7 @@ def install_guards() -> None:
 
 @cache
 def _watch_for_imports() -> None:
-    # PEFT takes a model as its submodule before it changes it.
+    # PEFT registers the model as a submodule before adapting it, so this hook runs in time to wrap PEFT.
     register_module_module_registration_hook(_guard_what_is_imported)
 
 
@@ -55,7 +56,7 @@ def _before_adapting(tuner: Any, model: nn.Module, adapter_name: str, *_: Any, *
 
 
 def _refuse_packed_targets(config: Any, model: nn.Module) -> None:
-    """PEFT passes over a target that it cannot find, and the rest of the adapter would give wrong logits."""
+    """PEFT silently skips a target that it cannot find, and a partial adapter would give wrong logits."""
     for target in getattr(config, "target_parameters", None) or ():
         if name := _packed_holder(model, target):
             _refuse(f"target_parameters has {target!r}", name)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._dispatch import fake, wants_gradient
-from ._ops import ops
+from .._ops import ops
+from .dispatch import fake, wants_gradient
 
 dense_matmul = ops.dense_matmul.default
 rms_norm = ops.rms_norm.default
@@ -15,23 +15,25 @@ rotary = ops.rotary.default
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def _has_kernel_dtype(tensor: Tensor) -> bool:
+    dtype = tensor.dtype
+    return dtype is torch.bfloat16 or dtype is torch.float16 or (dtype is torch.float32 and tensor.is_cpu)
+
+
 def takes_dtype(activations: Tensor) -> bool:
-    """Whether the kernels take these, once autocast has had its say."""
-    dtype = activations.dtype
-    if dtype is torch.float32:
-        return activations.is_cpu or torch.is_autocast_enabled(activations.device.type)
-    return dtype is torch.bfloat16 or dtype is torch.float16
+    """Whether the kernels take this tensor's dtype, as it is or after autocast has cast it."""
+    return _has_kernel_dtype(activations) or (
+        activations.dtype is torch.float32 and torch.is_autocast_enabled(activations.device.type)
+    )
 
 
 def suit_kernels(*tensors: Tensor) -> bool:
-    """Whether these are plain activations of one dtype, with no gradient to record."""
-    first = tensors[0]
-    dtype = first.dtype
+    """Whether the ops above can take these: no tensor subclass, one supported dtype, and no gradient."""
+    dtype = tensors[0].dtype
     for tensor in tensors:
         if tensor.dtype is not dtype or type(tensor) not in _PLAIN_TYPES:
             return False
-    is_taken = dtype is torch.bfloat16 or dtype is torch.float16 or (dtype is torch.float32 and first.is_cpu)
-    return is_taken and not wants_gradient(*tensors)
+    return _has_kernel_dtype(tensors[0]) and not wants_gradient(*tensors)
 
 
 @fake("dense_matmul")

@@ -14,10 +14,11 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..convert import dequantize_, pack_module
-from ..modules import MXFP4Experts
-from ..packable import kept_in_float32, why_unfit
-from ..saving import FORMAT, METHOD, drop_requirement, packed_names, record_packing
+from ...modules import MXFP4Experts
+from ...modules.packed import packed_names
+from .convert import dequantize_, pack_module
+from .packable import kept_in_float32, why_unfit
+from .saving import FORMAT, METHOD, drop_requirement, record_packing
 
 
 def register() -> None:
@@ -29,7 +30,7 @@ def register() -> None:
 class _PackedLoader(HfQuantizer):
     """Swaps in packed modules while the model is on "meta". Their keys are the checkpoint's."""
 
-    # While just these are packed, the model saves in the checkpoint's own format and not in ours.
+    # As long as exactly these modules are packed, the model saves in the checkpoint's format, not ours.
     published_modules: list[str] | None = None
 
     def names_to_pack(self, model: Any) -> list[str]:
@@ -78,7 +79,7 @@ class _PackedLoader(HfQuantizer):
 
 
 def _update_parallel_plans(model: Any, experts: str) -> None:
-    """Splits blocks and scales by expert, as the weight was. Under any other plan each rank has them all."""
+    """Shards blocks and scales by expert if the plan shards the weight so. Otherwise replicates them."""
     pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", experts)
     for plan in (model._tp_plan or {}, model._ep_plan or {}):
         for weight in (f"{pattern}.{key}" for key in MXFP4Experts.dense_keys[:2]):
@@ -93,7 +94,7 @@ class GptOssLoader(_PackedLoader):
     """For `"quant_method": "mxfp4"`, where the experts are packed and nothing else is."""
 
     def __new__(cls, quantization_config: Any = None, pre_quantized: bool = True, **options: Any) -> Any:
-        # Expanding on request, and quantizing while loading, remain transformers' own.
+        # transformers' own loader still handles `dequantize=True`, and quantizing a dense checkpoint.
         if not pre_quantized or getattr(quantization_config, "dequantize", False):
             return Mxfp4HfQuantizer(quantization_config, pre_quantized=pre_quantized, **options)
         return super().__new__(cls)
@@ -156,15 +157,15 @@ class SavedModelLoader(_PackedLoader):
         return [name for name in own.values() if name in chosen]
 
     def update_attn_implementation(self, config: Any) -> Any:
-        """The quantizer's one look at the config before the model is built."""
+        """Drops our marker from `fusion_config`. No other hook gets the config before the model is built."""
         for each in (config, config.get_text_config()):
             drop_requirement(each)
         return config
 
-    update_tp_plan = update_attn_implementation  # The same moment in transformers 5.17.
+    update_tp_plan = update_attn_implementation  # transformers 5.17 calls this hook instead.
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
-        """The tensors are the model's own, so what transposes or permutes a published one must not run."""
+        """Keeps only renamings. The tensors were saved in the model's layout, and must not be permuted."""
         return _renamings(weight_conversions)
 
 

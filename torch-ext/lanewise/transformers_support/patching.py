@@ -23,17 +23,17 @@ _UNDER_HOOK, _UNDER_AUTOCAST = "_old_forward", "_original_forward"
 
 
 class Patch:
-    """Stands for a bound method. One that was removed while other code held it passes its calls on."""
+    """Acts as a bound method. Once removed, it forwards the calls of any code that still holds it."""
 
     # With no __dict__, `functools.wraps` copies nothing of ours into a wrapper.
     _FIELDS = ("kind", "method", "function", "inner", "key", "__wrapped__")
     __slots__ = ("__weakref__", "_first_method", "_module", *_FIELDS)
-    __wrapped__: Any  # What `unwrap_model` is to find beneath this, if anything.
+    __wrapped__: Any  # What accelerate's `unwrap_model` restores in place of this patch, if it is set.
 
     def __init__(self, module: nn.Module, kind: str, method: str, function: Any, inner: Any) -> None:
         self._module = weakref.ref(module)
         self.kind, self.method, self.function = kind, method, function
-        self.inner = inner  # What the patch covers, or None for the class's own method.
+        self.inner = inner  # The callable beneath the patch, or None for the class's own method.
         self.key = uuid.uuid4().hex  # Shared by its copies.
         self._first_method: Any = self.own_method
 
@@ -54,7 +54,7 @@ class Patch:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """The Trainer and `generate` choose a model's inputs by it."""
+        """The Trainer and `generate` read the signature to choose which inputs to pass."""
         return inspect.signature(MethodType(self.own_method, self.module))
 
     def __getstate__(self) -> tuple[nn.Module, dict[str, Any], bool]:
@@ -77,7 +77,7 @@ class _Replacement(Patch):
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        """It stands in for one forward, and yields to a later one. `kernels` too reads this."""
+        """Our function, unless the class has since been given another forward. `kernels` reads this too."""
         own_method = self.own_method
         return own_method if self.function is None or own_method is not self._first_method else self.function
 
@@ -96,7 +96,7 @@ class _Wrapper(Patch):
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        """Mixed precision wraps this and binds it anew, so that each copy runs on its own weights."""
+        """accelerate's mixed precision rebinds this, so it must run on whichever module it is given."""
         if self.inner is not None:
             raise AttributeError("__func__")
         key, own_method = self.key, self.own_method
@@ -118,7 +118,7 @@ class _Wrapper(Patch):
 
 
 def _name_shallow_copy(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """A forward pre-hook. A shallow copy, as `compile_regions` makes, shares its original's patches."""
+    """A pre-hook that tells a patch its caller, as a shallow copy (`compile_regions`) shares the patches."""
     patch = vars(module).get("forward")
     if isinstance(patch, _Wrapper) and patch._module() is not module:
         return args, {**kwargs, _COPY: module}
@@ -130,7 +130,7 @@ def kinds_on(module: nn.Module) -> list[str]:
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether other code has replaced it. accelerate's hooks only wrap it, and patches go beneath them."""
+    """Whether other code has replaced the forward. accelerate's hooks and our patches do not count."""
     forward = _held(module, _slot(module, "forward"), "forward")
     while isinstance(forward, Patch):
         forward = forward.inner
@@ -223,7 +223,7 @@ def _slot(module: nn.Module, method: str) -> str:
 
 
 def _held(module: nn.Module, slot: str, method: str) -> Any:
-    """What the instance holds there, unless that is the class's own method."""
+    """The instance's attribute `slot`, or None if it is absent or is only the class's own method."""
     held: Any = vars(module).get(slot)
     is_bound = isinstance(held, MethodType) and held.__self__ is module
     return None if is_bound and held.__func__ is getattr(type(module), method) else held

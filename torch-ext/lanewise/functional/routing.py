@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import check_first_order, check_numbers, check_tensor, fake, wants_gradient
-from ._ops import ops
+from .._ops import ops
+from .dispatch import check_first_order, check_numbers, check_tensor, fake, wants_gradient
 
 _moe_route = ops.moe_route.default
 
@@ -34,7 +34,7 @@ def moe_route(
     check_numbers("moe_route", scale=scale)
     options = (top_k, scoring, renormalize, scale, num_groups, top_groups)
     if isinstance(bias, Tensor) and bias.requires_grad:
-        bias = bias.detach()  # Selection is flat almost everywhere, so the bias has no gradient to give.
+        bias = bias.detach()  # It only steers the selection, so its gradient is zero.
     if wants_gradient(logits):
         return _Route.apply(logits, bias, ids, options)
     return _moe_route(logits, bias, ids, *options)
@@ -46,14 +46,14 @@ class _Route(torch.autograd.Function):
         ctx: Any, logits: Tensor, bias: Tensor | None, given_ids: Tensor | None, options: Any
     ) -> tuple[Tensor, Tensor]:
         ids, weights = _moe_route(logits, bias, given_ids, *options)
-        ctx.weighing = options[:4]
+        ctx.weight_options = options[:4]
         ctx.save_for_backward(logits, ids)
         return ids, weights
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
         check_first_order("moe_route")
-        return ops.moe_route_backward(grad, *ctx.saved_tensors, *ctx.weighing), None, None, None
+        return ops.moe_route_backward(grad, *ctx.saved_tensors, *ctx.weight_options), None, None, None
 
 
 @fake("moe_route")

@@ -1,4 +1,4 @@
-"""What stands between every public function and its op: autocast, and the choice to record a gradient."""
+"""What the bindings share: argument checks, autocast, fake kernels, and the choice to record a gradient."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ._ops import add_op_namespace_prefix, ops
+from .._ops import add_op_namespace_prefix, ops
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,21 +19,21 @@ _AUTOCAST_SOURCES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def fake(op_name: str) -> Callable[[Function], Function]:
-    """Registers an op's shape function, which leaves the checks to the op itself when it runs."""
+    """Registers an op's fake kernel. It gives only shapes: the op checks its arguments when it runs."""
 
     def register(function: Function) -> Function:
-        def shape_function(*arguments: Any) -> Any:
+        def fake_kernel(*arguments: Any) -> Any:
             _refuse_stray_meta(op_name, arguments)
             return function(*arguments)
 
-        torch.library.register_fake(add_op_namespace_prefix(op_name), shape_function)
+        torch.library.register_fake(add_op_namespace_prefix(op_name), fake_kernel)
         return function
 
     return register
 
 
 def _refuse_stray_meta(op_name: str, arguments: Sequence[Any]) -> None:
-    """One tensor on "meta" sends a whole call to the shape function, whose output would pass for a result."""
+    """One tensor on "meta" sends the whole call to the fake kernel, which returns uninitialized memory."""
     names = [argument.name for argument in getattr(ops, op_name).default._schema.arguments]
     devices = {name: value.device for name, value in zip(names, arguments) if isinstance(value, Tensor)}
     stray = [name for name, device in devices.items() if device.type == "meta"]
@@ -45,7 +45,7 @@ def _refuse_stray_meta(op_name: str, arguments: Sequence[Any]) -> None:
 
 
 def reports_out_of_memory(function: Function) -> Function:
-    """For what allocates through torch, whose CPU allocator fails in other words than the ops do."""
+    """Rewords the errors of torch's CPU allocator to say "out of memory", as the ops' own errors do."""
 
     @functools.wraps(function)
     def run(*arguments: Any, **options: Any) -> Any:
@@ -53,8 +53,10 @@ def reports_out_of_memory(function: Function) -> Function:
             return function(*arguments, **options)
         except (MemoryError, RuntimeError) as error:
             text = str(error)
-            is_lack = isinstance(error, MemoryError) or "DefaultCPUAllocator" in text or "bad_alloc" in text
-            if "out of memory" in text or not is_lack:
+            is_out_of_memory = (
+                isinstance(error, MemoryError) or "DefaultCPUAllocator" in text or "bad_alloc" in text
+            )
+            if "out of memory" in text or not is_out_of_memory:
                 raise
             raise RuntimeError(f"lanewise: CPU out of memory. {text}") from error
 
@@ -67,7 +69,7 @@ def check_tensor(op: str, name: str, value: object) -> None:
 
 
 def check_numbers(op: str, **options: object) -> None:
-    """Torch would read a tensor without a word, wait for its device, and drop its gradient."""
+    """Refuses a tensor, which torch would silently convert, with a sync and without its gradient."""
     for name, value in options.items():
         if value is not None and type(value) is not float and isinstance(value, Tensor):
             raise RuntimeError(f"{op}: {name} is a tensor, but must be a number; pass {name}.item()")
@@ -100,7 +102,7 @@ def wants_gradient(*tensors: Tensor | None) -> bool:
 
 
 def _refuse_tangents(tensors: Sequence[Tensor | None]) -> None:
-    """Torch would drop them, and `jvp` would give zeros."""
+    """Torch would silently drop forward-mode tangents, and `jvp` would give zeros."""
     if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise RuntimeError("lanewise: an input has a tangent, but no op has a forward-mode derivative")
 
@@ -115,15 +117,15 @@ def check_first_order(op: str) -> None:
 def refused_gradients(
     op: str, grad: Tensor, inputs: dict[str, Tensor], needed: Sequence[bool], reason: str
 ) -> list[Tensor | None]:
-    """Raises for the first needed input when the backward pass runs. Gives stand-ins while it is traced."""
-    stand_ins: list[Tensor | None] = []
+    """Raises if an input needs a gradient. Under tracing it gives placeholders, which raise when run."""
+    placeholders: list[Tensor | None] = []
     for (name, tensor), is_needed in zip(inputs.items(), needed):
         if is_needed:
             refusal = ops.refuse_gradient(grad, f"{op}: {name} requires a gradient, but {reason}")
-            stand_ins.append(refusal.to(tensor.dtype).expand(tensor.shape))
+            placeholders.append(refusal.to(tensor.dtype).expand(tensor.shape))
         else:
-            stand_ins.append(None)
-    return stand_ins
+            placeholders.append(None)
+    return placeholders
 
 
 def forward_only(name: str, op: Callable[..., Any], tensors: dict[str, Any], *options: Any) -> Any:

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._dispatch import (
+from .._ops import add_op_namespace_prefix, ops
+from .dispatch import (
     autocast_dtype,
     cast,
     check_first_order,
@@ -19,16 +20,16 @@ from ._dispatch import (
     reports_out_of_memory,
     wants_gradient,
 )
-from ._ops import add_op_namespace_prefix, ops
 
 _OP = "vocab_ce_loss"
 _MAX_SIZE = 2**30  # The kernel checks it too, but only after a chunk of logits has been made.
 _F16_BOUND = 2.0**15  # Half of f16's range, which leaves room for rounding.
-# What each channel of the hidden states may sum to, in magnitude. The rest of the bound, a gain of 1024, goes
-# to the logits' gradient: that keeps a probability of 1e-7 normal, and the channels of half a million tokens.
+# In f16, each channel of the hidden states is scaled so that its magnitudes sum to at most this. That leaves
+# a factor of 1024 for the logits' gradient. With this split, neither a probability of 1e-7 nor a channel that
+# is spread over half a million tokens becomes subnormal.
 _F16_CHANNEL_SUM = 32.0
 _MIN_CHUNK_ROWS, _MAX_CHUNK_ROWS = 256, 2048
-_MAX_CHUNKS = 32  # Each rounds the weight's gradient once.
+_MAX_CHUNKS = 32  # Each chunk adds one rounding to the weight's gradient.
 _ROW_ALIGNMENT = 64
 
 
@@ -108,7 +109,7 @@ def _check_options(z_loss_weight: float, ignore_index: int, logit_scale: float) 
 
 
 def _divisor(labels: Tensor, ignore_index: int, given: int | Tensor | None) -> Tensor | float:
-    """No labels at all give a loss of 0, whoever counted them."""
+    """A count of 0 becomes 1, so that a batch with no labels has a loss of 0 and not NaN."""
     if given is None:
         return (labels != ignore_index).sum().clamp(min=1)
     if isinstance(given, Tensor) and given.numel() == 1 and not (given.is_complex() or given.requires_grad):
@@ -133,7 +134,7 @@ def _new_gradient(tensor: Tensor, is_wanted: bool) -> Tensor:
     return tensor.new_empty(tensor.shape if is_wanted else (0,))
 
 
-# An op, so that torch.compile keeps the loop and its one buffer as they are.
+# A custom op, so that torch.compile does not unroll the loop or copy its buffer.
 @torch.library.custom_op(add_op_namespace_prefix("vocab_ce_sweep"), mutates_args=())
 @reports_out_of_memory
 def _sweep(
@@ -188,7 +189,7 @@ def _(hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any) -> tuple[Te
 
 
 def _largest_row_norm(matrix: Tensor) -> Tensor:
-    """Or f16's largest value, which bounds an element too. 0 without rows."""
+    """Clamped to f16's largest value, so it still bounds every element. 0 if there are no rows."""
     norms = F.pad(torch.linalg.vector_norm(matrix, dim=1), (0, 1))
     return norms.max().float().clamp(max=torch.finfo(torch.float16).max)
 
@@ -201,9 +202,9 @@ def _f16_gains(
     logit_scale: float,
     z_loss_weight: float,
 ) -> tuple[Tensor, Tensor]:
-    """The gains for `_sweep`, as large as they can be with no product able to overflow.
+    """The largest scale factors for `_sweep`'s gradients with which no f16 product can overflow.
 
-    A mean's gradient is too small for f16 until the backward pass brings the loss scale.
+    Unscaled, a mean's gradient would underflow, and the loss scale is not known until the backward pass.
     """
     x = hidden.masked_fill((labels == ignore_index)[:, None], 0).abs_()
     weight_norm = _largest_row_norm(weight)
@@ -217,7 +218,7 @@ def _f16_gains(
 
 
 class _Loss(torch.autograd.Function):
-    """The forward pass makes the gradients too, while each chunk's logits are there. That saves a GEMM."""
+    """Computes the gradients in the forward pass, while each chunk's logits exist. That saves a GEMM."""
 
     @staticmethod
     def forward(

@@ -7,7 +7,8 @@ from typing import Any, Union
 import torch
 from torch import Tensor
 
-from ._dispatch import (
+from .._ops import ops
+from .dispatch import (
     autocast_dtype,
     cast,
     check_first_order,
@@ -16,7 +17,6 @@ from ._dispatch import (
     refused_gradients,
     wants_gradient,
 )
-from ._ops import ops
 from .mxfp4 import BLOCK_SIZE, packed_bytes
 
 Weight = Union[Tensor, tuple[Tensor, Tensor]]

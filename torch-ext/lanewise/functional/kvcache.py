@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import (
+from .._ops import ops
+from .attention import empty_results, softmax_options
+from .dispatch import (
     autocast_dtype,
     cast,
     check_tensor,
@@ -16,8 +18,6 @@ from ._dispatch import (
     reports_out_of_memory,
     wants_gradient,
 )
-from ._ops import ops
-from .attention import empty_results, softmax_options
 
 _OP = "flash_attn_with_kvcache"
 _attend = ops.flash_attn_with_kvcache.default
@@ -72,7 +72,7 @@ def _run(
     if k is None and v is None:
         return _attend(q, k_cache, v_cache, s_aux, *options, return_lse)
     results = _append_and_attend(q, k_cache, v_cache, s_aux, *options, k, v)
-    if not torch.compiler.is_compiling():  # A compiled graph counts its own writes.
+    if not torch.compiler.is_compiling():  # A compiled graph bumps the version counters itself.
         torch.autograd.graph.increment_version((k_cache, v_cache))
     return results
 
@@ -91,7 +91,7 @@ def _run_with_autocast_or_autograd(
 
 
 def _autocast(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """A cache that is appended to cannot be replaced by a cast, so the other tensors take its dtype."""
+    """An append must write to the cache itself, not to a cast copy, so q, k and v take the cache's dtype."""
     names = ["q", "k_cache", "v_cache"]
     if inputs["k"] is not None or inputs["v"] is not None:
         check_tensor(_OP, "k_cache", inputs["k_cache"])
@@ -100,12 +100,12 @@ def _autocast(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
 
 
 class _NoBackward(torch.autograd.Function):
-    """Lets decoding run with gradients on, and keeps a backward pass from silently missing one input's."""
+    """Lets decoding run with gradients enabled, and raises if a backward pass then reaches `tensor`."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, tensor: Tensor, name: str) -> Tensor:
         ctx.name = name
-        ctx.save_for_backward(tensor.new_empty(()).expand(tensor.shape))  # A cache may change meanwhile.
+        ctx.save_for_backward(tensor.new_empty(()).expand(tensor.shape))  # The shape alone: a cache changes.
         return out.clone()
 
     @staticmethod
@@ -117,7 +117,7 @@ class _NoBackward(torch.autograd.Function):
 
 @fake("flash_attn_append")
 def _(q: Tensor, k_cache: Tensor, v_cache: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-    # Older Inductors copy the second of two written views, and then read the copy at the wrong offset.
+    # Before 2.13, Inductor copies the second of two mutated views, and reads the copy at the wrong offset.
     if torch.__version__ < "2.13" and k_cache.untyped_storage() is v_cache.untyped_storage():
         raise RuntimeError(
             f"{_OP}: k_cache and v_cache are views of one tensor; to append under torch.compile, "

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import (
+from .._ops import ops
+from .dispatch import (
     autocast_dtype,
     cast,
     check_first_order,
@@ -16,13 +17,12 @@ from ._dispatch import (
     refused_gradients,
     wants_gradient,
 )
-from ._ops import ops
 
 _DENSE, _PACKED = "flash_attn_func", "flash_attn_varlen_func"
 _FORWARD = {_DENSE: ops.flash_attn_func.default, _PACKED: ops.flash_attn_varlen_func.default}
 _BACKWARD = {_DENSE: ops.flash_attn_backward.default, _PACKED: ops.flash_attn_varlen_backward.default}
 
-_UNKNOWN_LENGTH = 1 << 30  # The op lowers it to the longest that a sequence could be.
+_UNKNOWN_LENGTH = 1 << 30  # The op clamps it to the longest possible sequence.
 
 
 def flash_attn_func(
@@ -104,7 +104,7 @@ def _attend(
     second: Tensor | None,
     return_lse: bool,
 ) -> Any:
-    """`first` and `second` say who sees whom: the mask and the documents, or the query and key offsets."""
+    """`first` and `second` are `attn_mask` and `doc_ids`, or `cu_seqlens_q` and `cu_seqlens_k`."""
     dtype = autocast_dtype(op, "q", q)
     if dtype is not None:
         q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)

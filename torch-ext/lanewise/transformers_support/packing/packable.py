@@ -13,18 +13,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .modules import MXFP4Experts
-from .mxfp4 import BLOCK_SIZE, FLOAT_DTYPES
-from .patching import has_foreign_forward
-from .saving import is_packed, outermost_pretrained
-from .wrappers import is_offloaded, own_name, own_path
+from ...functional.mxfp4 import BLOCK_SIZE, FLOAT_DTYPES
+from ...modules import MXFP4Experts
+from ...modules.packed import is_packed
+from ..patching import has_foreign_forward
+from ..pretrained import outermost_pretrained
+from ..wrappers import is_offloaded, own_name, own_path
 
 OFFLOADED = "it is offloaded"
 
 _HEAD_NAMES = ("lm_head", "embed_out")
 _TOP_LEVEL_HEAD_NAMES = ("head", "output", "score", "classifier")
 _ROUTER_NAMES = ("gate", "shared_expert_gate")
-# These give their children's weights to torch's fused ops, which would expand them in every call.
+# These pass their children's weights to torch's fused ops, which would dequantize them on every call.
 _FUSED_PARENTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _LIBRARY_CODE = re.compile(r"torch\.|peft\.|transformers\.(?!models\.)")
 

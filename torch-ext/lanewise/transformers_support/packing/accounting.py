@@ -1,6 +1,6 @@
-"""Holds `from_pretrained` to a rule for packed models: each tensor is used as stored, or the load fails.
+"""Checks that `from_pretrained` uses each tensor of a packed checkpoint as stored, and raises if not.
 
-transformers casts by value, and only warns of a tensor that is missing or left over.
+On its own, transformers would cast the bytes as numbers, and only warn of a missing or unused tensor.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import modeling_utils
 
-from ..modules.packed import as_bytes
-from ..mxfp4 import BLOCK_BYTES, BLOCK_DTYPES, SCALE_DTYPES
+from ...functional.mxfp4 import BLOCK_BYTES, BLOCK_DTYPES, SCALE_DTYPES
+from ...modules.packed import as_bytes, packed_names
 from ..patching import wrap_function
-from ..saving import is_our_loader, packed_names
+from .saving import is_our_loader
 
 _PACKED_KEY = re.compile(r"(_proj_blocks|_proj_scales|\.weight_scales)$")
 # Calibration for engines that round the KV cache or the attention to FP8. We round neither.
@@ -27,7 +27,7 @@ _NAMES_SHOWN = 4
 
 
 def register() -> None:
-    """Every checkpoint passes through this function, unread. No hook of a quantizer sees its tensors."""
+    """Wraps the function that loads every checkpoint, since a quantizer's hooks never see the tensors."""
     wrap_function(modeling_utils, "convert_and_load_state_dict_in_model", _load_and_account)
     # To choose a model's dtype, transformers reads every tensor's, and raises for one that it does not know.
     for name, dtype in (("F8_E8M0", torch.float8_e8m0fnu), ("F4", torch.float4_e2m1fn_x2)):
@@ -43,7 +43,7 @@ def _load_and_account(
     if is_the_base:
         expected = {key: (value.shape, value.dtype) for key, value in model.state_dict().items()}
         files = _files_by_key(loader.checkpoint_files)
-        state_dict = _in_our_spelling(state_dict, files, disk_offload_index or {})
+        state_dict = _in_module_format(state_dict, files, disk_offload_index or {})
     info, on_disk = load(model, state_dict, load_config, disk_offload_index=disk_offload_index, **rest)
     if is_the_base:
         _check_keys(model, info, packed)
@@ -76,10 +76,10 @@ def _read(file: str, key: str) -> Tensor:
         return shard.get_tensor(key)
 
 
-def _in_our_spelling(
+def _in_module_format(
     state_dict: dict[str, Any], files: dict[str, str], disk_index: dict[str, Any]
 ) -> dict[str, Any]:
-    """Blocks and scales as uint8 in the modules' own shapes. Those that are so already stay unread."""
+    """Converts blocks and scales to uint8 in the modules' shapes. It reads only those that need it."""
 
     def read(key: str, dtypes: tuple[torch.dtype, ...]) -> Tensor:
         # From the file, because safetensors cannot read a slice of four-bit values.
@@ -87,7 +87,7 @@ def _in_our_spelling(
             "from_pretrained", key, _read(files[key], key) if key in files else state_dict[key], dtypes
         )
 
-    respelled = {}
+    converted = {}
     for key in state_dict:
         if key.endswith(("_proj_scales", ".weight_scales")):
             is_linear = key.endswith(".weight_scales")
@@ -95,15 +95,15 @@ def _in_our_spelling(
             *rows, blocks_in_a_row = _shape(state_dict[key]) or (0,)
             shapes = [(*rows, blocks_in_a_row, BLOCK_BYTES), (*rows, blocks_in_a_row * BLOCK_BYTES)]
             if not _is_uint8(state_dict[key]):
-                respelled[key] = read(key, SCALE_DTYPES)
+                converted[key] = read(key, SCALE_DTYPES)
             stored, own = state_dict.get(blocks_key), shapes[is_linear]
             if stored is not None and not (_is_uint8(stored) and _shape(stored) == own):
                 blocks = read(blocks_key, BLOCK_DTYPES)
-                respelled[blocks_key] = blocks.reshape(own) if blocks.shape in shapes else blocks
-    # Offloading reads from the checkpoint itself, unless it finds no entry and writes a copy.
-    for target in [target for target, entry in disk_index.items() if entry["weight_name"] in respelled]:
+                converted[blocks_key] = blocks.reshape(own) if blocks.shape in shapes else blocks
+    # Disk offloading would read the unconverted tensor from the checkpoint. With no entry, it writes a copy.
+    for target in [target for target, entry in disk_index.items() if entry["weight_name"] in converted]:
         del disk_index[target]
-    return {**state_dict, **respelled}
+    return {**state_dict, **converted}
 
 
 def _shape(stored: Any) -> tuple[int, ...]:
@@ -118,13 +118,13 @@ def _check_keys(model: Any, info: Any, packed: list[str]) -> None:
     if info.conversion_errors:
         return  # transformers raises for these, and knows more.
     keys = type(info)(**{**vars(info), "missing_keys": set(info.missing_keys)})
-    model._adjust_missing_and_unexpected_keys(keys)  # What the model itself knows to be harmless.
+    model._adjust_missing_and_unexpected_keys(keys)  # Drops the keys that the model's class ignores.
     for target, source in model.all_tied_weights_keys.items():  # Either of a tied pair serves for both.
         if target not in info.missing_keys:
             keys.missing_keys.discard(source)
     missing = keys.missing_keys - model.all_tied_weights_keys.keys()
 
-    # Another class than the one that was saved may lack a head or a tower, and may have a new head.
+    # A class other than the saved one may lack a head or a tower, and may add a new head.
     saved_as = model.config.architectures or [type(model).__name__ if model.can_generate() else None]
     is_another_class = type(model).__name__ not in saved_as
     prefix = f"{model.base_model_prefix}."
@@ -150,7 +150,7 @@ def _check_keys(model: Any, info: Any, packed: list[str]) -> None:
 def _check_tensors(
     model: Any, info: Any, expected: dict[str, Any], on_disk: dict[str, Any], packed: list[str], resizes: bool
 ) -> None:
-    """transformers checks no tensor that it offloads, and takes integers for a weight as they come."""
+    """transformers does not check offloaded tensors, and accepts integers for a floating-point weight."""
     found = {key: (value.shape, value.dtype) for key, value in model.state_dict().items()}
     for key, entry in on_disk.items():
         stored = _read(entry["safetensors_file"], entry["weight_name"])
@@ -167,7 +167,7 @@ def _check_tensors(
 
 
 def _owner(key: str) -> str:
-    """The module that a key belongs to, where all under an experts module counts as its own."""
+    """The module that a key belongs to. Every key under an experts module belongs to that module."""
     above, experts, _ = key.partition(".experts.")
     return f"{above}.experts" if experts else key.rpartition(".")[0]
 

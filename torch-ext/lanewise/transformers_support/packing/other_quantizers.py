@@ -6,14 +6,15 @@ from typing import Any
 
 from torch import nn
 
-from .saving import forget_quantizer, other_method, outermost_pretrained
+from ..pretrained import outermost_pretrained
+from .saving import forget_quantizer, other_method
 
 _COMPRESSED_TENSORS = "compressed-tensors"
 _QUANTIZERS_CODE = ("compressed_tensors.", "transformers.quantizers.", "transformers.integrations.")
 
 
 def check_other_quantizers(model: nn.Module) -> None:
-    """A folder has room for one method, so a model that must keep another could never be saved."""
+    """config.json records one quantization method, so a model that keeps another could not be saved."""
     for pretrained in outermost_pretrained(model):
         method = other_method(pretrained)
         has_its_own_modules = any(

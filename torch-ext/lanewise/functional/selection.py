@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, check_numbers, check_tensor, fake, forward_only
-from ._ops import ops
+from .._ops import ops
+from .dispatch import autocast_dtype, cast, check_numbers, check_tensor, fake, forward_only
 
 _topk = ops.topk.default
 _indexer_scores = ops.indexer_scores.default

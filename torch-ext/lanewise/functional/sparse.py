@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, check_numbers, fake, forward_only
-from ._ops import ops
+from .._ops import ops
+from .dispatch import autocast_dtype, cast, check_numbers, fake, forward_only
 
 _sparse_attention = ops.sparse_attention.default
 

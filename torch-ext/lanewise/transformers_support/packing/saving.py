@@ -6,27 +6,21 @@ from typing import Any
 
 from torch import nn
 
-from .wrappers import own_name
+from ...modules.packed import packed_names
+from ..pretrained import config_of, outermost_pretrained
+from ..wrappers import own_name
 
 # These three go into config.json, so they are a stored format. docs/transformers.md sets it out.
 METHOD, FORMAT = "lanewise", 1
-# transformers only warns of a quantization method that it does not know, and then loads random experts. It
-# raises for a fusion that it does not know, and prints the name. No choice of implementation hides that.
+# transformers only warns of an unknown quantization method, and then loads random experts. But it always
+# raises for an unknown fusion, and prints its name. So this message is saved as the name of a fusion.
 _REQUIREMENT = "Lanewise packed this model: call lanewise.register_transformers() before loading it"
-
-
-def is_packed(module: nn.Module) -> bool:
-    return getattr(type(module), "is_mxfp4", False)
-
-
-def packed_names(model: nn.Module) -> list[str]:
-    return [name for name, module in model.named_modules(remove_duplicate=False) if is_packed(module)]
 
 
 def record_packing(model: nn.Module) -> None:
     """Makes the config of each transformers model in `model` say what is packed now."""
     for pretrained in outermost_pretrained(model):
-        if other_method(pretrained):  # Its record stands, and saving both is refused.
+        if other_method(pretrained):  # Keep that method's entry. `prepare_to_save` refuses the mix.
             continue
         modules = [own_name(pretrained, name) for name in packed_names(pretrained)]
         if not modules:
@@ -35,7 +29,7 @@ def record_packing(model: nn.Module) -> None:
         for config in _configs(pretrained):
             _forget_method(config)
             config._is_quantized = True
-        # Going back to a dense checkpoint's layout would split the bytes.
+        # Saving would reverse these conversions, which would split the packed bytes as if they were dense.
         pretrained._weight_conversions = []
         loader: Any = vars(pretrained).get("hf_quantizer")
         if modules == getattr(loader, "published_modules", None):
@@ -48,7 +42,7 @@ def record_packing(model: nn.Module) -> None:
 
 
 def prepare_to_save(pretrained: Any) -> None:
-    """A part of the model may have been packed on its own, and another model may share its config."""
+    """Brings the config up to date: a part may have been packed alone, or another model may share it."""
     if packed_names(pretrained):
         if method := other_method(pretrained):
             raise RuntimeError(
@@ -84,17 +78,6 @@ def other_method(pretrained: Any) -> str | None:
     )
 
 
-def is_pretrained(module: nn.Module) -> bool:
-    return hasattr(type(module), "base_model_prefix") and _config_of(module) is not None
-
-
-def outermost_pretrained(module: nn.Module) -> list[Any]:
-    """The transformers models that `module` is or wraps, as PEFT's wrappers do."""
-    if is_pretrained(module):
-        return [module]
-    return [found for child in module.children() for found in outermost_pretrained(child)]
-
-
 def _says_packed(config: Any) -> bool:
     return _method(config) == METHOD or _REQUIREMENT in (vars(config).get("fusion_config") or ())
 
@@ -119,11 +102,6 @@ def _method(holder: Any) -> str | None:
     return getattr(method, "value", method)
 
 
-def _config_of(module: nn.Module) -> Any:
-    config = vars(module).get("config")
-    return config if hasattr(config, "model_type") else None
-
-
 def _configs(pretrained: Any) -> list[Any]:
-    configs = [*map(_config_of, pretrained.modules()), pretrained.config.get_text_config()]
+    configs = [*map(config_of, pretrained.modules()), pretrained.config.get_text_config()]
     return list({id(config): config for config in configs if config is not None}.values())

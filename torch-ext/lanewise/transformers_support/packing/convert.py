@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._progress import report_left_dense, say, with_progress
+from ...modules import MXFP4Experts, MXFP4Linear
+from ...modules.packed import is_packed, packed_names, portable_attributes
+from ..patching import modules_were_swapped
+from ..wrappers import hand_over_hooks, is_offloaded, is_peft
 from .dense_dtype import follow_dtype
-from .modules import MXFP4Experts, MXFP4Linear
 from .other_quantizers import check_other_quantizers, remove_other_quantizers
 from .packable import OFFLOADED, dense_modules, is_skipped_by, why_left_dense
-from .patching import modules_were_swapped
-from .saving import is_packed, packed_names, record_packing
-from .wrappers import hand_over_hooks, is_offloaded, is_peft, portable_attributes
+from .progress import report_left_dense, say, with_progress
+from .saving import record_packing
 
 
 def quantize_(model: nn.Module, *, skip: Iterable[str] = (), progress: bool = True) -> list[str]:
@@ -86,7 +87,7 @@ def dequantize_(model: nn.Module, *, dtype: torch.dtype | None = None) -> list[s
             packed: Any = model.get_submodule(names[0])
             dense = packed.to_dense(dtype)
             _take_over(packed, dense)
-            if has_adapters:  # PEFT froze the base, and would not save what it learned.
+            if has_adapters:  # Keep the base frozen: PEFT saves only the adapters.
                 for key, weight in dense.named_parameters():
                     weight.requires_grad_(weight.requires_grad and key == "bias")
             for name in names:
@@ -99,7 +100,7 @@ def dequantize_(model: nn.Module, *, dtype: torch.dtype | None = None) -> list[s
 
 
 def _take_over(old: nn.Module, new: nn.Module) -> None:
-    """Gives `new` the hooks of `old`, and the attributes that a model has hung on a linear layer."""
+    """Gives `new` the hooks of `old`, and the attributes that a model has added to a linear layer."""
     if isinstance(old, nn.Linear):
         for key in portable_attributes(old).keys() - vars(new).keys() - {"dense_dtype"}:
             vars(new)[key] = vars(old)[key]

@@ -1,4 +1,4 @@
-"""Activations times four-bit weights, read where they lie."""
+"""Matmuls on four-bit weights, which are read in their packed form."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import (
+from .._ops import ops
+from .dispatch import (
     autocast_dtype,
     cast,
     check_first_order,
@@ -16,7 +17,6 @@ from ._dispatch import (
     reports_out_of_memory,
     wants_gradient,
 )
-from ._ops import ops
 from .mxfp4 import BLOCK_SIZE, packed_bytes
 
 _mxfp4_matmul = ops.mxfp4_matmul.default

@@ -18,7 +18,6 @@ _HOOK_TABLES = (
     "_backward_hooks",
     "_is_full_backward_hook",
 )
-_BOUND_TO_THE_INSTANCE = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
 
 
 def is_peft(module: nn.Module) -> bool:
@@ -26,7 +25,7 @@ def is_peft(module: nn.Module) -> bool:
 
 
 def own_path(model: nn.Module, name: str) -> list[tuple[nn.Module, str]] | None:
-    """The (parent, child's name) steps to a module, less those through wrappers. None inside an adapter."""
+    """The (parent, child's name) steps to a module, skipping wrappers. None inside an adapter."""
     steps, parent = [], model
     for part in name.split(".") if name else ():
         if is_peft(parent):
@@ -53,15 +52,6 @@ def is_offloaded(model: nn.Module, name: str) -> bool:
             if getattr(each, "offload", False) and (depth == len(parts) or each.place_submodules):
                 return True
     return False
-
-
-def portable_attributes(module: nn.Module) -> dict[str, Any]:
-    """Its attributes, less the forwards and patches that are bound to it and would keep its weights alive."""
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if name not in _BOUND_TO_THE_INSTANCE and not name.startswith("_lanewise")
-    }
 
 
 def hand_over_hooks(old: Any, new: nn.Module) -> None:

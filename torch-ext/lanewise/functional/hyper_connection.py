@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import autocast_dtype, cast, check_numbers, fake, forward_only
-from ._ops import ops
+from .._ops import ops
+from .dispatch import autocast_dtype, cast, check_numbers, fake, forward_only
 
 _mix = ops.hyper_connection_mix.default
 _collapse = ops.hyper_connection_collapse.default

@@ -1,4 +1,4 @@
-"""What `quantize_` says on stderr. A kernel package may not import tqdm."""
+"""`quantize_`'s progress report, on stderr. A kernel package may not import tqdm."""
 
 from __future__ import annotations
 

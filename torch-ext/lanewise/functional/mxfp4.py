@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._dispatch import check_tensor, fake
-from ._ops import ops
+from .._ops import ops
+from .dispatch import check_tensor, fake
 
 BLOCK_SIZE = 32
 BLOCK_BYTES = 16
@@ -28,7 +28,7 @@ class MXFP4(NamedTuple):
 
 
 def packed_bytes(op: str, name: str, weight: object) -> tuple[Tensor, Tensor]:
-    """The blocks and scales of any MXFP4 pair, viewed as uint8. The op refuses any dtype left over."""
+    """The blocks and scales of any MXFP4 pair, viewed as uint8. The op refuses any other dtype."""
     if isinstance(weight, (tuple, list)) and len(weight) == 2:
         blocks, scales = weight
         if isinstance(blocks, Tensor) and isinstance(scales, Tensor):

@@ -1,0 +1,1 @@
+"""The ops' Python bindings: signatures, autocast, autograd and fake kernels. They depend on torch alone."""
