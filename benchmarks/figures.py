@@ -1,52 +1,106 @@
-"""Fills the manual's tables from the runs in docs/results, and draws the README's chart."""
+"""Fills the tables of the manual and the README from the runs in docs/results, and draws the chart."""
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
 
-from . import tables
-from .results import Run, Sheet
+from . import layouts, tables
+from .results import Result, Run
+from .runner import matches_row
 
 DOCS = Path(__file__).parent.parent / "docs"
-# A marker names a run, or a sheet and one of its tables.
-_TABLE = re.compile(r"(<!-- (\S+\.json)(?:: ([^\n]+))? -->\n).*?(<!-- end -->)", re.DOTALL)
-# A row of the H100's tables, the peer that it is drawn against, and its label.
+README = DOCS.parent / "README.md"
+# A marker names a run, and may go on with filters for its rows.
+_TABLE = re.compile(r"(<!-- (\S+\.json|headlines)(?:: ([^\n]+))? -->\n).*?(<!-- end -->)", re.DOTALL)
+_GRAPHED_STEPS = "results/h100-models.json"  # It holds finished tables, and not rows.
+
+# A run, one of its rows, the peer that it is compared with, and a label.
 _CHARTED = (
-    ("attention/prefill-4k", "cuDNN", "attention, prefill"),
-    ("attention/portable-prefill-4k", "FA2", "attention, prefill, portable path"),
-    ("attention/decode-32k", "cuDNN", "attention, decode"),
-    ("attention/packed-16k", "FA2", "attention, packed documents"),
-    ("attention/train-4k", "cuDNN", "attention, forward and backward"),
-    ("matmul/14336x4096/m1", "Humming", "MXFP4 matmul, 1 token"),
-    ("matmul/14336x4096/m64", "Humming", "MXFP4 matmul, 64 tokens"),
-    ("matmul/14336x4096/m4096", "Humming", "MXFP4 matmul, 4096 tokens"),
-    ("experts/qwen3/t1", "grouped_mm", "Qwen3 experts, bf16, 1 token"),
-    ("experts-mxfp4/gpt-oss/t1", "Humming", "gpt-oss experts, MXFP4, 1 token"),
-    ("experts-mxfp4/gpt-oss/t4096", "Humming", "gpt-oss experts, MXFP4, 4096 tokens"),
+    ("h100-prefill", "attention/prefill-4k", "cuDNN", "attention, prefill"),
+    ("h100-prefill", "attention/portable-prefill-4k", "FA2", "attention, prefill, portable path"),
+    ("h100-decode", "attention/decode-32k", "cuDNN", "attention, decode"),
+    ("h100-packed", "attention/packed-16k", "FA2", "attention, packed documents"),
+    ("h100-packed", "attention/train-4k", "cuDNN", "attention, forward and backward"),
+    ("h100-matmul", "matmul/14336x4096/m1", "Humming", "MXFP4 matmul, 1 token"),
+    ("h100-matmul", "matmul/14336x4096/m64", "Humming", "MXFP4 matmul, 64 tokens"),
+    ("h100-matmul", "matmul/14336x4096/m4096", "Humming", "MXFP4 matmul, 4096 tokens"),
+    ("h100-matmul", "experts/qwen3/t1", "grouped_mm bf16", "Qwen3 experts, bf16, 1 token"),
+    ("h100-matmul", "experts-mxfp4/gpt-oss/t1", "Humming", "gpt-oss experts, MXFP4, 1 token"),
+    ("h100-matmul", "experts-mxfp4/gpt-oss/t4096", "Humming", "gpt-oss experts, MXFP4, 4096 tokens"),
 )
+_HEADLINES = (
+    ("h100-matmul", "matmul/14336x4096/m1", "Humming", "MXFP4 matmul, 14336 x 4096, one token"),
+    ("h100-prefill", "attention/prefill-4k", "cuDNN", "causal attention, 4096 tokens"),
+    ("h100-prefill", "attention/portable-prefill-4k", "FA2", "the same on the path that Thor and RDNA3 run"),
+    ("cpu", "matmul/14336x4096/m1", "llama.cpp", "MXFP4 matmul, 14336 x 4096, one token"),
+)
+_MACHINES = {"h100": "H100", "cpu": "two EPYC cores, AVX-512"}
+_FULL_NAMES = {"FA2": "FlashAttention 2"}
+
+
+def _results(file: str, filters: list[str]) -> list[Result]:
+    results = Run.load(DOCS / file).results
+    for pattern in filters:
+        if not any(matches_row(pattern, result.row) for result in results):
+            raise ValueError(f"{file} has no row that matches {pattern!r}")
+    return [each for each in results if any(matches_row(pattern, each.row) for pattern in filters or ["*"])]
+
+
+def ratio(run: str, row: str, peer: str) -> float:
+    (result,) = _results(f"results/{run}.json", [row])
+    theirs = next((each.counted for each in result.best_peers() if each.name == peer), None)
+    if not (theirs and result.ours.counted):
+        raise ValueError(f"{run}.json has no ratio for {row} against {peer}")
+    return theirs / result.ours.counted
+
+
+def _graphed_steps(name: str) -> layouts.Table:
+    return json.loads((DOCS / _GRAPHED_STEPS).read_text())["tables"][name]
+
+
+def _headlines() -> layouts.Table:
+    step = _graphed_steps("compiled")[1][-1].split()[-1].strip("()")
+    table = [
+        ["on", "workload", "against", "speed-up"],
+        ["H100", "gpt-oss-20b's shape, a graphed decode step, MXFP4", "compiled transformers, bf16", step],
+    ]
+    for run, row, peer, label in _HEADLINES:
+        machine = _MACHINES[run.partition("-")[0]]
+        table.append([machine, label, _FULL_NAMES.get(peer, peer), f"{ratio(run, row, peer):.2f}x"])
+    return table
+
+
+def _peers_errors(results: list[Result]) -> str:
+    errors: dict[str, float] = {}
+    for peer in (peer for result in results for peer in result.best_peers()):
+        if peer.error is not None:
+            errors[peer.name] = max(peer.error, errors.get(peer.name, 0))
+    return "; ".join(f"{name} {error:.2%}" for name, error in errors.items())
+
+
+def _table(source: str, filters: list[str]) -> str:
+    if source == "headlines":
+        return tables.markdown_table(_headlines())
+    if source == _GRAPHED_STEPS:
+        return tables.markdown_table(_graphed_steps(*filters))
+    results = _results(source, filters)
+    if layout := layouts.own(results[0]):
+        return tables.markdown_table(layout(results))
+    return f"{tables.markdown_table(layouts.ops(results))}\n\nPeers' worst errors: {_peers_errors(results)}."
 
 
 def with_current_tables(page: str) -> str:
-    def table(found: re.Match[str]) -> str:
-        start, file, name, end = found.groups()
-        if name:
-            return f"{start}{tables.markdown_table(Sheet.load(DOCS / file).tables[name])}\n{end}"
-        return f"{start}{tables.markdown(Run.load(DOCS / file))}\n{end}"
-
-    return _TABLE.sub(table, page)
+    return _TABLE.sub(
+        lambda found: f"{found[1]}{_table(found[2], (found[3] or '').split())}\n{found[4]}", page
+    )
 
 
-def charted_ratios(page: str) -> dict[str, float]:
-    """A row's further peers follow it, on lines whose first cell is empty."""
-    section = page.partition("\n## H100\n")[2].partition("\n## ")[0]
-    ratios = {}
-    for row, peer, label in _CHARTED:
-        lines = rf"^\| {re.escape(row)} \|(?:.*\n\| +\|)*?(?:.*\|)? {peer}\b.*\| ([\d.]+)x \|$"
-        if not (found := re.search(lines, section, re.MULTILINE)):
-            raise ValueError(f"the H100's tables have no ratio for {row} against {peer}")
-        ratios[f"{label}, against {peer}"] = float(found[1])
-    return ratios
+def charted_ratios() -> dict[str, float]:
+    return {
+        f"{label}, against {peer.split()[0]}": ratio(run, row, peer) for run, row, peer, label in _CHARTED
+    }
 
 
 def draw(ratios: dict[str, float], path: Path) -> None:
@@ -67,9 +121,9 @@ def draw(ratios: dict[str, float], path: Path) -> None:
 
 
 def main() -> None:
-    for path in DOCS.glob("*.md"):
+    for path in (README, *DOCS.glob("*.md")):
         path.write_text(with_current_tables(path.read_text()))
-    draw(charted_ratios((DOCS / "benchmarks.md").read_text()), DOCS / "ratios.svg")
+    draw(charted_ratios(), DOCS / "ratios.svg")
 
 
 if __name__ == "__main__":

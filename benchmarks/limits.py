@@ -11,6 +11,8 @@ from .results import Limit
 from .timing import rotation, time_calls
 from .workload import Workload
 
+_LARGEST_READ = 2**31  # Time is proportional to size long before this, and a model needs the memory.
+
 
 @functools.cache
 def _read_microseconds(size: int, device: torch.device) -> float:
@@ -49,6 +51,9 @@ def limit_of(workload: Workload, device: torch.device) -> Limit:
     """Whichever limit binds."""
     if workload.streamed_bytes:
         return Limit("stream", workload.streamed_bytes / _streamed_bytes_per_microsecond(device))
-    read = Limit("read", _read_microseconds(workload.read_bytes, device))
+    size = min(workload.read_bytes, _LARGEST_READ)
+    read = Limit("read", _read_microseconds(size, device) * workload.read_bytes / size)
+    if not workload.flops:
+        return read
     compute = Limit("compute", workload.flops / _flops_per_microsecond(device))
     return max(read, compute, key=lambda limit: limit.microseconds)

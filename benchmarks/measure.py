@@ -18,8 +18,9 @@ from tools import local
 from . import machine, workloads
 from .limits import limit_of
 from .results import Result, Timing
+from .settings import Settings
 from .timing import time_calls
-from .workload import Contender, Row
+from .workload import Contender, Outcome, Row, Trial
 
 UNFINISHED = "crashed or hung"
 
@@ -39,19 +40,32 @@ def _explain(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line}"[:240]
 
 
-def _time(contender: Contender, reference: torch.Tensor, device: torch.device) -> Timing:
+def _outcome(contender: Contender | Trial, reference: torch.Tensor | None, device: torch.device) -> Outcome:
+    if isinstance(contender, Trial):
+        gc.collect()  # An earlier trial's model would count in this one's peak memory.
+        return contender.run()
+    assert reference is not None
+    timed = time_calls(contender.prepare(), device)
+    error = worst_error(contender.finish(timed.result), reference)
+    return Outcome(timed.microseconds, error, graphed=timed.graphed)
+
+
+def _time(contender: Contender | Trial, reference: torch.Tensor | None, device: torch.device) -> Timing:
     timing = Timing(contender.name, contender.setting)
     try:
-        timed = time_calls(contender.prepare(), device)
-        error = worst_error(contender.finish(timed.result), reference)
+        outcome = _outcome(contender, reference, device)
     except Exception as problem:
         timing.problem = _explain(problem)
         return timing
-    timing.microseconds, timing.graphed = timed.microseconds, timed.graphed
-    if math.isfinite(error):
-        timing.error = error
-    if not error <= contender.tolerance:
-        timing.problem = f"the result is off by {error:.1%}, past the bound of {contender.tolerance:.0%}"
+    timing.microseconds, timing.graphed, timing.figures = (
+        outcome.microseconds,
+        outcome.graphed,
+        outcome.figures,
+    )
+    if (error := outcome.error) is not None:
+        timing.error = error if math.isfinite(error) else None
+        if not error <= contender.tolerance:
+            timing.problem = f"the result is off by {error:.1%}, past the bound of {contender.tolerance:.0%}"
     return timing
 
 
@@ -71,14 +85,15 @@ def measure(row: Row, lanewise: ModuleType, device: torch.device, with_peers: bo
     torch.manual_seed(0)
     try:
         workload = row.build(lanewise, device)
-        reference = workload.reference()
+        reference = workload.reference() if workload.reference else None
     except Exception as problem:
         result.ours.problem = _explain(problem)
         yield result
         return
     result.ours = _time(workload.ours, reference, device)
+    workload.read_bytes = int(result.ours.figures.get("read_bytes", workload.read_bytes))
 
-    if _is_usable(device):
+    if (workload.read_bytes or workload.streamed_bytes) and _is_usable(device):
         result.limit_problem = UNFINISHED
         yield result
         try:
@@ -96,7 +111,21 @@ def measure(row: Row, lanewise: ModuleType, device: torch.device, with_peers: bo
     yield result
 
 
-def serve(runner: Connection, device_type: str | None, with_peers: bool) -> None:
+def profile(row: Row, lanewise: ModuleType, device: torch.device) -> Iterator[Result]:
+    """Like `measure`, but it fills in only the kernels."""
+    result = Result(row.name, Timing("Lanewise"), kernels_problem=UNFINISHED)
+    yield result
+    torch.manual_seed(0)
+    try:
+        kernels = row.build(lanewise, device).kernels
+        assert kernels is not None
+        result.kernels, result.kernels_problem = kernels(), None
+    except Exception as problem:
+        result.kernels_problem = _explain(problem)
+    yield result
+
+
+def serve(runner: Connection, device_type: str | None, settings: Settings) -> None:
     """The worker's side of `runner.Runner`."""
     try:
         if device_type == "cuda" and not torch.cuda.is_available():
@@ -104,15 +133,18 @@ def serve(runner: Connection, device_type: str | None, with_peers: bool) -> None
         device = torch.device(device_type or ("cuda" if torch.cuda.is_available() else "cpu"))
         # A GPU variant carries the CPU kernels too, and may be the only one that was built.
         lanewise = local.load()
-        rows = {row.name: row for row in workloads.rows(device)}
-        runner.send((machine.describe(lanewise, device), list(rows)))
+        rows = {row.name: row for row in workloads.rows(device, settings)}
+        about = machine.describe(lanewise, device) | {"settings": settings.changes()}
+        runner.send((about, list(rows), [name for name, row in rows.items() if row.profiled]))
     except Exception as problem:
         runner.send(f"{type(problem).__name__}: {problem}")
         sys.exit(1)
 
-    while name := runner.recv():
+    while request := runner.recv():
+        name, is_profile = request
+        on = (rows[name], lanewise, device)
         with torch.no_grad():
-            for result in measure(rows[name], lanewise, device, with_peers):
+            for result in profile(*on) if is_profile else measure(*on, settings.peers):
                 runner.send(result)
         if not _is_usable(device):
             os._exit(1)

@@ -11,11 +11,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 from . import tables
 from .results import Run
 from .runner import BenchmarkError, Runner, select
+from .settings import Settings
 
 _ROOT = Path(__file__).parent.parent
 _MOST_FAILURES = 10
@@ -28,6 +30,12 @@ _ROWS = {
     "cpu": ["attention", "matmul/14336x4096", "q4_0/*/m1", "experts-mxfp4/gpt-oss"],
 }
 _ADAMW_HOST_BYTES = 12 * 2**30
+# The GPU memory that each needs, in GiB, with the read limit's buffers.
+_GENERATE_ROWS = {
+    "generate/gpt-oss-20b/b1": 19,
+    "generate/gpt-oss-20b/sampled": 19,
+    "generate/qwen3-30b-a3b/b1": 22,
+}
 
 
 def anonymous(text: str) -> str:
@@ -80,18 +88,26 @@ def _run_checks(arguments: list[str]) -> tuple[list[str], bool]:
         return summarize_checks(junit, exit_code), exit_code == 0
 
 
+def default_rows(machine: dict[str, Any]) -> list[str]:
+    """Those that the machine has room for."""
+    has_room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >= _ADAMW_HOST_BYTES
+    gpu_gib = machine["gpu"]["GiB"] if machine["gpu"] else 0
+    models = [row for row, needed in _GENERATE_ROWS.items() if needed <= gpu_gib]
+    return _ROWS[machine["device"]] + ["adamw"] * has_room + models
+
+
 def _run_benchmarks(device: str | None, filters: list[str] | None) -> tuple[str, bool]:
     try:
-        with Runner(device) as runner:
-            has_room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >= _ADAMW_HOST_BYTES
+        # Stock transformers would need 42 GB or more, and minutes.
+        with Runner(device, Settings(stock_attentions=())) as runner:
             run = Run(runner.machine)
-            for row in select(runner.rows, filters or _ROWS[run.machine["device"]] + ["adamw"] * has_room):
-                run.results.append(runner.measure(row))
-                print(tables.text(run.results[-1]), flush=True)
+            for result in runner.fill(run, select(runner.rows, filters or default_rows(run.machine))):
+                print(tables.text(result), flush=True)
     except BenchmarkError as error:
         return f"They did not run: `{anonymous(str(error))}`", False
     for result in run.results:
         result.limit_problem = result.limit_problem and anonymous(result.limit_problem)
+        result.kernels_problem = result.kernels_problem and anonymous(result.kernels_problem)
         for timing in (result.ours, *result.peers):
             timing.problem = timing.problem and anonymous(timing.problem)
     return tables.markdown(run), not run.failed

@@ -21,6 +21,7 @@ class Timing:
     graphed: bool = False
     problem: str | None = None  # Why the time is missing, or does not count.
     rounds: list[float] = field(default_factory=list)  # The time in each round, if there were several.
+    figures: dict[str, float] = field(default_factory=dict)  # What else its group's table shows.
 
     @property
     def counted(self) -> float | None:
@@ -35,12 +36,23 @@ class Limit:
 
 
 @dataclass
+class Kernel:
+    """One kernel's part in a step."""
+
+    name: str
+    launches: float
+    microseconds: float
+
+
+@dataclass
 class Result:
     row: str
     ours: Timing
     peers: list[Timing] = field(default_factory=list)
     limit: Limit | None = None
     limit_problem: str | None = None
+    kernels: list[Kernel] = field(default_factory=list)
+    kernels_problem: str | None = None
 
     def best_peers(self) -> list[Timing]:
         """Each peer once, at its fastest correct setting."""
@@ -48,37 +60,6 @@ class Result:
         for peer in sorted(self.peers, key=lambda timing: timing.counted or float("inf")):
             best.setdefault(peer.name, peer)
         return [best[name] for name in dict.fromkeys(peer.name for peer in self.peers)]
-
-
-def _save(path: Path, contents: Run | Sheet) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps({"format": FORMAT, **asdict(contents)}, indent=1) + "\n")
-    partial.replace(path)
-
-
-def _load(path: Path, key: str) -> dict[str, Any]:
-    stored = json.loads(path.read_text())
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT or key not in stored:
-        raise ValueError(f"{path} is not a benchmark run in format {FORMAT}")
-    return stored
-
-
-@dataclass
-class Sheet:
-    """A run of whole models or of host times: named tables, each with its headings as the first row."""
-
-    machine: list[str]
-    tables: dict[str, list[list[str]]] = field(default_factory=dict)
-
-    def save(self, path: Path | None) -> None:
-        if path:
-            _save(path, self)
-
-    @classmethod
-    def load(cls, path: Path) -> Sheet:
-        stored = _load(path, "tables")
-        return cls(stored["machine"], stored["tables"])
 
 
 @dataclass
@@ -91,11 +72,16 @@ class Run:
         return any(result.ours.problem for result in self.results)
 
     def save(self, path: Path) -> None:
-        _save(path, self)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(path.name + ".partial")
+        partial.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
+        partial.replace(path)
 
     @classmethod
     def load(cls, path: Path) -> Run:
-        stored = _load(path, "results")
+        stored = json.loads(path.read_text())
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT or "results" not in stored:
+            raise ValueError(f"{path} is not a benchmark run in format {FORMAT}")
         results = [
             Result(
                 row["row"],
@@ -103,6 +89,8 @@ class Run:
                 [Timing(**peer) for peer in row["peers"]],
                 Limit(**row["limit"]) if row["limit"] else None,
                 row["limit_problem"],
+                [Kernel(**kernel) for kernel in row.get("kernels", [])],
+                row.get("kernels_problem"),
             )
             for row in stored["results"]
         ]

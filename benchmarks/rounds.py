@@ -11,7 +11,7 @@ from .results import Result, Timing
 
 
 def _median_timing(rounds: Sequence[Timing]) -> Timing:
-    """A problem in any round stands, and so does the worst error."""
+    """A problem in any round stands, and so does the worst error. Other figures are the first round's."""
     times = [timing.microseconds for timing in rounds if timing.microseconds is not None]
     return replace(
         rounds[0],

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from . import layouts
+from .layouts import rounded
 from .results import Result, Run, Timing
 
 _HEADINGS = ("row", "ours, us", "error", "of limit", "peer", "peer, us", "error", "ratio")
@@ -12,15 +14,8 @@ _LINE = "{:<33} {:>9} {:>7} {:>12}  {:<34} {:>9} {:>7} {:>7}"
 TEXT_HEADING = _LINE.format(*_HEADINGS)
 
 
-def _rounded(microseconds: float) -> str:
-    return f"{microseconds:.{1 if microseconds < 1000 else 0}f}"
-
-
 def _time_and_error(timing: Timing) -> list[str]:
-    error = "" if timing.error is None else f"{timing.error:.2%}"
-    if timing.counted is None:
-        return ["not run" if timing.microseconds is None else "wrong", error]
-    return [_rounded(timing.counted), error]
+    return [layouts.time_cell(timing), layouts.error_cell(timing)]
 
 
 def _label(peer: Timing, ours: Timing) -> str:
@@ -31,9 +26,8 @@ def _label(peer: Timing, ours: Timing) -> str:
 
 def _cells(result: Result) -> list[list[str]]:
     """A line for each peer. Only the first names the row."""
-    ours, limit = result.ours.counted, result.limit
-    share = f"{limit.microseconds / ours:.0%} {limit.kind}" if ours and limit else ""
-    left = [result.row, *_time_and_error(result.ours), share]
+    ours = result.ours.counted
+    left = [result.row, *_time_and_error(result.ours), layouts.limit_cell(result)]
     right = [
         [
             _label(peer, result.ours),
@@ -48,13 +42,14 @@ def _cells(result: Result) -> list[list[str]]:
 def _problems(result: Result) -> list[str]:
     timings = [result.ours, *result.peers]
     problems = [f"{_label(timing, timing)}: {timing.problem}" for timing in timings if timing.problem]
-    return problems + ([f"limit: {result.limit_problem}"] if result.limit_problem else [])
+    others = {"limit": result.limit_problem, "launches": result.kernels_problem}
+    return problems + [f"{name}: {problem}" for name, problem in others.items() if problem]
 
 
 def _spread(result: Result) -> list[str]:
     """One line, if the row was timed in several rounds."""
     ranges = [
-        f"{_label(timing, timing)} {_rounded(min(timing.rounds))} to {_rounded(max(timing.rounds))} us"
+        f"{_label(timing, timing)} {rounded(min(timing.rounds))} to {rounded(max(timing.rounds))} us"
         for timing in (result.ours, *result.best_peers())
         if timing.counted and timing.rounds
     ]
@@ -90,11 +85,36 @@ def markdown_table(rows: list[list[str]]) -> str:
     return "\n".join([_markdown_row(headings), rule, *map(_markdown_row, body)])
 
 
+def own_tables(results: Sequence[Result]) -> list[str]:
+    """A table for each group of rows that has a layout of its own."""
+    groups = {
+        layout: [each for each in results if layouts.own(each) is layout] for layout in layouts.OWN.values()
+    }
+    return [markdown_table(layout(rows)) for layout, rows in groups.items() if rows]
+
+
+def kernel_profile(result: Result) -> str:
+    """The rest of a step's wall clock is gaps between kernels, and the host."""
+    total = sum(kernel.microseconds for kernel in result.kernels)
+    lines = [
+        f"{result.row}: kernels take {total:.0f} us of a step's {layouts.time_cell(result.ours)}",
+        f"{'us':>9} {'share':>6} {'launches':>9} {'us each':>8}  kernel",
+    ]
+    for kernel in result.kernels:
+        time, count = kernel.microseconds, kernel.launches
+        lines.append(f"{time:9.1f} {time / total:6.1%} {count:9.1f} {time / count:8.1f}  {kernel.name}")
+    return "\n".join(lines)
+
+
 def markdown(run: Run) -> str:
+    """All of a run: its machine, its tables, the rounds' ranges, and what failed."""
     lines = [f"- {line}" for line in machine_lines(run.machine)]
-    lines += ["", _markdown_row(_HEADINGS), "|---|--:|--:|--:|---|--:|--:|--:|"]
-    lines += [_markdown_row(cells) for result in run.results for cells in _cells(result)]
-    lines += ["", "The ratio is the peer's time over ours."]
+    if ops := [result for result in run.results if not layouts.own(result)]:
+        lines += ["", _markdown_row(_HEADINGS), "|---|--:|--:|--:|---|--:|--:|--:|"]
+        lines += [_markdown_row(cells) for result in ops for cells in _cells(result)]
+        lines += ["", "The ratio is the peer's time over ours."]
+    for table in own_tables(run.results):
+        lines += ["", table]
     rows_by_problem: dict[str, list[str]] = {}
     for result in run.results:
         for problem in _problems(result):

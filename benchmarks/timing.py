@@ -1,4 +1,4 @@
-"""Median times of calls that rotate through more data than the caches hold."""
+"""Every clock that the benchmarks read, and the rotation that keeps a timed call's data out of the caches."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import statistics
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,8 @@ _SAMPLES = 11
 _HOST_SECONDS = 0.5
 _WARM_SECONDS = 0.02  # Lets the clocks rise after a compile.
 _GRAPH_SECONDS = 0.004  # Long enough to hide the gap between two replays.
+_LAUNCH_SAMPLES = 41
+_LAUNCHES = 50  # Far fewer than the driver queues, so none waits for the device.
 
 
 @dataclass
@@ -44,9 +46,48 @@ def rotation(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
     return [tensors] + [tuple(tensor.clone() for tensor in tensors) for _ in range(count - 1)]
 
 
+def wall_seconds(call: Callable[[], object], device: torch.device, wait: bool = True) -> float:
+    """From an idle device until the call returns, or with `wait` until its work has ended too."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    call()
+    if wait:
+        synchronize()
+    return time.perf_counter() - start
+
+
+def queued_seconds(call: Callable[[], object], device: torch.device, samples: int) -> float:
+    """The median of calls that are queued back to back."""
+    if device.type != "cuda":
+        return statistics.median(wall_seconds(call, device) for _ in range(samples))
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
+    events[0].record()
+    for event in events[1:]:
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1e3
+
+
+def launch_microseconds(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """The host's time in each call. They take turns, so that a change in its clock reaches them all."""
+
+    def sample(call: Callable[[], object]) -> float:
+        def repeat() -> None:
+            for _ in range(_LAUNCHES):
+                call()
+
+        return wall_seconds(repeat, device, wait=False) * 1e6 / _LAUNCHES
+
+    turns = [[sample(call) for call in calls] for _ in range(_LAUNCH_SAMPLES)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
 def time_calls(calls: Sequence[Call], device: torch.device) -> Timed:
+    """The median time of one of `calls`, which take turns. A GPU replays them as a graph if it can."""
     _lap(calls)  # Compiles, plans and first touches.
-    return _time_on_gpu(calls) if device.type == "cuda" else _time_on_host(calls)
+    return _time_on_gpu(calls, device) if device.type == "cuda" else _time_on_host(calls)
 
 
 def _lap(calls: Sequence[Call]) -> torch.Tensor:
@@ -84,30 +125,19 @@ def _waits_for_gpu(call: Call) -> bool:
     return False
 
 
-def _seconds_per_run(run: Call) -> float:
-    """The median of runs that are queued back to back."""
-    warm_until = time.perf_counter() + _WARM_SECONDS
-    while time.perf_counter() < warm_until:
-        run()
-        torch.cuda.synchronize()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_SAMPLES + 1)]
-    for event in events:
-        run()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1e3
+def _warm_seconds(run: Call, device: torch.device) -> float:
+    warmed = 0.0
+    while warmed < _WARM_SECONDS:
+        warmed += wall_seconds(run, device)
+    run()  # The first sample then starts on a busy device, like the rest.
+    return queued_seconds(run, device, _SAMPLES)
 
 
-def _time_on_gpu(calls: Sequence[Call]) -> Timed:
+def _time_on_gpu(calls: Sequence[Call], device: torch.device) -> Timed:
     if _waits_for_gpu(calls[0]):
-        return Timed(_seconds_per_run(lambda: _lap(calls)) * 1e6 / len(calls), _lap(calls))
+        return Timed(_warm_seconds(lambda: _lap(calls), device) * 1e6 / len(calls), _lap(calls))
 
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    _lap(calls)
-    torch.cuda.synchronize()
-    laps = min(8, math.ceil(_GRAPH_SECONDS / (time.perf_counter() - start)))
-
+    laps = min(8, math.ceil(_GRAPH_SECONDS / wall_seconds(lambda: _lap(calls), device)))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(laps):
@@ -118,4 +148,4 @@ def _time_on_gpu(calls: Sequence[Call]) -> Timed:
         return result
 
     result.fill_(math.nan)  # A kernel that the graph missed leaves this behind.
-    return Timed(_seconds_per_run(replay) * 1e6 / (laps * len(calls)), result.clone(), graphed=True)
+    return Timed(_warm_seconds(replay, device) * 1e6 / (laps * len(calls)), result.clone(), graphed=True)

@@ -7,9 +7,7 @@ import copy
 import statistics
 import sys
 import textwrap
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +16,8 @@ import transformers
 from torch import Tensor
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
+from benchmarks.generation import Generation, plain_generate, time_generate
+from benchmarks.timing import wall_seconds
 from tools import local
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,16 +40,9 @@ ADAM_ELEMENTS = 2**24
 DTYPE = torch.bfloat16
 
 
-def seconds(call: Callable[[], Any], device: torch.device, repeats: int = 1) -> float:
+def seconds(call: Callable[[], Any], device: torch.device, repeats: int) -> float:
     """The median wall time, Python included."""
-    times = []
-    for _ in range(repeats):
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        call()
-        torch.get_device_module(device).synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(wall_seconds(call, device) for _ in range(repeats))
 
 
 def relative_error(result: Tensor, reference: Tensor) -> float:
@@ -63,22 +56,11 @@ def verdict(name: str, error: float, bound: float) -> bool:
     return passed
 
 
-@dataclass
-class Answer:
-    tokens: Tensor  # The prompt's too.
-    per_second: float
-
-
-def generate(model: Any, prompt: Tensor, most_tokens: int) -> Answer:
-    answers = []
-
-    def run(count: int) -> None:
-        mask = torch.ones_like(prompt)
-        answers.append(model.generate(prompt, attention_mask=mask, max_new_tokens=count, do_sample=False))
-
-    run(2)
-    elapsed = seconds(lambda: run(most_tokens), prompt.device)
-    return Answer(answers[-1], (answers[-1].shape[1] - prompt.shape[1]) / elapsed)
+def speed(answer: Generation) -> str:
+    first = f"the first token after {answer.first_token_seconds * 1e3:.0f} ms"
+    if not answer.steps or answer.decode_seconds <= 0:
+        return f"too short an answer to count tokens/s, {first}"
+    return f"{answer.steps / answer.decode_seconds:.1f} tokens/s, {first}"
 
 
 def load_model(options: argparse.Namespace) -> tuple[Any, Any, Tensor]:
@@ -117,11 +99,10 @@ def show_model(lanewise: ModuleType, device: torch.device, options: argparse.Nam
         ("stock transformers, bf16", stock),
         (f"Lanewise, {len(swapped)} MXFP4 layers", model),
     ):
-        answer = generate(variant, prompt, options.tokens)
+        generate = plain_generate(variant, prompt, do_sample=False)
+        answer = time_generate(generate, options.tokens, device, most_samples=1)
         weights = {tensor.data_ptr(): tensor.nbytes for tensor in variant.state_dict().values()}
-        print(
-            f"\n  {name}: {answer.per_second:.1f} tokens/s, {sum(weights.values()) / 1e6:.0f} MB of weights"
-        )
+        print(f"\n  {name}: {speed(answer)}, {sum(weights.values()) / 1e6:.0f} MB of weights")
         if tokenizer:
             text = tokenizer.decode(answer.tokens[0, prompt.shape[1] :], skip_special_tokens=True)
             print(textwrap.indent("\n".join(textwrap.fill(line, 100) for line in text.splitlines()), "    "))

@@ -5,16 +5,16 @@ from __future__ import annotations
 import argparse
 import sys
 import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from benchmarks.generation import plain_generate
+from benchmarks.timing import wall_seconds
 from tools import local
-
-from .demo import generate
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = (
@@ -29,6 +29,18 @@ def encode(tokenizer: Any, prompt: str) -> Tensor:
         return tokenizer(prompt, return_tensors="pt")["input_ids"]
     chat = [{"role": "user", "content": prompt}]
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+
+class Answer(NamedTuple):
+    tokens: Tensor  # The prompt's too.
+    per_second: float  # With the prefill's time.
+
+
+def generate(model: Any, prompt: Tensor, most_tokens: int) -> Answer:
+    run = plain_generate(model, prompt, do_sample=False)
+    outputs = [run(2)]
+    seconds = wall_seconds(lambda: outputs.append(run(most_tokens)), prompt.device)
+    return Answer(outputs[-1], (outputs[-1].shape[1] - prompt.shape[1]) / seconds)
 
 
 class Comparison:

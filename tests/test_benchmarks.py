@@ -14,13 +14,14 @@ from benchmarks import limits, measure, report, tables, timing, workloads
 from benchmarks.moe import Model, Problem
 from benchmarks.results import Limit, Result, Run, Timing
 from benchmarks.rounds import median_of
-from benchmarks.runner import BenchmarkError, Runner, select
+from benchmarks.runner import ON_REQUEST, BenchmarkError, Runner, select
+from benchmarks.settings import Settings
 from benchmarks.workload import Contender, Row, Workload
 from benchmarks.workloads import adamw, attention, deepseek, experts, matmul
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
-GPU_ROWS = [row.name for row in workloads.rows(torch.device("cuda"))]
+GPU_ROWS = [row.name for row in workloads.rows(torch.device("cuda"), Settings())]
 
 
 @pytest.fixture(autouse=True)
@@ -41,14 +42,18 @@ def test_filters_match_whole_parts_of_a_name():
     assert select(GPU_ROWS, ["decode*"]) == ["attention/decode-32k", "attention/decode-8x4k"]
     assert len(select(GPU_ROWS, ["experts"])) == 9
     assert len(set(GPU_ROWS)) == len(GPU_ROWS)
-    assert sorted(select(GPU_ROWS, []) + select(GPU_ROWS, ["sweep"])) == sorted(GPU_ROWS)
+    assert sorted(select(GPU_ROWS, []) + select(GPU_ROWS, ON_REQUEST)) == sorted(GPU_ROWS)
+    assert {row.split("/")[0] for row in select(GPU_ROWS, ["train*", "loss"])} == {"attention", "loss"}
     with pytest.raises(BenchmarkError, match=r"no row matches 'matmu'.*attention"):
         select(GPU_ROWS, ["matmul", "matmu"])
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_report_names_rows_that_exist(device):
-    assert select([row.name for row in workloads.rows(torch.device(device))], report._ROWS[device])
+@pytest.mark.parametrize(("gib", "generations"), [(None, 0), (16, 0), (20, 2), (24, 3)])
+def test_the_report_names_rows_that_exist_and_fit(gib, generations):
+    device = "cuda" if gib else "cpu"
+    rows = [row.name for row in workloads.rows(torch.device(device), Settings())]
+    chosen = select(rows, report.default_rows({"device": device, "gpu": gib and {"GiB": gib}}))
+    assert sum(row.startswith("generate/") for row in chosen) == generations < len(chosen)
 
 
 def test_one_bad_element_or_peer_is_reported_and_the_row_goes_on():
@@ -167,9 +172,14 @@ def test_the_limit_is_whichever_binds(native):
     assert (kind(read_bytes=2**16, flops=1), kind(read_bytes=2**16, flops=1e15)) == ("read", "compute")
 
 
+def test_a_huge_read_is_scaled_from_a_smaller_one(monkeypatch):
+    monkeypatch.setattr(limits, "_read_microseconds", lambda size, device: {2**31: 700.0}[size])
+    assert limits.limit_of(Workload(None, [], read_bytes=3 * 2**31), CPU) == Limit("read", 2100.0)
+
+
 def test_a_dead_worker_costs_one_row():
     row = "attention/decode-4k"
-    with Runner("cpu", with_peers=False, timeout=0) as runner:
+    with Runner("cpu", Settings(peers=False), timeout=0) as runner:
         assert runner.measure(row).ours.problem
         runner._timeout = 300
         assert runner.measure(row).ours.counted

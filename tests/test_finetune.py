@@ -2,15 +2,17 @@
 
 import copy
 import itertools
+from functools import partial
 
 import pytest
 import torch
 
-from benchmarks import measure, timing, training
+from benchmarks import layouts, measure, timing
 from benchmarks.results import Limit
 from benchmarks.workload import Row
-from benchmarks.workloads import adamw, loss
+from benchmarks.workloads import adamw, loss, training
 from examples import finetune
+from tests.test_benchmarks import measured
 from tests.test_fused_loss import SIZES, new_model
 
 DOCUMENTS = [[3, 4, 5], [6, 7, 8, 9, 10, 11], [12]]
@@ -63,10 +65,16 @@ def test_the_benchmark_rows_agree_with_their_references(native, monkeypatch):
 def test_the_training_tables_show_equal_losses_and_a_failing_peer(native, monkeypatch):
     monkeypatch.setattr(loss, "peers", lambda device: {"torch": loss._eager, "broken": None})
     device = torch.device(native.device)
-    rows = training.loss_table(native.lanewise, loss.Shape(40, 32, 99), device)
-    rows += training.step_table(native.lanewise, {**SIZES, "head_dim": 16}, 24, device)
-    assert training.all_of_ours_ran(rows) and not training.all_of_ours_ran([["Lanewise", rows[3][1]]])
-    assert rows[3][1].startswith("not run: TypeError")
+    builds = [partial(training._loss, loss.Shape(40, 32, 99))]
+    builds += [
+        partial(training._step, {**SIZES, "head_dim": 16}, 24, offloaded) for offloaded in (False, True)
+    ]
+    results = [measured(build, native.lanewise, device) for build in builds]
+    results[0].row, results[1].row = "t40-h32-v99", "t24"
+    rows = layouts.training_loss(results[:1]) + layouts.training_step(results[1:])
+    assert [row[0] for row in rows if row[1] == "not run"] == ["broken"]
+    assert results[0].peers[1].problem.startswith("TypeError")
+    assert all(float(row[4]) < float(row[3]) for row in rows[6:9])
     for alike in (rows[1:3], rows[6:9]):
         losses = [float(row[3]) for row in alike]
         assert max(losses) - min(losses) < 0.02

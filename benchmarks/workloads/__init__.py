@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ..settings import Settings
 from ..workload import Row
 from . import (
     adamw,
@@ -14,13 +15,16 @@ from . import (
     attention_training,
     deepseek,
     experts,
+    generate,
+    host_time,
     loss,
     matmul,
+    training,
 )
 
 
-def rows(device: torch.device) -> list[Row]:
-    return [
+def rows(device: torch.device, settings: Settings) -> list[Row]:
+    ops = [
         row
         for family in (
             attention,
@@ -36,3 +40,5 @@ def rows(device: torch.device) -> list[Row]:
         )
         for row in family.rows(device)
     ]
+    # The models come last, because the latest one stays in memory.
+    return ops + host_time.rows() + training.rows(device, settings) + generate.rows(settings)

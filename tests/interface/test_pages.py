@@ -35,16 +35,27 @@ def test_the_tables_are_current(path):
 
 
 def test_the_chart_is_current():
-    page, chart = ((figures.DOCS / name).read_text() for name in ("benchmarks.md", "ratios.svg"))
-    ratios = figures.charted_ratios(page)
+    chart, ratios = (figures.DOCS / "ratios.svg").read_text(), figures.charted_ratios()
     assert re.findall(r">([\d.]+)x<", chart) == [f"{ratio:.2f}" for ratio in ratios.values()]
     assert all(f">{label}<" in chart for label in ratios)
 
 
-def test_the_chart_reads_a_generated_table():
-    first = "| 10.0 | 0.4% | 80% read | other | 1.0 | 0.4% | 0.10x |"
-    lines = [
-        f"| {row} {first}\n|  |  |  |  | {peer} (BSHD) | 12.5 | 0.4% | 1.25x |"
-        for row, peer, _ in figures._CHARTED
-    ]
-    assert set(figures.charted_ratios("\n## H100\n" + "\n".join(lines)).values()) == {1.25}
+def test_the_readme_has_no_speed_but_the_generated_ones():
+    before, table, after = re.split(r"<!-- (?:headlines|end) -->", figures.README.read_text())
+    speed = r"\d\.\d+x|\d tokens/s"
+    assert re.search(speed, table) and not re.search(speed, before + after)
+
+
+def test_every_saved_row_is_in_the_manual():
+    """So a row that we lose cannot drop out behind a marker's filters."""
+    page = (figures.DOCS / "benchmarks.md").read_text()
+    for path in figures.DOCS.glob("results/*.json"):
+        for row in re.findall(r'"row": "(.*)"', path.read_text()):
+            assert row.startswith(("host/", "training/")) or f"| {row.removeprefix('generate/')} |" in page
+
+
+def test_a_marker_or_ratio_that_no_run_has_is_refused():
+    with pytest.raises(ValueError, match="no row that matches 'absent'"):
+        figures.with_current_tables("<!-- results/cpu.json: absent -->\n<!-- end -->")
+    with pytest.raises(ValueError, match="no ratio"):
+        figures.ratio("cpu", "attention/decode-4k", "cuDNN")

@@ -6,9 +6,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import transformers
 
-from ..weights import Mxfp4
+from .weights import Mxfp4
+
+EOS = 0  # `generate` watches for it as in a real model, but its logit is always an unremarkable 0.
 
 SHAPES: dict[str, dict[str, Any]] = {
     "gpt-oss-20b": {
@@ -36,11 +37,12 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 32,
         "num_key_value_heads": 4,
         "head_dim": 128,
+        "max_position_embeddings": 40960,
     },
 }
 _TINY = {
     "num_hidden_layers": 2,
-    "vocab_size": 128,
+    "vocab_size": 512,
     "hidden_size": 64,
     "intermediate_size": 64,
     "moe_intermediate_size": 32,
@@ -53,16 +55,19 @@ def shape_of(name: str, tiny: bool = False, layers: int | None = None) -> dict[s
     return SHAPES[name] | (_TINY if tiny else {}) | ({"num_hidden_layers": layers} if layers else {})
 
 
-def packed_skeleton(lanewise: ModuleType, shape: dict[str, Any]) -> Any:
+def _packed_skeleton(lanewise: ModuleType, shape: dict[str, Any]) -> Any:
     """It starts packed, so that after `dequantize_` every contender computes with the same values."""
-    config = transformers.AutoConfig.for_model(**shape)
+    import transformers  # It takes seconds, and most rows do without it.
+
+    config = transformers.AutoConfig.for_model(**shape, eos_token_id=EOS)
     with torch.device("meta"):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.generation_config.pad_token_id = EOS
     lanewise.quantize_(model, progress=False)
     return model.eval().requires_grad_(False)
 
 
-def with_random_weights(model: Any, device: torch.device) -> Any:
+def _with_random_weights(model: Any, device: torch.device) -> Any:
     """Scaled so that rounding does not grow from layer to layer, which would leave no logits to check."""
     model.to_empty(device=device)
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
@@ -84,8 +89,10 @@ def with_random_weights(model: Any, device: torch.device) -> Any:
             parameter.normal_(std=4)
         elif parameter.is_floating_point():
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
+    model.lm_head.weight[EOS] = 0
     return model
 
 
 def random_packed_model(lanewise: ModuleType, shape: dict[str, Any], device: torch.device) -> Any:
-    return with_random_weights(packed_skeleton(lanewise, shape), device)
+    """MXFP4 with a bf16 head, and the same weights every time. Nothing passes through the host."""
+    return _with_random_weights(_packed_skeleton(lanewise, shape), device)
