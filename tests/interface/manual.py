@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CARD.md", *sorted(ROOT.glob("docs/*.md"))]}
+_TOP_PAGES = [ROOT / name for name in ("README.md", "CARD.md", "CONTRIBUTING.md")]
+PAGES = {path.name: path for path in [*_TOP_PAGES, *sorted(ROOT.glob("docs/*.md"))]}
 # A name and its parameters, over as many lines as are indented. What it is assigned to does not matter.
 _SIGNATURE = re.compile(r"^(?:[\w, ]+ = )?([\w.]+)(\((?:.*,\n +)*.*?\))(?: +#.*)?$", re.MULTILINE)
 

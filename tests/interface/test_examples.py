@@ -66,7 +66,7 @@ def test_card(run):
     assert_multiplied(run(("{{ repo_id }}", local.REPO_ID), ("{{ version }}", "1")))
 
 
-@example("publishing.md", "get_kernel")
+@example("building.md", "get_kernel")
 def test_loading_a_version(run, lanewise):
     backend = lanewise.describe()["backend"]
     found = run(("OWNER/NAME", local.REPO_ID), ("version=1", f"version=1, {backend=}"), kernels=kernels)
@@ -107,29 +107,21 @@ def test_deepseek(run, cpu):
     assert found["x"].shape == x.shape
 
 
-@example("eight-bit-attention.md", "scales")
+@example("api.md", "scales")
 def test_fp8(run):
     q, k, v = torch.randn(3, 1, 40, 2, 64)
     out, exact = run(q=q, k=k, v=v)["out"], attention(q, k, v, q.dtype)[0].value
     assert (out - exact).norm() < 0.1 * exact.norm()
 
 
-@example("loss.md", "vocab_ce_loss")
+@example("training.md", "vocab_ce_loss")
 def test_loss(run):
-    model, head = build("llama"), torch.nn.Linear(8, 20, bias=False)
-    run(hidden=torch.randn(2, 6, 8), head=head, ids=IDS, model=model)
-    assert head.weight.grad.any() and model.lm_head.weight.grad.any()
+    head = torch.nn.Linear(8, 20, bias=False)
+    run(hidden=torch.randn(2, 6, 8), head=head, ids=IDS)
+    assert head.weight.grad.any()
 
 
-@example("optimizer.md", "zero_grad")
-def test_optimizer(run):
-    model = torch.nn.Linear(4, 4)
-    before = model.weight.detach().clone()
-    run(model=model, loss=model.weight.sum())
-    torch.testing.assert_close(model.weight, before - 1e-4)
-
-
-@example("optimizer.md", "dcp")
+@example("training.md", "dcp")
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_checkpoint(run, lanewise):
     model = torch.nn.Linear(4, 4).bfloat16()

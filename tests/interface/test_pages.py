@@ -25,7 +25,7 @@ def test_links(path):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\(docs/([\w-]+\.md)", manual.PAGES["README.md"].read_text()))
+    listed = set(re.findall(r"\((?:docs/)?([\w-]+\.md)", manual.PAGES["README.md"].read_text()))
     assert listed == manual.PAGES.keys() - {"README.md", "CARD.md"}
 
 

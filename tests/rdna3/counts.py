@@ -1,6 +1,8 @@
 """The counting model: from what a launch executed to occupancy, issue cycles and traffic.
 
-These are counts, not speeds. docs/rdna3.md gives the model in words.
+These are counts, not speeds. Scalar, LDS and memory instructions issue elsewhere, and so count as no
+vector cycles. Bytes read are what the loads ask for, before any cache. interpreter/counters.cpp models the
+LDS's banks.
 """
 
 import re

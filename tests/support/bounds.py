@@ -32,7 +32,7 @@ def sum_error(terms):
 
 
 def rdna3_error(value, terms):
-    """What RDNA3's matrix units add to `sum_error` in a sum of products. docs/rdna3.md has their rules.
+    """What RDNA3's matrix units add to `sum_error` in a sum of products. rdna3's dot2.h has their rules.
 
     Each product loses up to 2^-26 of the running sum, always toward zero, so the losses add up and do not
     average out. `sum_error` covers a running sum that wanders; this covers one that heads for `value`.

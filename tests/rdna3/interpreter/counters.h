@@ -1,4 +1,4 @@
-// What one launch did, tallied as it runs. docs/rdna3.md states the model.
+// What one launch did, tallied as it runs. counts.py turns these tallies into the report's counts.
 #pragma once
 
 #include <map>

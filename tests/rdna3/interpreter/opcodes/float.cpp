@@ -14,6 +14,10 @@ i32 frexp_exponent(double value) { return value != 0 && std::isfinite(value) ? s
 
 // IEEE division is v_div_scale on each operand, Newton steps, v_div_fmas and v_div_fixup. Scaling keeps the
 // steps clear of subnormals. The flag says that it changed the quotient, which v_div_fmas then undoes.
+//
+// This departs from AMD's pseudocode, whose two steps cannot undo each other: v_div_fmas scales by 2^64 or
+// 2^-64, not 2^32, and v_div_scale scales a huge denominator down, not up. With those changes, clang's
+// division is correctly rounded (test_compiled.py).
 Flagged<f32> divide_scale(f32 value, f32 denominator, f32 numerator) {
   if (numerator == 0 || denominator == 0) return {kNan, false};
   const f32 up = value * 0x1p64f, down = value * 0x1p-64f;
