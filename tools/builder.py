@@ -14,32 +14,20 @@ from pathlib import Path
 
 import tomlkit
 
-from tools import compilers, config, installed, target, toolchains, variant
+from tools import builder_crate, compilers, config, installed, target, variant
 from tools.errors import ToolError, output_of, run_command
 from tools.target import Target
 
-CRATE_VERSION = "0.16.2"
 _MARKER = ".lanewise-copy"
-
-
-def program() -> Path:
-    def install(folder: Path) -> None:
-        if shutil.which("cargo") is None:
-            raise ToolError("kernel-builder is a Rust crate: install Rust, so that cargo is on PATH")
-        # It only fills in templates, so an unoptimized build, which compiles far sooner, will do.
-        options = ["--version", CRATE_VERSION, "--locked", "--debug", "--config", "profile.dev.debug=false"]
-        output_of("cargo", "install", "hf-kernel-builder", *options, "--root", folder)
-
-    return toolchains.cached(f"kernel-builder-{CRATE_VERSION}", install) / "bin/kernel-builder"
 
 
 def prepare(copy: Path, chosen: Target) -> None:
     """Copies the project, converts its build.toml, and has kernel-builder check it and write the CMake."""
     _copy_listed_files(config.load(), copy)
     (copy / "build.toml").write_text(_converted(chosen))
-    output_of(program(), "check-config", copy)
+    output_of(builder_crate.program(), "check-config", copy)
     # The crate's own id would come from whatever Git repository lies above the copy.
-    output_of(program(), "create-pyproject", "--unique-id", os.urandom(6).hex(), copy)
+    output_of(builder_crate.program(), "create-pyproject", "--unique-id", os.urandom(6).hex(), copy)
     if chosen.backend == "rocm":
         _allow_archs(copy / "CMakeLists.txt", chosen.archs)
 
@@ -106,7 +94,9 @@ def _allow_archs(cmake_lists: Path, archs: Sequence[str]) -> None:
     line = f'set(HIP_SUPPORTED_ARCHS "{";".join(archs)}")'
     text, changes = re.subn(r'set\(HIP_SUPPORTED_ARCHS "[^"]*"\)', line, cmake_lists.read_text())
     if changes != 1:
-        raise ToolError(f"{cmake_lists} does not set HIP_SUPPORTED_ARCHS as version {CRATE_VERSION} does")
+        raise ToolError(
+            f"{cmake_lists} does not set HIP_SUPPORTED_ARCHS as version {builder_crate.VERSION} does"
+        )
     cmake_lists.write_text(text)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.packaging import shell
 from tests.packaging.test_owners import RADEONS
-from tools import compilers, config, elf, fatbin, plan, target, toolchains, variant
+from tools import builder_crate, compilers, config, elf, fatbin, plan, target, toolchains, variant
 
 pytestmark = pytest.mark.packaging
 
@@ -41,9 +41,7 @@ def test_both_rocm_variants_name_hip_7(release):
 
 
 def test_kernel_builder_accepts_the_set(release):
-    from tools import builder
-
-    output = shell.run(builder.program(), "check-abi", "--torch-stable-abi", "2.10", release)
+    output = shell.run(builder_crate.program(), "check-abi", "--torch-stable-abi", "2.10", release)
     assert output.count("No compatibility issues found") == 6
 
 
