@@ -1,5 +1,6 @@
 """Other builds of torch, each in a folder of the toolchain cache, to put on PYTHONPATH."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,10 @@ def install(machine, *requirements, options=()):
 
     pins = "-".join(requirement.partition("==")[2] for requirement in requirements)
     return toolchains.cached(f"{machine}-packages-{PYTHON}-{pins}", fill)
+
+
+def python_path(packages):
+    return os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
 
 
 def newest_torch():

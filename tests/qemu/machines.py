@@ -24,7 +24,7 @@ def arm_python(cpu):
     packages = wheels.install("aarch64", *requirements, options=["--compile-bytecode"])
     sysroot = toolchains.manylinux_compiler("aarch64").parents[1] / "aarch64-conda-linux-gnu/sysroot"
     libraries = f"{prefix / 'lib'}:{packages / 'nvidia/cu13/lib'}"
-    variables = ["-E", f"PYTHONPATH={packages}", "-E", f"LD_LIBRARY_PATH={libraries}"]
+    variables = ["-E", f"PYTHONPATH={wheels.python_path(packages)}", "-E", f"LD_LIBRARY_PATH={libraries}"]
     return [_qemu("aarch64"), "-cpu", cpu, "-L", sysroot, *variables, prefix / "bin/python"]
 
 
