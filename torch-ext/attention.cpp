@@ -40,15 +40,25 @@ OutAndLse forward(Call& call, const Qkv& qkv, AttentionParams params, bool retur
   return {std::move(out), std::move(lse)};
 }
 
-// The CPU's backward pass sums a row again when its lse is large.
-bool needs_split_lse(const Call& call, const OptionalTensor& mask) {
-  return call.on_gpu() && mask && call.argument("attn_mask", *mask).dtype != torch_bool();
+Shape split_lse_shape(const Qkv& qkv) {
+  Shape shape = qkv.lse_shape();
+  shape.push_back(2);
+  return shape;
 }
 
-Shape split_lse_shape(const Argument& q) { return q.shape_with(3, {q.size(-2), q.size(-3), 2}); }
+// The CPU needs no SplitLse: its backward pass sums a row again when the lse is large.
+Results differentiable_forward(Call& call, const Qkv& qkv, AttentionParams params, bool return_lse) {
+  OptionalTensor split_lse;
+  if (return_lse && call.on_gpu()) {
+    split_lse = call.empty(split_lse_shape(qkv), torch_dtype(DType::kF32));
+    params.split_lse = output_data<SplitLse>(*split_lse);
+  }
+  return std::tuple_cat(forward(call, qkv, params, return_lse), std::tuple(std::move(split_lse)));
+}
 
 struct Saved {
   const Tensor &grad_out, &out, &lse;
+  const OptionalTensor& split_lse;
   bool wants_sinks;
 };
 
@@ -81,6 +91,13 @@ Gradients backward(Call& call, const Qkv& qkv, const AttentionParams& attention,
   locate(call, qkv, params.attention);
   params.attention.out = input_rows(call, out);
   params.attention.lse = const_cast<float*>(contiguous<float>(call, lse, sizeof(float)));
+  if (call.on_gpu()) {
+    call.check(saved.split_lse.has_value(), "split_lse is None, but a GPU needs it");
+    const Argument split = call.argument("split_lse", *saved.split_lse);
+    call.check_dtype(split, torch_dtype(DType::kF32));
+    call.check_shape(split, split_lse_shape(qkv), "[..., query_heads, queries, 2]");
+    params.attention.split_lse = const_cast<SplitLse*>(contiguous<SplitLse>(call, split, sizeof(SplitLse)));
+  }
   call.launch([&](const auto& context) { return attention_backward(params, context); });
   return {grad_q, grad_k, grad_v, grad_sinks};
 }
@@ -95,13 +112,8 @@ Gradients backward(Call& call, const Qkv& qkv, const AttentionParams& attention,
 Results dense(LANEWISE_SHARED_PARAMETERS, OptionalTensor mask, OptionalTensor doc_ids, bool return_lse) {
   Call call("flash_attn_func", "q", q);
   const Qkv qkv = qkv_of(call, q, k, v);
-  AttentionParams params = describe_dense(call, qkv, LANEWISE_SOFTMAX_OPTIONS, mask, doc_ids);
-  OptionalTensor split_lse;
-  if (return_lse && needs_split_lse(call, mask)) {
-    split_lse = call.empty(split_lse_shape(qkv.q), torch_dtype(DType::kF32));
-    params.split_lse = output_data<SplitLse>(*split_lse);
-  }
-  return std::tuple_cat(forward(call, qkv, params, return_lse), std::tuple(std::move(split_lse)));
+  const AttentionParams params = describe_dense(call, qkv, LANEWISE_SOFTMAX_OPTIONS, mask, doc_ids);
+  return differentiable_forward(call, qkv, params, return_lse);
 }
 
 Gradients dense_backward(LANEWISE_SHARED_PARAMETERS, OptionalTensor mask, OptionalTensor doc_ids,
@@ -109,15 +121,8 @@ Gradients dense_backward(LANEWISE_SHARED_PARAMETERS, OptionalTensor mask, Option
                          bool wants_sinks) {
   Call call("flash_attn_func", "q", q);
   const Qkv qkv = qkv_of(call, q, k, v);
-  AttentionParams params = describe_dense(call, qkv, LANEWISE_SOFTMAX_OPTIONS, mask, doc_ids);
-  if (needs_split_lse(call, mask)) {
-    call.check(split_lse.has_value(), "split_lse is None, but an additive mask needs it");
-    const Argument split = call.argument("split_lse", *split_lse);
-    call.check_dtype(split, torch_dtype(DType::kF32));
-    call.check_shape(split, split_lse_shape(qkv.q), "[batch, query_heads, queries, 2]");
-    params.split_lse = const_cast<SplitLse*>(contiguous<SplitLse>(call, split, sizeof(SplitLse)));
-  }
-  return backward(call, qkv, params, {grad_out, out, lse, wants_sinks && sinks});
+  return backward(call, qkv, describe_dense(call, qkv, LANEWISE_SOFTMAX_OPTIONS, mask, doc_ids),
+                  {grad_out, out, lse, split_lse, wants_sinks && sinks});
 }
 
 Results packed(LANEWISE_SHARED_PARAMETERS, int64_t max_queries, int64_t max_keys, Tensor query_offsets,
@@ -126,17 +131,17 @@ Results packed(LANEWISE_SHARED_PARAMETERS, int64_t max_queries, int64_t max_keys
   const Qkv qkv = qkv_of(call, q, k, v);
   const Packing packing{query_offsets, key_offsets, max_queries, max_keys};
   const AttentionParams params = describe_packed(call, qkv, LANEWISE_SOFTMAX_OPTIONS, packing);
-  return std::tuple_cat(forward(call, qkv, params, return_lse), std::tuple(OptionalTensor()));
+  return differentiable_forward(call, qkv, params, return_lse);
 }
 
 Gradients packed_backward(LANEWISE_SHARED_PARAMETERS, int64_t max_queries, int64_t max_keys,
                           Tensor query_offsets, Tensor key_offsets, Tensor grad_out, Tensor out, Tensor lse,
-                          OptionalTensor /*split_lse*/, bool wants_sinks) {
+                          OptionalTensor split_lse, bool wants_sinks) {
   Call call("flash_attn_varlen_func", "q", q);
   const Qkv qkv = qkv_of(call, q, k, v);
   const Packing packing{query_offsets, key_offsets, max_queries, max_keys};
   return backward(call, qkv, describe_packed(call, qkv, LANEWISE_SOFTMAX_OPTIONS, packing),
-                  {grad_out, out, lse, wants_sinks && sinks});
+                  {grad_out, out, lse, split_lse, wants_sinks && sinks});
 }
 
 OutAndLse cached(LANEWISE_SHARED_PARAMETERS, OptionalTensor lengths, std::optional<int64_t> length,

@@ -72,7 +72,7 @@ Status backward(const AttentionBackwardParams& given, const Context& context) {
                           given.grad_k,
                           given.grad_v,
                           context.scratch.allocate<RowTerms>(rows),
-                          params.split_lse ? context.scratch.allocate<float>(rows) : nullptr};
+                          context.scratch.allocate<float>(rows)};
   LANEWISE_TRY(map_tiles(params, context, problem.map));
   if (rows > 0)
     LANEWISE_TRY(

@@ -22,7 +22,7 @@ struct alignas(8) RowTerms {
   float lse;    // In base 2, less the row's shift. Infinite for a row with no key, whose weights are then 0.
   float delta;  // dO . O
 
-  // With an additive mask, the last bit of lse says whether the row has a shift. Few do, so most steps can
+  // The last bit of lse says whether the row has a shift. Few do, so most steps can
   // tell from what they already hold that there is none to load.
   LANEWISE_DEVICE static bool has_shift(float lse) { return bit_cast<uint32_t>(lse) & 1; }
   LANEWISE_DEVICE static float marked(float lse, bool has_shift) {
@@ -33,7 +33,7 @@ struct alignas(8) RowTerms {
 struct BackwardProblem : Problem {
   HeadRows grad_out, grad_q, grad_k, grad_v;
   RowTerms* terms;  // [batch, kv_head, row's line]
-  float* shifts;    // The same: SplitLse::max where that is large, or 0. Null without an additive mask.
+  float* shifts;    // The same: SplitLse::max where that is large, or 0.
 
   LANEWISE_DEVICE int64_t first_row(int batch, int kv_head) const {
     return (int64_t{batch} * params.kv_heads + kv_head) * params.queries * grid.group;
@@ -99,6 +99,7 @@ class Backward {
       step = steps.take();
       if (!kCopiesHoldRegisters) start((stage + 1) % kStages, step);
 
+      const bool has_shifts = some_row_has_shift(stage);  // Early, so that the products hide its latency.
       Scores weights, slopes;
       Product::multiply(weights, own_first, warp_line(), Rows{{first_tile(stage).base}});
       if constexpr (kWantsFirst) {
@@ -106,7 +107,7 @@ class Backward {
         Product::settle(slopes);
       }
       Product::settle(weights);
-      differentiate(weights, slopes, stage, current);
+      differentiate(weights, slopes, stage, current, has_shifts);
       if (kCopiesHoldRegisters) start(0, step);
 
       if constexpr (kWantsValues) Product::accumulate(grad_values, weights, second_tile(stage).columns());
@@ -182,6 +183,13 @@ class Backward {
     gpu::sync_block();
   }
 
+  // Of the row of a lane's value i in a tile of scores.
+  LANEWISE_DEVICE RowTerms terms_at(int stage, int tile, int i) const {
+    const int line = 16 * tile + gpu::Accumulator::column(i);
+    return kOwnsRows ? own_terms_[gpu::Accumulator::slot_of(i)]
+                     : RowTerms{staged_lse(stage)[line], staged_delta(stage)[line]};
+  }
+
   LANEWISE_DEVICE bool some_row_has_shift(int stage) const {
     bool found = false;
     if constexpr (kOwnsRows) {
@@ -196,8 +204,10 @@ class Backward {
   }
 
   // Each lane loads one of a tile's 16 rows and they trade, which takes the fewest registers.
-  LANEWISE_DEVICE void subtract_shifts(Scores& scores, Step step) const {
+  // The scores stay in their units, so the caller still multiplies them by the factor.
+  LANEWISE_DEVICE void subtract_shifts(Scores& scores, int stage, Step step) const {
     using namespace gpu;
+    const float factor = problem_.scale.factor;
     const float* shifts =
         problem_.shifts + problem_.first_row(unhoisted(work_.batch), unhoisted(work_.kv_head));
     const int lane = unhoisted(lane_id()) % 16;
@@ -207,21 +217,20 @@ class Backward {
                                          : lesser(step.first + 16 * tile + lane, work_.others.end - 1)];
       LANEWISE_UNROLL
       for (int i = 0; i < Accumulator::kValues; ++i) {
-        scores[tile].values[i] -=
+        const float shift =
             shuffle(own, kOwnsRows ? Accumulator::row(Accumulator::slot_of(i)) : Accumulator::column(i));
+        float& score = scores[tile].values[i];
+        // The bound stops an overflow, should a score round the other way than in the forward pass.
+        const float shifted = lesser(rounded_product(score, factor) - shift, terms_at(stage, tile, i).lse);
+        score = shift == 0.0f ? score : shifted * problem_.scale.per_factor;
       }
     }
   }
 
   // Turns S into P, and dP into dS.
-  LANEWISE_DEVICE void differentiate(Scores& weights, Scores& slopes, int stage, Step step) const {
-    using gpu::Accumulator;
+  LANEWISE_DEVICE void differentiate(Scores& weights, Scores& slopes, int stage, Step step,
+                                     bool has_shifts) const {
     const ScoreScale& scale = problem_.scale;
-    const auto terms_at = [&](int tile, int i) {
-      const int line = 16 * tile + Accumulator::column(i);
-      return kOwnsRows ? own_terms_[Accumulator::slot_of(i)]
-                       : RowTerms{staged_lse(stage)[line], staged_delta(stage)[line]};
-    };
     const auto change_slopes = [&](auto change) {
       if constexpr (kWantsFirst) {
         for_each_value(slopes, [&](float slope, int tile, int i) {
@@ -229,7 +238,8 @@ class Backward {
         });
       }
     };
-    change_slopes([&](float slope, float, int tile, int i) { return slope - terms_at(tile, i).delta; });
+    change_slopes(
+        [&](float slope, float, int tile, int i) { return slope - terms_at(stage, tile, i).delta; });
     if (scale.needs_pass) scale_scores(weights, scale);
     if (scale.cap > 0.0f) {
       const float per_cap = 1.0f / scale.cap;
@@ -243,14 +253,9 @@ class Backward {
       change_slopes(
           [&](float slope, float score, int, int) { return score == -gpu::kInfinity ? 0.0f : slope; });
     }
-    if (problem_.shifts && some_row_has_shift(stage)) {
-      subtract_shifts(weights, step);
-      // Beside a large bias, a score that rounds the other way than in the forward pass could overflow.
-      for_each_value(weights,
-                     [&](float score, int tile, int i) { return lesser(score, terms_at(tile, i).lse); });
-    }
+    if (has_shifts) subtract_shifts(weights, stage, step);
     for_each_value(weights, [&](float score, int tile, int i) {
-      return gpu::fast_exp2(fmaf(score, scale.factor, -terms_at(tile, i).lse));
+      return gpu::fast_exp2(fmaf(score, scale.factor, -terms_at(stage, tile, i).lse));
     });
     change_slopes([](float slope, float weight, int, int) { return slope * weight; });
   }

@@ -81,7 +81,8 @@ __global__ void __launch_bounds__(kTokenThreads)
       TokenNotes::share_channels(statistics.finish(
           params, batch, head, is_int8 ? statistics.kKeySums : statistics.kValueMagnitudes));
     }
-    const float scale = is_int8 ? to_int8_codes(panels, job.rounding, token < job.tokens) : 0.0f;
+    const float scale =
+        is_int8 ? to_int8_codes(panels, job.rounding, token < job.tokens) * copied_share(job.rounding) : 0.0f;
     LANEWISE_UNROLL
     for (int i = 0; i < kPanels * kPieceElements; ++i) {
       float& value = panels[i / kPieceElements].values[i % kPieceElements];

@@ -21,6 +21,11 @@ inline constexpr int kInt8BlockKeys = 32;
 // What a backend does to one of q, k and v.
 enum class Rounding { kNone, kInt8Rows, kInt8Blocks, kE4m3Channels };
 
+// A key less the mean key can be twice the largest f16, so a copy holds half of it.
+LANEWISE_INLINE float copied_share(Rounding rounding) {
+  return rounding == Rounding::kInt8Blocks ? 0.5f : 1.0f;
+}
+
 // The largest is found by magnitude_bits, so a NaN reaches the scale, and the result.
 LANEWISE_INLINE float scale_for(uint32_t largest_bits, float largest_code) {
   return bit_cast<float>(greater(largest_bits, magnitude_bits(1e-30f))) / largest_code;
@@ -64,6 +69,7 @@ Status attend_to_copies(const EightBitParams& params, const Context& context, Wr
   LANEWISE_TRY(replace(copies.k, copies.keys, copies.kv_heads, Rounding::kInt8Blocks));
   if (params.is_e4m3 || params.rounds_values)
     LANEWISE_TRY(replace(copies.v, copies.keys, copies.kv_heads, Rounding::kE4m3Channels));
+  if (!params.is_e4m3) copies.scale /= copied_share(Rounding::kInt8Blocks);
   return attention_forward(copies, context);
 }
 

@@ -31,7 +31,7 @@ class HeadCopy {
       if (rounding == Rounding::kE4m3Channels) {
         for (int c = 0; c < size_; ++c) rows_[c] = round_to_e4m3(rows_[c] * (1.0f / scales_[c])) * scales_[c];
       } else if (rounding != Rounding::kNone) {
-        round_to_int8(count);
+        round_to_int8(count, copied_share(rounding));
       }
       for (int i = 0; i < count; ++i)
         cpu::narrow_row(isa_, rows_ + i * size_, size_, dtype,
@@ -70,13 +70,13 @@ class HeadCopy {
     for (int c = 0; c < size_; ++c) scales_[c] = e4m3_scale(largest[c]);
   }
 
-  void round_to_int8(int count) {
+  void round_to_int8(int count, float share) {
     uint32_t largest = 0;
     for (float* row = rows_; row < rows_ + count * size_; row += size_) {
       for (int c = 0; c < size_; ++c) largest = greater(largest, magnitude_bits(row[c] -= means_[c]));
     }
     const float scale = int8_scale(largest), inverse = 1.0f / scale;
-    for (int i = 0; i < count * size_; ++i) rows_[i] = std::rint(rows_[i] * inverse) * scale;
+    for (int i = 0; i < count * size_; ++i) rows_[i] = std::rint(rows_[i] * inverse) * (scale * share);
   }
 
   const EightBitParams& params_;

@@ -9,17 +9,28 @@ using namespace gpu;
 // zero in e4m3, and small products would fall off the tensor cores' short sums.
 class StepSoftmax {
  public:
-  // Turns products into weights, the largest of which is 256 in each row. `factors` must be positive.
-  LANEWISE_DEVICE void weigh(Accumulator (&scores)[kStepTiles], const float (&factors)[2]) {
+  // Turns products into weights, the largest of which is 256 in each row. The factors must be positive.
+  LANEWISE_DEVICE void weigh(Accumulator (&scores)[kStepTiles], float first_factor, float second_factor) {
+    float factors[2] = {first_factor, second_factor};
     float tops[2][2] = {{-kInfinity, -kInfinity}, {-kInfinity, -kInfinity}};
     for_each_value(scores, [&](float score, int, int i) {
       tops[i / 2 % 2][i % 2] = fmaxf(tops[i / 2 % 2][i % 2], score);
       return score;
     });
+    bool is_coarse[2];
     LANEWISE_UNROLL
     for (int slot = 0; slot < 2; ++slot) {
       const float top = Accumulator::across_row(fmaxf(tops[slot][0], tops[slot][1]) * factors[slot], Max{});
-      step_[slot] = {fmaxf(top - 8.0f, -FLT_MAX), 0.0f};
+      is_coarse[slot] = fabsf(top) > kCoarse;
+      step_[slot] = {is_coarse[slot] ? fmaxf(top, -FLT_MAX) : top - 8.0f, 0.0f};
+    }
+    if (any_lane(is_coarse[0] || is_coarse[1])) {
+      for_each_value(scores, [&](float score, int, int i) {
+        const int slot = Accumulator::slot_of(i);
+        return is_coarse[slot] ? rounded_product(score, factors[slot]) : score;
+      });
+      LANEWISE_UNROLL
+      for (int slot = 0; slot < 2; ++slot) factors[slot] = is_coarse[slot] ? 1.0f : factors[slot];
     }
     for_each_value(scores, [&](float score, int, int i) {
       ExpSum& row = step_[Accumulator::slot_of(i)];
@@ -51,6 +62,9 @@ class StepSoftmax {
 
  private:
   static constexpr float kHeadroom = 8.0f;
+  // Past this, the maximum's rounding error could lift a weight beyond e4m3's 448. Such a row rounds its
+  // products first, and its largest weight is 1.
+  static constexpr float kCoarse = 0x1p22f;
 
   ExpSum step_[2], rows_[2];  // Each sum covers this lane's columns alone.
 };
@@ -187,7 +201,7 @@ struct ByteAttention {
         hide(scores, work, first);
       // A hidden score stays -inf under a scale of zero, and a NaN stays NaN.
       const auto factor = [&](int slot) { return greater(queries.factors[slot] * key_scale, FLT_MIN); };
-      softmax.weigh(scores, {factor(0), factor(1)});
+      softmax.weigh(scores, factor(0), factor(1));
       Weights weights;
       round_weights(scores, weights);
       float shares[2];

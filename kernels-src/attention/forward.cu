@@ -79,6 +79,7 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
   start(keys, key_tile, params.k, step);
   await(keys, key_tile);
 
+  constexpr bool kRoundsAll = kIsPlain && kChannels == 128;  // It has no register to spare.
   RunningSoftmax softmax[kRowTiles];
   Accumulator output[kRowTiles][kChannelTiles] = {};
   while (steps.has(step)) {
@@ -107,7 +108,7 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
         hide_by_content(scores[r], problem, work, warp_row + 16 * r, current.first + warp_key);
       if (work.is_edge(current.first, Shape::kKeys))
         hide_by_position(scores[r], work, warp_row + 16 * r, current.first + warp_key);
-      softmax[r].follow_max(scores[r], problem.scale.factor).apply(output[r]);
+      softmax[r].template follow_max<kRoundsAll>(scores[r], problem.scale.factor).apply(output[r]);
     }
     if (kCopiesHoldRegisters) start(keys, key_tile, params.k, step);
 
@@ -116,7 +117,7 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
       Lhs weights[kRowTiles];
       LANEWISE_UNROLL
       for (int r = 0; r < kRowTiles; ++r)
-        weights[r] = to_lhs<T>(softmax[r].weigh(scores[r][j], problem.scale.factor));
+        weights[r] = to_lhs<T>(softmax[r].template weigh<kRoundsAll>(scores[r][j], problem.scale.factor));
       LANEWISE_UNROLL
       for (int c = 0; c < kChannelTiles; ++c) {
         const Rhs value = value_tile.template load<Rhs>(16 * c, warp_key + 16 * j);

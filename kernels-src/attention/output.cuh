@@ -17,7 +17,8 @@ template <bool kIsPlain = false>
 LANEWISE_DEVICE void write_lse(const AttentionParams& params, int64_t row, ExpSum total) {
   const float log_sum = gpu::fast_log2(total.sum);
   params.lse[row] = to_natural<kIsPlain>(total.max + log_sum);
-  if (!kIsPlain && params.split_lse) params.split_lse[row] = {total.max, log_sum};
+  // If the two stores share their index, the plain kernel spills on Thor.
+  if (params.split_lse) params.split_lse[kIsPlain ? gpu::unhoisted(row) : row] = {total.max, log_sum};
 }
 
 // With kKeyWarps above 1, the block's warps hold parts of the same rows, and are summed here.

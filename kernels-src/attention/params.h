@@ -23,7 +23,7 @@ struct AttentionMask {
   int64_t batch_stride = 0, head_stride = 0, query_stride = 0;
 };
 
-// A row's lse is max + log_sum, in base 2. Under a large bias, such as -1e9 on every key, one f32 would round
+// A row's lse is max + log_sum, in base 2. Beside a large score or bias, such as -1e9, one f32 would round
 // log_sum away, and the backward pass would find probabilities that do not sum to 1.
 struct alignas(8) SplitLse {
   float max, log_sum;
@@ -45,7 +45,7 @@ struct AttentionParams {
   DType dtype;
   HeadRows q, k, v, out;
   float* lse;  // [batch, query_heads, queries], or [query_heads, queries] when packed. May be null.
-  // Laid out as lse, and null without it. A GPU's backward pass needs it with an additive mask.
+  // Laid out as lse, and null without it. A GPU's backward pass needs it.
   SplitLse* split_lse;
 
   int batch;

@@ -33,13 +33,10 @@ __global__ void __launch_bounds__(kTermThreads) find_row_terms(BackwardProblem p
   delta = reduce_lanes<kTermLanes>(delta, Sum{});
   if (number >= rows || threadIdx.x % kTermLanes != 0) return;
   const int64_t row = (int64_t{batch} * params.query_heads + head) * params.queries + token;
-  float lse = to_base_2(params.lse[row]);
-  if (problem.shifts) {
-    const SplitLse split = params.split_lse[row];
-    const bool has_shift = fabsf(split.max) > kLargestUsefulLse && split.log_sum != -kInfinity;
-    problem.shifts[number] = has_shift ? split.max : 0.0f;
-    lse = RowTerms::marked(has_shift ? split.log_sum : split.max + split.log_sum, has_shift);
-  }
+  const SplitLse split = params.split_lse[row];
+  const bool has_shift = is_large(split.max) && split.log_sum != -kInfinity;
+  problem.shifts[number] = has_shift ? split.max : 0.0f;
+  const float lse = RowTerms::marked(has_shift ? split.log_sum : split.max + split.log_sum, has_shift);
   problem.terms[number] = {lse == -kInfinity ? kInfinity : lse, delta};
 }
 
@@ -57,7 +54,7 @@ __global__ void __launch_bounds__(kTermThreads)
       const int64_t row = problem.first_row(batch, head / group) + token * group + head % group;
       const RowTerms terms = problem.terms[row];
       // The lse of a huge sink may have rounded to far below it.
-      const float exponent = lesser(sink - (problem.shifts ? problem.shifts[row] : 0.0f) - terms.lse, 0.0f);
+      const float exponent = lesser(sink - problem.shifts[row] - terms.lse, 0.0f);
       sum -= fast_exp2(exponent) * terms.delta;
     }
   }

@@ -26,10 +26,17 @@ LANEWISE_DEVICE float to_natural(float base_2) {
   return fmaf(fminf(fmaxf(base_2, -kFar), kFar), 1.0f / kLog2E - 1.0f, base_2);
 }
 
+// The exponent `score * factor - max` is one FMA, so the top score leaves the rounding error of `max`, not 0.
+// That error grows with `max` until exp2 overflows. So a large row rounds its products first, in both passes.
+LANEWISE_DEVICE bool is_large(float max) { return fabsf(max) > kLargestUsefulLse; }
+
+// Adding 0 keeps the compiler from fusing the product into what follows.
+LANEWISE_DEVICE float rounded_product(float score, float factor) { return fmaf(score, factor, 0.0f); }
+
 // Usually the scale is one positive factor, which rides along with the subtraction of the maximum. Anything
 // else takes a pass of its own first, and leaves a factor of 1.
 struct ScoreScale {
-  float before, cap, factor;
+  float before, cap, factor, per_factor;
   bool needs_pass;
 
   explicit ScoreScale(const AttentionParams& params) : needs_pass(needs_scale_pass(params)) {
@@ -37,6 +44,7 @@ struct ScoreScale {
     before = params.scale * kLog2E * (softcap > 0.0f ? 2.0f / softcap : 1.0f);
     cap = softcap * kLog2E;
     factor = needs_pass ? 1.0f : before;
+    per_factor = 1.0f / factor;
   }
 
   LANEWISE_DEVICE float tanh(float dot) const {

@@ -41,8 +41,9 @@ struct Rescale {
 
 class RunningSoftmax {
  public:
-  // Raises the maxima to cover `scores`.
-  template <int kTiles>
+  // Raises the maxima to cover `scores`, and applies the factor to the scores of large rows.
+  // With kRoundsAll, `weigh` rounds every product instead: an instruction for each score, but no registers.
+  template <bool kRoundsAll = false, int kTiles>
   LANEWISE_DEVICE Rescale follow_max(gpu::Accumulator (&scores)[kTiles], float factor) {
     // Two chains for each row, so that a comparison need not wait for the last.
     float tops[kSlots][2];
@@ -57,7 +58,9 @@ class RunningSoftmax {
     LANEWISE_UNROLL
     for (int slot = 0; slot < kSlots; ++slot) {
       tops[slot][0] = fmaxf(tops[slot][0], tops[slot][1]) * factor;
-      outgrown |= tops[slot][0] > rows_[slot].max + kHeadroom;
+      // A large row needs the slow path for every step in which it sees a key.
+      const float max = rows_[slot].max;
+      outgrown |= tops[slot][0] > (!kRoundsAll && is_large(max) ? -gpu::kInfinity : max + kHeadroom);
     }
 
     Rescale rescale{gpu::any_lane(outgrown), {}};
@@ -70,15 +73,22 @@ class RunningSoftmax {
       rescale.factors[slot] = gpu::fast_exp2(rows_[slot].max - max);
       rows_[slot] = {max, rows_[slot].sum * rescale.factors[slot]};
     }
+    for_each_value(scores, [&](float score, int, int i) {
+      return !kRoundsAll && is_large(rows_[gpu::Accumulator::slot_of(i)].max) ? rounded_product(score, factor)
+                                                                              : score;
+    });
     return rescale;
   }
 
   // Exponentiates a tile of scores, and counts it into the sums.
+  template <bool kRoundsAll = false>
   LANEWISE_DEVICE gpu::Accumulator weigh(gpu::Accumulator tile, float factor) {
     LANEWISE_UNROLL
     for (int i = 0; i < tile.kValues; ++i) {
       ExpSum& row = rows_[tile.slot_of(i)];
-      tile.values[i] = gpu::fast_exp2(fmaf(tile.values[i], factor, -row.max));
+      const float score = tile.values[i];
+      tile.values[i] = gpu::fast_exp2(kRoundsAll ? rounded_product(score, factor) - row.max
+                                                 : fmaf(score, is_large(row.max) ? 1.0f : factor, -row.max));
       row.sum += tile.values[i];
     }
     return tile;

@@ -159,17 +159,10 @@ def empty_results(q: Tensor, return_lse: bool) -> tuple[Tensor, Tensor | None]:
 
 
 @fake("flash_attn_func")
-def _(q: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
-    mask, _doc_ids, return_lse = arguments[-3:]
-    out, lse = empty_results(q, return_lse)
-    if lse is not None and q.is_cuda and mask is not None and mask.dtype != torch.bool:
-        return out, lse, lse.new_empty(*lse.shape, 2)
-    return out, lse, None
-
-
 @fake("flash_attn_varlen_func")
 def _(q: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
-    return (*empty_results(q, return_lse=arguments[-1]), None)
+    out, lse = empty_results(q, return_lse=arguments[-1])
+    return out, lse, lse.new_empty(*lse.shape, 2) if lse is not None and q.is_cuda else None
 
 
 @fake("flash_attn_with_kvcache")
