@@ -38,6 +38,9 @@ def run_rows(options: argparse.Namespace, filters: Sequence[str], settings: Sett
         print(*tables.machine_lines(run.machine), "", tables.TEXT_HEADING, sep="\n", flush=True)
         for result in runner.fill(run, rows, options.rounds, options.json):
             print(tables.text(result), flush=True)
+    for result in run.results:
+        if result.kernels_problem:
+            print(f"  ! launches of {result.row}: {result.kernels_problem}")
     for table in tables.own_tables(run.results):
         print(f"\n{table}")
     return run

@@ -26,11 +26,11 @@ def _read(block: int, warps: int, most_programs: int, words: torch.Tensor) -> to
     return sums.view(torch.float32)
 
 
-def readers(processors: int) -> list[Callable[[torch.Tensor], torch.Tensor]]:
-    """Ways to read int32 words: a program for each block, or a few that stay on each processor."""
+def readers(sm_count: int) -> list[Callable[[torch.Tensor], torch.Tensor]]:
+    """Ways to read int32 words: a program for each block, or a few persistent ones on each SM."""
     return [
         partial(_read, 2048, 4, 2**30),
         partial(_read, 8192, 8, 2**30),
-        partial(_read, 8192, 8, 2 * processors),
-        partial(_read, 8192, 8, 4 * processors),
+        partial(_read, 8192, 8, 2 * sm_count),
+        partial(_read, 8192, 8, 4 * sm_count),
     ]

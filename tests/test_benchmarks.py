@@ -2,6 +2,8 @@
 
 import getpass
 import json
+import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -54,6 +56,27 @@ def test_the_report_names_rows_that_exist_and_fit(gib, generations):
     rows = [row.name for row in workloads.rows(torch.device(device), Settings())]
     chosen = select(rows, report.default_rows({"device": device, "gpu": gib and {"GiB": gib}}))
     assert sum(row.startswith("generate/") for row in chosen) == generations < len(chosen)
+
+
+def test_each_command_of_the_manual_selects_the_rows_of_the_run_below_it():
+    page = (ROOT / "docs/benchmarks.md").read_text()
+    commands = re.findall(r"^`./run bench (.*?)`$.*?<!-- (\S+json)", page, re.MULTILINE | re.DOTALL)
+    assert len(commands) >= 10
+    for arguments, file in commands:
+        run = Run.load(ROOT / "docs" / file)
+        rows = [row.name for row in workloads.rows(torch.device(run.machine["device"]), Settings())]
+        chosen = select(rows, shlex.split(re.sub(r"--\w+ \w+", "", arguments)))
+        saved = [result.row for result in run.results]  # The portable rows exist only on a Hopper.
+        assert sorted(chosen) == sorted(row for row in saved if row in rows or "/portable-" not in row)
+
+
+@pytest.mark.parametrize(
+    ("file", "pattern"),
+    [("training", "training/loss"), ("training-step", "training/step"), ("host-time", "host")],
+)
+def test_the_other_saved_runs_have_todays_rows(file, pattern):
+    run = Run.load(ROOT / f"docs/results/h100-{file}.json")
+    assert [result.row for result in run.results] == select(GPU_ROWS, [pattern])
 
 
 def test_one_bad_element_or_peer_is_reported_and_the_row_goes_on():

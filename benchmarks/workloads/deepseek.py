@@ -116,10 +116,10 @@ def _plain_hyper_connection(x: Tensor, fn: Tensor, base: Tensor, scale: Tensor) 
 
 def _hyper_connection(tokens: int, lanewise: ModuleType, device: torch.device) -> Workload:
     """All three ops around a sublayer that does nothing."""
-    outputs, depth = STREAMS * (STREAMS + 2), STREAMS * HIDDEN
+    outputs, token_size = STREAMS * (STREAMS + 2), STREAMS * HIDDEN
     x = _random(device, tokens, STREAMS, HIDDEN)
-    fn, base = (_random(device, outputs, *shape, dtype=torch.float32) for shape in ([depth], []))
-    parameters = [fn * depth**-0.5, base, torch.ones(3, device=device)]
+    fn, base = (_random(device, outputs, *shape, dtype=torch.float32) for shape in ([token_size], []))
+    parameters = [fn * token_size**-0.5, base, torch.ones(3, device=device)]
 
     def ours(x: Tensor, *parameters: Tensor) -> Tensor:
         pre, post, comb = lanewise.hyper_connection_mix(x, *parameters)
