@@ -219,10 +219,10 @@ class Backward {
       for (int i = 0; i < Accumulator::kValues; ++i) {
         const float shift =
             shuffle(own, kOwnsRows ? Accumulator::row(Accumulator::slot_of(i)) : Accumulator::column(i));
-        float& score = scores[tile].values[i];
+        const float score = scores[tile].values[i];
         // The bound stops an overflow, should a score round the other way than in the forward pass.
         const float shifted = lesser(rounded_product(score, factor) - shift, terms_at(stage, tile, i).lse);
-        score = shift == 0.0f ? score : shifted * problem_.scale.per_factor;
+        scores[tile].values[i] = shift == 0.0f ? score : shifted * problem_.scale.per_factor;
       }
     }
   }

@@ -1,4 +1,4 @@
-"""Scores so large that f32 rounds them by whole units. Equal keys tie, so the right result is beyond doubt."""
+"""Scores so large that f32 rounds them by whole units. Equal keys tie, so the right result is certain."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ each_size = pytest.mark.parametrize(("dtype", "size"), SIZES, ids=["1e4", "1e7",
 
 
 def tied(target, dtype, size, queries, keys, head_size=32):
-    """A query picks the keys of its kind. The first head's scores are all negative, and every fifth query is 0."""
+    """A query picks the keys of its kind. The first head's scores are negative. Every fifth query is 0."""
     signs = 1.0 - 2 * (torch.arange(1, KINDS + 1)[:, None] >> torch.arange(head_size) % 3 & 1)
     q, k = (signs[torch.arange(count) % KINDS][None, :, None] * size for count in (queries, keys))
     q = q.repeat(1, 1, 2, 1)
