@@ -11,7 +11,7 @@ namespace lanewise {
 
 inline constexpr int64_t kChecksumTileBytes = 64 * 1024;
 
-// The hashes' halves are summed apart, since lanes exchange 32 bits at a time.
+// The two halves of the hashes are summed separately, since a warp shuffle moves 32 bits.
 struct Checksum {
   uint32_t low = 0, high = 0;
 
@@ -29,7 +29,7 @@ struct Dimension {
 struct StridedTensor {
   const char* data;
   int64_t bytes;             // Of its elements, without the gaps.
-  int64_t first_tile;        // Among those of all the tensors.
+  int64_t first_tile;        // Counted across all the tensors.
   int element_bytes;         // 2 or 4.
   int first_dim, dim_count;  // At least one, innermost first.
 };

@@ -16,9 +16,10 @@ LANEWISE_INLINE uint64_t split_mix(uint64_t x) {
 struct AdamRun {
   int64_t count;
   DType param_dtype, grad_dtype;
-  void* param;    // Null if the master stands in for it.
-  float* master;  // The f32 value of a 16-bit param, or null. Where it does not round to `param`, that wins.
-  void* upload;   // Gets the new param too, or is null. It may be the memory of `grad`.
+  void* param;  // Null if only the master is kept on the host.
+  // The f32 copy of a 16-bit param, or null. Where it does not round to `param`, `param` is used.
+  float* master;
+  void* upload;  // A second destination for the new param, or null. It may alias `grad`.
   const void* grad;
   float* exp_avg;
   float* exp_avg_sq;

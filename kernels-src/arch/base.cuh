@@ -1,4 +1,4 @@
-// What both vendors' primitives are written in.
+// The types and helpers that both vendors' primitives are built on.
 #pragma once
 
 #if defined(__HIP__)
@@ -18,7 +18,7 @@
 
 namespace lanewise::gpu {
 
-// Element types are tags. Their values travel in pairs, as the two halves of a uint32_t.
+// Element types are only tags. Values are held in pairs, as the two halves of a uint32_t.
 struct BF16 {};
 struct F16 {};
 
@@ -30,71 +30,71 @@ auto with_element_type(DType dtype, Body body) {
   return dtype == DType::kBF16 ? body(BF16{}) : body(F16{});
 }
 
-// Sixteen bytes: the unit of every wide load and store.
-struct alignas(16) Piece {
+// The unit of every 128-bit load and store: eight 16-bit elements.
+struct alignas(16) Vector16 {
   uint32_t word[4];
 };
 
-inline constexpr int kPieceBytes = 16;
-inline constexpr int kPieceElements = 8;
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kVectorElements = 8;
 inline constexpr float kInfinity = __builtin_huge_valf();
 
 LANEWISE_DEVICE int thread_id() { return static_cast<int>(threadIdx.x); }
 LANEWISE_DEVICE int lane_id() { return static_cast<int>(threadIdx.x % kLanes); }
 
-// Shared memory is all dynamic, and is addressed by byte offset. wgmma needs the alignment.
+// All shared memory is dynamic, and is addressed by byte offset. wgmma needs the 1024-byte alignment.
 template <class T>
 LANEWISE_DEVICE T* shared_at(uint32_t offset) {
   extern __shared__ __attribute__((aligned(1024))) uint8_t shared_memory[];
   return reinterpret_cast<T*>(shared_memory + offset);
 }
 
-// Lines of 16-bit elements in shared memory, cut into panels at most 128 bytes wide. Within a panel a line's
-// pieces are permuted by its number, so that the same piece of eight lines covers all 32 banks. At full
-// width this is wgmma's 128-byte swizzle.
-template <int kLineCount, int kColumnCount>
+// A matrix of 16-bit elements in shared memory, stored as column panels at most 128 bytes wide. Within a
+// panel, a vector's position is XORed with its row number, so that reading the same vector of eight rows has
+// no bank conflict. For a full panel this is the 128-byte swizzle of wgmma and TMA.
+template <int kRowCount, int kColumnCount>
 struct SwizzledTile {
-  static constexpr int kLines = kLineCount, kColumns = kColumnCount;
-  static constexpr uint32_t kBytes = kLines * kColumns * 2;
-  static constexpr uint32_t kLinePieces = kColumns / kPieceElements;
-  static constexpr uint32_t kPanelPieces = lesser(kLinePieces, 8u);
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount;
+  static constexpr uint32_t kBytes = kRows * kColumns * 2;
+  static constexpr uint32_t kRowVectors = kColumns / kVectorElements;
+  static constexpr uint32_t kPanelVectors = lesser(kRowVectors, 8u);
 
   uint32_t base;
 
-  // Bytes from the tile's start. `twist` permutes the line's pieces further.
-  LANEWISE_DEVICE static uint32_t place(uint32_t line, uint32_t piece, uint32_t twist = 0) {
-    const uint32_t within = (piece ^ (line / (8 / kPanelPieces)) ^ twist) % kPanelPieces;
-    return ((piece / kPanelPieces * kLines + line) * kPanelPieces + within) * kPieceBytes;
+  // The byte offset of a vector from the tile's start. `twist` is XORed into the swizzle as well.
+  LANEWISE_DEVICE static uint32_t place(uint32_t row, uint32_t vector, uint32_t twist = 0) {
+    const uint32_t within = (vector ^ (row / (8 / kPanelVectors)) ^ twist) % kPanelVectors;
+    return ((vector / kPanelVectors * kRows + row) * kPanelVectors + within) * kVectorBytes;
   }
 
-  // Joins a lane's own place with a step that is usually a constant. Their lines must have no bit in common,
-  // and nor must their pieces. The swizzle is linear over XOR, so a lane needs at most eight addresses for
-  // the whole tile, and the rest fits in an instruction's offset.
+  // base + place(row + r, vector + v), from own = place(row, vector), which varies by lane, and step =
+  // place(r, v), which is usually a constant. row and r must share no set bit, and nor must vector and v. The
+  // swizzle is linear over XOR, so a lane needs at most eight address registers for a whole tile, and the
+  // rest of each step becomes an immediate offset.
   LANEWISE_DEVICE uint32_t offset(uint32_t own, uint32_t step) const {
-    constexpr uint32_t kSwizzled = (kPanelPieces - 1) * kPieceBytes;
+    constexpr uint32_t kSwizzled = (kPanelVectors - 1) * kVectorBytes;
     return base + (own ^ (step & kSwizzled)) + (step & ~kSwizzled);
   }
 };
 
-// Deals a tile's pieces to a block's threads. Neighbours take neighbouring pieces of a line, and a thread has
-// the same piece of each panel, in each of its kOwnLines lines. Its piece i is in its line i / kPanels.
+// Which of a tile's vectors each thread copies. Neighbouring threads take neighbouring vectors of a row, so
+// loads coalesce. A thread has kOwnRows rows, and the same vector of each panel in them. Its i-th vector is
+// vector(i) of row(i).
 template <class Tile, int kThreads>
-struct LineMajorPieces {
-  // A tile with too few lines to go round is dealt whole lines at a time.
-  static constexpr int kAcross = greater<int>(Tile::kPanelPieces, kThreads / Tile::kLines);
-  static constexpr int kPanels = Tile::kLinePieces / kAcross;
-  static constexpr int kLineStep = kThreads / kAcross, kOwnLines = Tile::kLines / kLineStep;
-  static constexpr int kPieces = kOwnLines * kPanels;
-  static_assert(kPieces * kThreads == Tile::kLines * Tile::kLinePieces);
+struct ThreadMap {
+  // Threads side by side in a row: one panel's worth, or more if the tile has too few rows for all threads.
+  static constexpr int kAcross = greater<int>(Tile::kPanelVectors, kThreads / Tile::kRows);
+  static constexpr int kPanels = Tile::kRowVectors / kAcross;
+  static constexpr int kRowStep = kThreads / kAcross, kOwnRows = Tile::kRows / kRowStep;
+  static constexpr int kVectors = kOwnRows * kPanels;
+  static_assert(kVectors * kThreads == Tile::kRows * Tile::kRowVectors);
 
-  LANEWISE_DEVICE static int line(int i) {
-    return threadIdx.x % kThreads / kAcross + i / kPanels * kLineStep;
-  }
-  LANEWISE_DEVICE static int piece(int i) { return threadIdx.x % kAcross + i % kPanels * kAcross; }
+  LANEWISE_DEVICE static int row(int i) { return threadIdx.x % kThreads / kAcross + i / kPanels * kRowStep; }
+  LANEWISE_DEVICE static int vector(int i) { return threadIdx.x % kAcross + i % kPanels * kAcross; }
 
   LANEWISE_DEVICE static uint32_t offset(Tile tile, int i) {
-    return tile.offset(Tile::place(line(0), piece(0)),
-                       Tile::place(i / kPanels * kLineStep, i % kPanels * kAcross));
+    return tile.offset(Tile::place(row(0), vector(0)),
+                       Tile::place(i / kPanels * kRowStep, i % kPanels * kAcross));
   }
 };
 

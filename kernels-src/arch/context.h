@@ -49,12 +49,12 @@ struct Context {
 
 namespace gpu {
 
-// Kernels are chosen by these features, never by a capability number.
+// Kernels are chosen by these features, never by compute capability.
 struct Device {
-  int processors = 0;              // SMs, or RDNA3 workgroup processors.
-  int shared_bytes = 0;            // The most shared memory that one block may have.
-  bool has_wgmma = false;          // The Hopper path. Clear it to force the portable one.
-  bool overlaps_launches = false;  // A kernel may start while the one before it drains.
+  int sm_count = 0;        // On RDNA3, "SM" means a workgroup processor (WGP): two CUs.
+  int shared_bytes = 0;    // The most shared memory that one block may have.
+  bool has_wgmma = false;  // The Hopper path. Clear it to force the portable one.
+  bool has_pdl = false;    // Programmatic dependent launch: see arch/gpu.cuh.
 };
 
 // Describes the current device, which has number `index`. It does not synchronize, but is worth caching.

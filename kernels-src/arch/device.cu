@@ -30,7 +30,7 @@ class VisibleGpus {
 
   bool current_is_rdna3() const { return is_rdna3(archs_[current_]); }
 
-  // Why there is no code for the current GPU. The text lasts until this thread asks again.
+  // Why there is no code for the current GPU. The text is valid until this thread's next call.
   const char* why_no_code() const {
     thread_local std::string text;
     const int other = std::find_if_not(archs_.begin(), archs_.end(), is_rdna3) - archs_.begin();
@@ -60,7 +60,7 @@ class VisibleGpus {
   int current_ = 0;
 };
 
-// Which of these HIP gives depends on its version.
+// HIP's error for a missing code object depends on its version.
 bool means_no_code(hipError_t error) {
   return error == hipErrorInvalidImage || error == hipErrorNoBinaryForGpu ||
          error == hipErrorInvalidKernelFile || error == hipErrorInvalidDeviceFunction;
@@ -81,7 +81,7 @@ Status query_device(int index, Device& device) {
   if (!gpus.current_is_rdna3()) return {gpus.why_no_code()};
   device = {};
   LANEWISE_TRY(
-      status_of(hipDeviceGetAttribute(&device.processors, hipDeviceAttributeMultiprocessorCount, index)));
+      status_of(hipDeviceGetAttribute(&device.sm_count, hipDeviceAttributeMultiprocessorCount, index)));
   return status_of(
       hipDeviceGetAttribute(&device.shared_bytes, hipDeviceAttributeMaxSharedMemoryPerBlock, index));
 }
@@ -95,15 +95,15 @@ Status query_device(int index, Device& device) {
 namespace lanewise::gpu {
 
 // Never launched. A feature needs both the card and code built for it, and a Hopper card may be running PTX
-// for sm_80, so this kernel's attributes tell which code the driver picked.
+// that was built for sm_80. This kernel's launch bound and PTX version tell which code the driver loaded.
 __global__ void __launch_bounds__(LANEWISE_HAS_WGMMA ? 2 * kLanes : kLanes) feature_probe() {}
 
 Status query_device(int index, Device& device) {
   cudaFuncAttributes probe{};
   LANEWISE_TRY(status_of(cudaFuncGetAttributes(&probe, feature_probe)));
   device.has_wgmma = probe.maxThreadsPerBlock == 2 * kLanes;
-  device.overlaps_launches = probe.ptxVersion >= 90;
-  LANEWISE_TRY(status_of(cudaDeviceGetAttribute(&device.processors, cudaDevAttrMultiProcessorCount, index)));
+  device.has_pdl = probe.ptxVersion >= 90;
+  LANEWISE_TRY(status_of(cudaDeviceGetAttribute(&device.sm_count, cudaDevAttrMultiProcessorCount, index)));
   return status_of(
       cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index));
 }

@@ -1,37 +1,35 @@
-// The GPU arch layer. Each vendor's folder defines the same names; docs/architecture.md lists them.
+// The GPU arch layer: the primitives of one vendor, and helpers on top of them. Both vendors' folders define
+// the same names.
 #pragma once
 
 #if defined(__HIP__)
 #include "arch/rdna3/lanes.cuh"
-#include "arch/rdna3/mxfp4.cuh"
-#include "arch/rdna3/q4_0.cuh"
 #include "arch/rdna3/runtime.cuh"
-#include "arch/rdna3/slice.cuh"
 #include "arch/rdna3/tiles.cuh"
 #else
 #include "arch/nvidia/lanes.cuh"
-#include "arch/nvidia/mxfp4.cuh"
-#include "arch/nvidia/q4_0.cuh"
 #include "arch/nvidia/runtime.cuh"
-#include "arch/nvidia/slice.cuh"
 #include "arch/nvidia/tiles.cuh"
 #endif
 
 namespace lanewise::gpu {
 
-// Every kernel calls this before it reads what an earlier kernel wrote, or writes anything.
-LANEWISE_DEVICE void follow_previous_kernel() {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+// With programmatic dependent launch (PDL, from sm_90 on), a kernel starts before the previous one on its
+// stream has finished. Every kernel must pass this PDL wait before it writes anything, or reads what an
+// earlier kernel wrote. The trigger then lets the next kernel start in the same way.
+LANEWISE_DEVICE void pdl_wait_and_trigger() {
+  pdl_wait();
+  pdl_trigger();
 }
 
-// What is read before follow_previous_kernel is a guess. It may start loads early, but no result rests on it.
-enum class Reading { kSettled, kGuess };
+// A read before the PDL wait is speculative: the previous kernel may still change the value. It may steer a
+// prefetch, but whatever a result depends on must be read again after the wait.
+enum class Reading { kAfterWait, kSpeculative };
 
-// A guess passes L1 by, where a later load would find it.
+// A speculative read is volatile, to bypass L1. Otherwise the read after the wait could hit the stale copy.
 template <Reading kReading, class Integer>
 LANEWISE_DEVICE Integer read(const Integer* from) {
-  if constexpr (kReading == Reading::kGuess) return *static_cast<const volatile Integer*>(from);
+  if constexpr (kReading == Reading::kSpeculative) return *static_cast<const volatile Integer*>(from);
   return *from;
 }
 
@@ -66,7 +64,7 @@ struct Max {
   LANEWISE_DEVICE uint32_t operator()(uint32_t a, uint32_t b) const { return greater(a, b); }
 };
 
-// Thread 0 gets the sum. Uses the first float of shared memory for each warp.
+// Only thread 0 gets the sum. Overwrites the start of shared memory, one float for each warp.
 template <int kThreads>
 LANEWISE_DEVICE float sum_over_block(float value) {
   float* warp_sums = shared_at<float>(0);
@@ -77,7 +75,7 @@ LANEWISE_DEVICE float sum_over_block(float value) {
   return value;
 }
 
-// The sum of `value` over the block's earlier threads. `room` is shared, and holds a value for each warp.
+// An exclusive prefix sum over the block's threads. `room` is shared memory, with one Count for each warp.
 template <class Count>
 LANEWISE_DEVICE Count sum_before(Count value, Count* room) {
   Count through = value;
@@ -110,9 +108,9 @@ LANEWISE_DEVICE void store_float(void* to, DType dtype, int64_t i, float value) 
   }
 }
 
-// Values that are loaded and stored together.
+// Values that are aligned so that they load and store as vectors.
 template <class Value, int kCount>
-struct alignas(lesser<int>(sizeof(Value) * kCount, kPieceBytes)) Run {
+struct alignas(lesser<int>(sizeof(Value) * kCount, kVectorBytes)) AlignedArray {
   Value values[kCount];
 };
 
@@ -122,10 +120,10 @@ LANEWISE_DEVICE void store_floats(void* to, DType dtype, int64_t i, const float 
   if constexpr (kCount == 1) {
     store_float(to, dtype, i, values[0]);
   } else if (dtype == DType::kF32) {
-    *reinterpret_cast<Run<float, kCount>*>(static_cast<float*>(to) + i) =
-        bit_cast<Run<float, kCount>>(values);
+    *reinterpret_cast<AlignedArray<float, kCount>*>(static_cast<float*>(to) + i) =
+        bit_cast<AlignedArray<float, kCount>>(values);
   } else {
-    Run<uint32_t, kCount / 2> pairs;
+    AlignedArray<uint32_t, kCount / 2> pairs;
     LANEWISE_UNROLL
     for (int j = 0; j < kCount / 2; ++j) pairs.values[j] = pack(dtype, values[2 * j], values[2 * j + 1]);
     *reinterpret_cast<decltype(pairs)*>(static_cast<uint16_t*>(to) + i) = pairs;

@@ -1,4 +1,4 @@
-// The vocabulary that every family and backend shares.
+// The types and small functions that every family and backend shares.
 #pragma once
 
 #include <cstddef>
@@ -62,7 +62,8 @@ LANEWISE_INLINE constexpr auto round_up(A a, B b) {
   return ceil_div(a, b) * b;
 }
 
-// std::min and its kin are host functions, and take references that device constants cannot give.
+// min, max and clamp. The standard ones are host-only, and take references, which a constexpr constant cannot
+// give in device code.
 template <class T>
 LANEWISE_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;
@@ -78,7 +79,7 @@ LANEWISE_INLINE constexpr T clamped(T value, T low, T high) {
   return lesser(greater(value, low), high);
 }
 
-// Splits the lowest digit, in base `radix`, off `index`.
+// Returns index % radix, and leaves index / radix in `index`. Repeated, it unflattens a block index.
 LANEWISE_INLINE int take_digit(uint32_t& index, uint32_t radix) {
   const uint32_t digit = index % radix;
   index /= radix;

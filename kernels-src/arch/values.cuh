@@ -1,18 +1,18 @@
-// A piece's eight values in f32.
+// Converts a 16-byte vector of bf16 or f16 to and from eight f32 values.
 #pragma once
 
 #include "arch/gpu.cuh"
 
 namespace lanewise::gpu {
 
-using Values = Run<float, kPieceElements>;
+using F32x8 = AlignedArray<float, kVectorElements>;
 
 template <class T>
-LANEWISE_DEVICE Values widened(const Piece& piece) {
-  Values wide;
+LANEWISE_DEVICE F32x8 widened(const Vector16& vector) {
+  F32x8 wide;
   LANEWISE_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const float2 pair = unpack<T>(piece.word[i]);
+    const float2 pair = unpack<T>(vector.word[i]);
     wide.values[2 * i] = pair.x;
     wide.values[2 * i + 1] = pair.y;
   }
@@ -20,27 +20,27 @@ LANEWISE_DEVICE Values widened(const Piece& piece) {
 }
 
 template <class T, class Change>
-LANEWISE_DEVICE Piece narrowed(const Values& wide, Change change) {
-  Piece piece;
+LANEWISE_DEVICE Vector16 narrowed(const F32x8& wide, Change change) {
+  Vector16 vector;
   LANEWISE_UNROLL
   for (int i = 0; i < 4; ++i)
-    piece.word[i] = pack<T>(change(wide.values[2 * i]), change(wide.values[2 * i + 1]));
-  return piece;
+    vector.word[i] = pack<T>(change(wide.values[2 * i]), change(wide.values[2 * i + 1]));
+  return vector;
 }
 
 template <class T>
-LANEWISE_DEVICE Piece narrowed(const Values& wide) {
+LANEWISE_DEVICE Vector16 narrowed(const F32x8& wide) {
   return narrowed<T>(wide, [](float value) { return value; });
 }
 
 template <class T>
-LANEWISE_DEVICE void store_narrowed(uint16_t* to, const Values& wide) {
-  *reinterpret_cast<Piece*>(to) = narrowed<T>(wide);
+LANEWISE_DEVICE void store_narrowed(uint16_t* to, const F32x8& wide) {
+  *reinterpret_cast<Vector16*>(to) = narrowed<T>(wide);
 }
 
-LANEWISE_DEVICE void add_scaled(Values& sums, float factor, const Values& terms) {
+LANEWISE_DEVICE void add_scaled(F32x8& sums, float factor, const F32x8& terms) {
   LANEWISE_UNROLL
-  for (int i = 0; i < kPieceElements; ++i) sums.values[i] = fmaf(factor, terms.values[i], sums.values[i]);
+  for (int i = 0; i < kVectorElements; ++i) sums.values[i] = fmaf(factor, terms.values[i], sums.values[i]);
 }
 
 }  // namespace lanewise::gpu

@@ -2,7 +2,7 @@
 
 namespace lanewise::gpu {
 
-// Choosers take the vendor as a value, so that plain C++ can test them for either.
+// Each choose.h takes the vendor as an argument, so that a host-only test can ask about either.
 enum class Vendor { kNvidia, kRdna3 };
 
 inline constexpr int kLanes = 32;

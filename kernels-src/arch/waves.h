@@ -1,11 +1,13 @@
+// Wave quantization: how far to split a reduction (split-K, split-KV) so that the grid fills the device.
 #pragma once
 
 #include "arch/types.h"
 
 namespace lanewise::gpu {
 
-// How many ways to split each block's `steps` of work so that the grid finishes soonest, when `slots` blocks
-// run at once. A block costs `overhead` steps beyond its share, and splitting at all costs `merge` more.
+// Picks the number of splits with the least modelled time. Each of `blocks` has `steps` of main loop, and the
+// device runs `slots` blocks at once. A block also pays `overhead` steps, and merging splits costs `merge`
+// steps.
 constexpr int choose_splits(int64_t blocks, int64_t slots, int64_t steps, int max_splits, int overhead,
                             int merge) {
   int best = 1;

@@ -1,7 +1,7 @@
-// Which attention kernel runs, and how it is cut up.
+// Which dense attention kernel runs on a GPU, with what tiles and how many splits.
 //
-// A row is one query of one head. The heads that share a KV head are interleaved into the same tile, so they
-// share its keys and values.
+// A row is one query of one head. The heads of a GQA group, which share a KV head, are interleaved in the
+// same tile, so they share each read of K and V.
 #pragma once
 
 #include <cfloat>
@@ -13,10 +13,10 @@
 
 namespace lanewise::attention {
 
-// Results leave through shared memory, 16 lines by this many channels at a time from each warp.
-inline constexpr int kSlabChannels = 64;
-inline constexpr int kSlabStride = kSlabChannels + 4;  // Padded against bank conflicts.
-inline constexpr int kSlabBytes = 16 * kSlabStride * 4;
+// Epilogue staging: each warp's results pass through shared memory, 16 rows by this many channels at a time.
+inline constexpr int kStagingChannels = 64;
+inline constexpr int kStagingStride = kStagingChannels + 4;  // Padded against bank conflicts.
+inline constexpr int kStagingBytes = 16 * kStagingStride * 4;
 
 constexpr int channels_for(int head_size) { return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256; }
 
@@ -30,22 +30,23 @@ auto with_channels(int head_size, Body body) {
 
 constexpr bool is_packed(const AttentionParams& params) { return params.query_offsets.data != nullptr; }
 
-// Whether scores take more than one positive factor.
+// Whether scaling needs its own pass over the scores. A lone positive scale is folded into the exponential.
 constexpr bool needs_scale_pass(const AttentionParams& params) {
   return params.softcap > 0.0f || !(params.scale >= FLT_MIN) || (params.mask.data && !params.mask.is_bool);
 }
 
-// The tiles for each KV head: of one sequence, or a bound for all of them when packed. Packed tokens outside
-// every sequence count as two more sequences, and each sequence may end in a part tile.
-constexpr int count_tiles(const AttentionParams& params, int64_t lines, int tile_lines) {
-  return static_cast<int>(ceil_div(lines, tile_lines) + (is_packed(params) ? params.batch + 2 : 0));
+// The number of tiles for each KV head: of one sequence, or an upper bound for all of them when packed.
+// Packed tokens before the first sequence and after the last count as two more sequences, and each sequence
+// may end in a partial tile.
+constexpr int count_tiles(const AttentionParams& params, int64_t count, int tile_size) {
+  return static_cast<int>(ceil_div(count, tile_size) + (is_packed(params) ? params.batch + 2 : 0));
 }
 
 // ---- Forward
 
 enum class Kernel {
-  kFewRows,    // Warps divide the keys.
-  kManyRows,   // Warps divide the rows.
+  kFewRows,    // Decode. Warps divide the keys.
+  kManyRows,   // Prefill. Warps divide the rows.
   kPlainRows,  // Twice the rows to a warp, which leaves no registers for masks, documents, pages or a
                // softcap.
   kHopper,
@@ -63,19 +64,20 @@ struct TileShape {
   int row_warps, warp_tiles;  // Each of row_warps warps has warp_tiles tiles of 16 rows.
   int key_warps;              // Warps that share the same rows, and divide the keys.
   int keys;
-  bool queries_in_registers;  // They then borrow the keys' and values' shared memory on the way in.
-  int blocks_per_processor;
+  bool queries_in_registers;  // They are then staged through the keys' and values' shared memory.
+  int blocks_per_sm;
 
   constexpr int rows() const { return 16 * row_warps * warp_tiles; }
   constexpr int threads() const { return gpu::kLanes * row_warps * key_warps; }
   constexpr int shared_bytes() const {
     const int queries = 2 * channels * rows(), keys_and_values = 4 * channels * keys;
     return greater(queries_in_registers ? greater(queries, keys_and_values) : queries + keys_and_values,
-                   row_warps * key_warps * kSlabBytes);
+                   row_warps * key_warps * kStagingBytes);
   }
 };
 
-// Registers set these. A warp's sums take channels / 2 of them for each tile, and on RDNA3 so do its queries.
+// The register budget sets these shapes. A warp's accumulators take channels / 2 registers for each tile of
+// 16 rows, and on RDNA3 its query fragments take as many again.
 constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, int channels) {
   const bool is_nvidia = vendor == gpu::Vendor::kNvidia;
   if (kernel == Kernel::kHopper) return {channels, channels == 64 ? 12 : 8, 1, 1, 128, true, 1};
@@ -90,7 +92,7 @@ struct Plan {
   Kernel kernel;
   TileShape shape;
   int tiles;
-  int splits;  // Of the keys. Above 1, a second kernel merges them.
+  int splits;  // Split-KV. Above 1, a second kernel merges the splits.
   int64_t blocks;
 };
 
@@ -108,39 +110,39 @@ inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Ve
 
 inline Plan choose(const AttentionParams& params, gpu::Vendor vendor, const gpu::Device& device) {
   const bool packed = is_packed(params);
-  const int64_t group = params.query_heads / params.kv_heads;
+  const int64_t gqa_group = params.query_heads / params.kv_heads;
   const int64_t longest = packed ? clamped(params.max_queries, 1, params.queries) : params.queries;
 
   Plan plan{};
-  plan.kernel = choose_kernel(params, longest * group, vendor, device);
+  plan.kernel = choose_kernel(params, longest * gqa_group, vendor, device);
   plan.shape = tile_shape(vendor, plan.kernel, channels_for(params.head_size));
-  plan.tiles = count_tiles(params, params.queries * group, plan.shape.rows());
+  plan.tiles = count_tiles(params, params.queries * gqa_group, plan.shape.rows());
 
-  int64_t busy_tiles = params.batch * ceil_div(longest * group, plan.shape.rows());
+  int64_t busy_tiles = params.batch * ceil_div(longest * gqa_group, plan.shape.rows());
   if (packed)
     busy_tiles =
-        clamped<int64_t>(busy_tiles, ceil_div(params.queries * group, plan.shape.rows()), plan.tiles);
+        clamped<int64_t>(busy_tiles, ceil_div(params.queries * gqa_group, plan.shape.rows()), plan.tiles);
   int64_t keys = packed ? clamped(params.max_keys, 0, params.keys) : params.keys;
   if (params.window_left >= 0) keys = lesser(keys, params.window_left + longest);
-  plan.splits = params.splits > 0
-                    ? lesser(params.splits, kMaxSplits)
-                    : gpu::choose_splits(
-                          busy_tiles * params.kv_heads, device.processors * plan.shape.blocks_per_processor,
-                          ceil_div(keys, plan.shape.keys), kMaxSplits, /*overhead=*/2, /*merge=*/3);
+  plan.splits =
+      params.splits > 0
+          ? lesser(params.splits, kMaxSplits)
+          : gpu::choose_splits(busy_tiles * params.kv_heads, device.sm_count * plan.shape.blocks_per_sm,
+                               ceil_div(keys, plan.shape.keys), kMaxSplits, /*overhead=*/2, /*merge=*/3);
   plan.blocks = int64_t{params.tensor_batch()} * plan.tiles * plan.splits * params.kv_heads;
   return plan;
 }
 
 // ---- Backward
 
-// What one launch computes. Each owns its lines outright, so nothing is added atomically.
+// What one launch computes. Each block owns its rows or keys outright, so nothing is added atomically.
 enum class Gradients { kQueries, kKeysAndValues, kKeys, kValues };
 
 struct BackwardShape {
-  int warps;     // Each owns 16 lines.
-  int streamed;  // The other side's lines in one step.
+  int warps;     // Each owns 16 rows or keys.
+  int streamed;  // How many of the other side, keys or rows, one step covers.
   int stages;
-  bool keys_with_values;  // Both sets of sums fit the registers.
+  bool keys_with_values;  // The accumulators of dK and dV both fit in registers.
   int shared_bytes;       // A bound, which the kernel asserts.
 };
 

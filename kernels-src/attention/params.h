@@ -57,7 +57,7 @@ struct AttentionParams {
   // clamped to the tensor, and one below its predecessor makes an empty sequence. Queries before the first
   // offset and after the last belong to no sequence: they are written as rows that see no key.
   Indices query_offsets, key_offsets;
-  int max_queries, max_keys;  // Packed only. Hints for choosing a kernel: no result depends on their truth.
+  int max_queries, max_keys;  // Packed only. They steer the choice of kernel, and may be wrong.
 
   float scale;    // Finite, of either sign.
   float softcap;  // 0 for none.
@@ -70,7 +70,7 @@ struct AttentionParams {
   AttentionMask mask;
   Indices doc_ids;
   KvCache cache;
-  int splits = 0;            // A wish for how many ways to split the keys, or 0 to choose.
+  int splits = 0;            // How many ways the caller wants the keys split, or 0 to choose.
   float value_scale = 1.0f;  // Multiplies the output. The backward pass needs it to be 1.
 
   // The tensors' first dimension: packed sequences share one entry.

@@ -1,5 +1,5 @@
-// Hyper-connections: a residual of several streams, each `hidden` wide, which 8 divides. Every tensor is
-// contiguous, and those of activations and `fn` are 16-byte aligned.
+// Hyper-connections: a residual of several streams, each `hidden` wide, a multiple of 8. Every tensor is
+// contiguous, and activations and `fn` are 16-byte aligned.
 #pragma once
 
 #include "arch/context.h"
@@ -16,12 +16,12 @@ struct Residual {
   const void* data;  // [tokens, streams, hidden]
   int tokens, streams, hidden;
 
-  LANEWISE_INLINE int depth() const { return streams * hidden; }
+  LANEWISE_INLINE int token_size() const { return streams * hidden; }
 };
 
 struct MixParams {
   Residual x;
-  int outputs;         // For pre, post and comb; or `streams` of them, for pre alone.
+  int outputs;         // Rows of fn: streams * (streams + 2), or `streams` for pre alone.
   const float* fn;     // [outputs, streams * hidden]
   const float* base;   // [outputs]
   const float* scale;  // One for each of pre, post and comb.

@@ -1,7 +1,7 @@
-// Which linear kernel runs, and how it is cut up.
+// Which linear kernel runs on a GPU, with what tiles and how many splits.
 //
 // Rows that share an expert form groups, and a group reads the expert's weights once. Small groups go to the
-// streaming kernel, which is bound by memory; larger ones to the tiled kernel.
+// GEMV kernel, which is bound by memory, and larger ones to the GEMM kernel.
 #pragma once
 
 #include "arch/vendor.h"
@@ -10,58 +10,58 @@
 
 namespace lanewise::linear_gpu {
 
-// How the weights lie, seen from the product: a row for each output, or a column.
-enum class Layout { kDenseRows, kDenseColumns, kMxfp4Rows, kMxfp4Columns };
+// Which dimension of this product is contiguous in the weights. The backward pass exchanges K and N.
+enum class Layout { kDenseKMajor, kDenseNMajor, kMxfp4KMajor, kMxfp4NMajor };
 
 constexpr bool is_mxfp4(Layout layout) {
-  return layout == Layout::kMxfp4Rows || layout == Layout::kMxfp4Columns;
+  return layout == Layout::kMxfp4KMajor || layout == Layout::kMxfp4NMajor;
 }
-constexpr bool has_rows(Layout layout) {
-  return layout == Layout::kDenseRows || layout == Layout::kMxfp4Rows;
+constexpr bool is_k_major(Layout layout) {
+  return layout == Layout::kDenseKMajor || layout == Layout::kMxfp4KMajor;
 }
 
 constexpr Layout layout_of(WeightFormat format, bool backward) {
-  if (format == WeightFormat::kMxfp4) return backward ? Layout::kMxfp4Columns : Layout::kMxfp4Rows;
-  return (format == WeightFormat::kDense) != backward ? Layout::kDenseRows : Layout::kDenseColumns;
+  if (format == WeightFormat::kMxfp4) return backward ? Layout::kMxfp4NMajor : Layout::kMxfp4KMajor;
+  return (format == WeightFormat::kDense) != backward ? Layout::kDenseKMajor : Layout::kDenseNMajor;
 }
 
-enum class Kernel { kStream, kNarrowTile, kWideTile, kHopperNarrowTile, kHopperWideTile };
+enum class Kernel { kGemv, kNarrowTile, kWideTile, kHopperNarrowTile, kHopperWideTile };
 
 constexpr bool is_hopper(Kernel kernel) {
   return kernel == Kernel::kHopperNarrowTile || kernel == Kernel::kHopperWideTile;
 }
 
-// ---- The streaming kernel: each warp has 256 of the depth, and a block has at most 16.
+// ---- The GEMV kernel: each warp has 256 of K, and a block has at most 16 warps. A longer K takes passes.
 
-inline constexpr int kStreamInputs = 8, kStreamDepth = 256, kStreamWarps = 16;
+inline constexpr int kGemvInputs = 8, kGemvK = 256, kGemvWarps = 16;
 
-// How many warps fill a processor's registers.
-constexpr int resident_stream_warps(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 16 : 24; }
+// How many of its warps an SM has registers for.
+constexpr int resident_gemv_warps(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 16 : 24; }
 
 // Room for a warp's partial sums. On NVIDIA its inputs pass through the same memory.
-constexpr int stream_warp_bytes(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 4096 : 2048; }
+constexpr int gemv_warp_bytes(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 4096 : 2048; }
 
-struct StreamShape {
-  int warps, passes, blocks_per_processor, shared_bytes;
+struct GemvShape {
+  int warps, passes, blocks_per_sm, shared_bytes;
 };
 
-constexpr StreamShape stream_shape(gpu::Vendor vendor, int depth) {
-  const int slices = ceil_div(depth, kStreamDepth), resident = resident_stream_warps(vendor);
-  int passes = ceil_div(slices, kStreamWarps), warps = ceil_div(slices, passes);
-  // RDNA3 wants 16 waves on a processor, and has no room for two blocks of 13 to 15.
+constexpr GemvShape gemv_shape(gpu::Vendor vendor, int size_k) {
+  const int slices = ceil_div(size_k, kGemvK), resident = resident_gemv_warps(vendor);
+  int passes = ceil_div(slices, kGemvWarps), warps = ceil_div(slices, passes);
+  // RDNA3 needs 16 waves on a WGP to hide latency, and two blocks of 13 to 15 waves do not fit.
   while (vendor == gpu::Vendor::kRdna3 && resident / warps * warps < 16) warps = ceil_div(slices, ++passes);
-  return {warps, passes, resident / warps, (warps + (passes > 1)) * stream_warp_bytes(vendor)};
+  return {warps, passes, resident / warps, (warps + (passes > 1)) * gemv_warp_bytes(vendor)};
 }
 
-// ---- The tiled kernel: each warp has 32 outputs for all of the tile's inputs, so a weight is decoded once.
+// ---- The GEMM kernel: each warp has 32 outputs for all of the tile's inputs, so a weight is decoded once.
 
 inline constexpr int kWarpOutputs = 32;
 
 struct TileShape {
   int warps, inputs;
-  int depth;  // Of one stage.
+  int size_k;  // Of one stage.
   int stages;
-  int blocks_per_processor;
+  int blocks_per_sm;
   int shared_bytes;  // A bound, which the kernel asserts.
 
   constexpr int outputs() const { return warps * kWarpOutputs; }
@@ -71,17 +71,17 @@ struct TileShape {
 inline constexpr int kKiB = 1024;
 
 constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, Layout layout) {
-  const bool mxfp4_rows = layout == Layout::kMxfp4Rows, wide = kernel == Kernel::kWideTile;
-  if (kernel == Kernel::kHopperWideTile) return {8, 128, mxfp4_rows ? 128 : 64, 4, 1, 227 * kKiB};
+  const bool mxfp4_k_major = layout == Layout::kMxfp4KMajor, wide = kernel == Kernel::kWideTile;
+  if (kernel == Kernel::kHopperWideTile) return {8, 128, mxfp4_k_major ? 128 : 64, 4, 1, 227 * kKiB};
   if (kernel == Kernel::kHopperNarrowTile) return {8, 64, 128, 4, 1, 227 * kKiB};
   // Below 64 inputs, decoding would take more of RDNA3's time than WMMA does.
-  if (vendor == gpu::Vendor::kRdna3) return {8, wide ? 128 : 64, mxfp4_rows ? 64 : 32, 2, 2, 48 * kKiB};
+  if (vendor == gpu::Vendor::kRdna3) return {8, wide ? 128 : 64, mxfp4_k_major ? 64 : 32, 2, 2, 48 * kKiB};
   if (wide) return {4, 128, 64, is_mxfp4(layout) ? 4 : 3, 2, 96 * kKiB};
-  return is_mxfp4(layout) ? TileShape{4, 32, mxfp4_rows ? 128 : 64, 4, 3, 64 * kKiB}
+  return is_mxfp4(layout) ? TileShape{4, 32, mxfp4_k_major ? 128 : 64, 4, 3, 64 * kKiB}
                           : TileShape{4, 32, 64, 4, 2, 80 * kKiB};
 }
 
-// Q4_0 weights pass through registers on their way in, so more than two stages would not help.
+// Q4_0 weights pass through registers on their way to shared memory, so a third stage would not help.
 constexpr TileShape q4_0_tile_shape(gpu::Vendor vendor, bool int4_inputs) {
   if (vendor == gpu::Vendor::kRdna3) return {8, 64, int4_inputs ? 128 : 64, 2, 2, 50 * kKiB};
   return {4, 64, 128, 2, 2, 52 * kKiB};
@@ -103,7 +103,8 @@ struct Plan {
   int64_t max_groups;
 };
 
-// Sorting costs a launch, and pays once enough rows can expect to share an expert. One token's never do.
+// Sorting costs a launch, and pays once enough rows are likely to share an expert. The rows of one token
+// never do. The thresholds were measured on an H100.
 constexpr bool sorting_pays(int tokens, int top_k) { return tokens >= (top_k == 1 ? 5 : 2); }
 
 inline Kernel choose_kernel(const Workload& work, gpu::Vendor vendor, const gpu::Device& device) {
@@ -111,11 +112,11 @@ inline Kernel choose_kernel(const Workload& work, gpu::Vendor vendor, const gpu:
   const int64_t typical = work.experts > 1 ? lesser<int64_t>(ceil_div(2 * int64_t{work.rows}, work.experts),
                                                              work.rows / work.rows_per_token)
                                            : work.rows;
-  if (has_rows(work.layout) && typical <= kStreamInputs) return Kernel::kStream;
+  if (is_k_major(work.layout) && typical <= kGemvInputs) return Kernel::kGemv;
   if (device.has_wgmma && work.dtype == DType::kBF16) {
     const bool fills_narrow = typical > tile_shape(vendor, Kernel::kNarrowTile, work.layout).inputs;
-    // Many small groups do better on the portable tile, three of which share a processor.
-    if (work.layout == Layout::kMxfp4Rows && typical <= 64 && (fills_narrow || work.experts == 0))
+    // Many small groups do better on the portable kernel, which fits three blocks on an SM.
+    if (work.layout == Layout::kMxfp4KMajor && typical <= 64 && (fills_narrow || work.experts == 0))
       return Kernel::kHopperNarrowTile;
     if (fills_narrow) return Kernel::kHopperWideTile;
   }
@@ -123,7 +124,7 @@ inline Kernel choose_kernel(const Workload& work, gpu::Vendor vendor, const gpu:
 }
 
 inline int group_capacity(Kernel kernel, Layout layout, gpu::Vendor vendor) {
-  return kernel == Kernel::kStream ? kStreamInputs : tile_shape(vendor, kernel, layout).inputs;
+  return kernel == Kernel::kGemv ? kGemvInputs : tile_shape(vendor, kernel, layout).inputs;
 }
 
 inline Plan choose(const Workload& work, gpu::Vendor vendor, const gpu::Device& device) {
@@ -131,19 +132,19 @@ inline Plan choose(const Workload& work, gpu::Vendor vendor, const gpu::Device& 
   const int capacity = group_capacity(kernel, work.layout, vendor);
   if (work.experts == 0) return {kernel, capacity, ceil_div(work.rows, capacity)};
   if (!sorting_pays(work.rows / work.rows_per_token, work.rows_per_token)) return {kernel, 1, work.rows};
-  // Each expert in use may end in a part group.
+  // Each expert in use may end in a partly filled group.
   const int in_use = lesser(work.experts, work.rows);
   return {kernel, capacity, in_use + (work.rows - in_use) / capacity};
 }
 
-// How many ways to split the depth, when the tiles alone would leave processors idle.
-inline int choose_depth_splits(TileShape shape, int64_t groups, int width, int depth,
-                               const gpu::Device& device) {
-  // Each split writes its sums and has them read again, which costs about as much as 4 of depth an input.
-  return gpu::choose_splits(groups * ceil_div(width, shape.outputs()),
-                            device.processors * shape.blocks_per_processor, ceil_div(depth, shape.depth),
-                            /*max_splits=*/16, /*overhead=*/(256 + 4 * shape.inputs) / shape.depth,
-                            /*merge=*/256 / shape.depth);
+// How many ways to split K, when the output tiles alone would leave SMs idle.
+inline int choose_split_k(TileShape shape, int64_t groups, int size_n, int size_k,
+                          const gpu::Device& device) {
+  // A split's sums are written and read back, which costs about as much as 4 more of K for each input.
+  return gpu::choose_splits(groups * ceil_div(size_n, shape.outputs()), device.sm_count * shape.blocks_per_sm,
+                            ceil_div(size_k, shape.size_k),
+                            /*max_splits=*/16, /*overhead=*/(256 + 4 * shape.inputs) / shape.size_k,
+                            /*merge=*/256 / shape.size_k);
 }
 
 }  // namespace lanewise::linear_gpu

@@ -16,15 +16,15 @@ enum class WeightFormat : int32_t {
   kMxfp4,            // Two codes a byte along k, and a scale byte for each 32.
 };
 
-// [experts, n, k], with n and k above 0. A line is a run along the contiguous dimension. On a GPU it
+// [experts, n, k], with n and k above 0. A stored row runs along the contiguous dimension, and on a GPU it
 // starts on a 16-byte boundary. Scales have no alignment. Strides count bytes, and may be 0.
 struct Weights {
   WeightFormat format;
   int experts, n, k;  // k is a multiple of 8, or of 32 for MXFP4.
   const uint8_t* data;
-  int64_t expert_stride, line_stride;
+  int64_t expert_stride, row_stride;
   const uint8_t* scales;
-  int64_t scale_expert_stride, scale_line_stride;
+  int64_t scale_expert_stride, scale_row_stride;
 };
 
 struct LinearParams {
@@ -49,5 +49,22 @@ struct LinearParams {
 
 Status linear(const LinearParams& params, const cpu::Context& context);
 Status linear(const LinearParams& params, const gpu::Context& context);
+
+struct Q4MatmulParams {
+  DType dtype;
+  int m, n, k;         // All above 0; k is a multiple of 32.
+  const void* x;       // [m, k], each row on a 16-byte boundary.
+  int64_t x_stride;    // In elements.
+  const uint8_t* raw;  // [n, k / 32 * 18], each row on a 2-byte boundary.
+  int64_t raw_stride;
+  Floats bias;  // [n]
+  // Round each 32 activations to clamp(RNE(x / step), -7, 7), where step = amax / 7; both divisions are
+  // IEEE f32. A block of zeros has step 0 and codes 0. One with a NaN or an infinity has a NaN step.
+  bool int4_activations;
+  void* out;  // [m, n], contiguous.
+};
+
+Status q4_0_matmul(const Q4MatmulParams& params, const cpu::Context& context);
+Status q4_0_matmul(const Q4MatmulParams& params, const gpu::Context& context);
 
 }  // namespace lanewise

@@ -18,7 +18,7 @@ inline loss::ExpSum exp_sum_of(const OtherLogits row) {
   F32 maxes = splat(loss::ExpSum{}.max);
   for (int i = 0; i < row.count; i += kLanes) maxes = larger(row.at(i), maxes);
   const float max = largest_lane(maxes);
-  // In stretches, so that no f32 sum grows far past its terms.
+  // Sums short stretches in f32 and their totals in f64, so that a long row loses no small terms.
   constexpr int kStretch = 64 * kLanes;
   double sum = 0;
   for (int first = 0; first < row.count; first += kStretch) {
@@ -90,7 +90,7 @@ inline void cross_entropy_row(const CrossEntropyParams& params, int64_t index) {
   }
 }
 
-// The range counts periods.
+// `begin` and `end` count whole periods.
 inline void rescale_range(const RescaleParams params, int64_t begin, int64_t end) {
   const auto rescale_run = [&](int64_t first, int64_t count, auto factors_at) {
     void* run = element_at(params.values, params.dtype, first);

@@ -1,8 +1,9 @@
 // The maths of one row's loss, for every backend.
 //
-// A bf16 logit near 20 is off by up to 1/16, and so its probability by 6%. But few logits matter. The kernels
-// compute these again in f32: the label's, and those of its rivals, which are the other tokens that hold more
-// than a 30th of all the others' probability. What errors remain are many, small and independent.
+// A bf16 logit near 20 is off by up to 1/16, and so its probability by 6%. But few logits matter, and the
+// kernels recompute those in f32: the label's, and those of its "rivals". A rival is any other token with
+// more than 1/30 of the probability that is not the label's. The errors that remain are many, small and
+// independent.
 #pragma once
 
 #include <cmath>
@@ -21,14 +22,14 @@ struct ExpSum {
 
   LANEWISE_INLINE float relative_to(float larger_max) const { return sum * expf(max - larger_max); }
 
-  // Takes some terms out again. Rounding must not leave less than nothing, and NaN stays.
+  // Subtracts some terms. The result is clamped at 0 against rounding, and a NaN stays.
   LANEWISE_INLINE ExpSum without(float terms) const { return {max, greater(sum - terms, 0.0f)}; }
 
   // Logits that are more than this above `max` are rivals.
   LANEWISE_INLINE float rival_margin() const { return logf(greater(sum, 1.0f) * kRivalShare); }
 };
 
-// The loss and its gradient. The label stays out of `others`, so that 1 - p never cancels.
+// The loss and its gradient. `others` leaves out the label, so that 1 - p is a sum, and cannot cancel.
 struct RowLoss {
   float loss;
   float max, factor;  // The gradient of any other logit x is factor * e^(x - max).

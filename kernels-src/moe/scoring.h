@@ -10,7 +10,7 @@ namespace lanewise {
 
 inline constexpr float kRenormalizeEpsilon = 1e-20f;
 
-// A row's largest logit, and the sum of exp(logit - max). Only softmax reads it.
+// A row's largest logit, and the sum of exp(logit - max). Only softmax scoring uses it.
 struct SoftmaxRow {
   float max, sum;
 };

@@ -1,6 +1,6 @@
 // MXFP4 conversions on the GPU.
 #include "arch/gpu.cuh"
-#include "quant/mxfp4.h"
+#include "formats/mxfp4/format.h"
 #include "quant/params.h"
 
 namespace lanewise {
@@ -15,21 +15,21 @@ LANEWISE_DEVICE int64_t global_thread() { return int64_t{blockIdx.x} * kThreads 
 
 // A thread takes one word of codes, which is eight values, so four neighbouring lanes share a block.
 __global__ void __launch_bounds__(kThreads) quantize_words(Mxfp4Params params) {
-  follow_previous_kernel();
+  pdl_wait_and_trigger();
   const int64_t word = global_thread();
   const bool present = word < params.blocks * kBlockWords;
   float values[8] = {};
   if (present && params.dtype == DType::kF32) {
-    const Piece* from = static_cast<const Piece*>(params.values) + 2 * word;
-    const Piece pieces[2] = {from[0], from[1]};
+    const Vector16* from = static_cast<const Vector16*>(params.values) + 2 * word;
+    const Vector16 vectors[2] = {from[0], from[1]};
     LANEWISE_UNROLL
-    for (int i = 0; i < 8; ++i) values[i] = bit_cast<float>(pieces[i / 4].word[i % 4]);
+    for (int i = 0; i < 8; ++i) values[i] = bit_cast<float>(vectors[i / 4].word[i % 4]);
   } else if (present) {
-    const Piece piece = static_cast<const Piece*>(params.values)[word];
+    const Vector16 vector = static_cast<const Vector16*>(params.values)[word];
     LANEWISE_UNROLL
     for (int i = 0; i < 4; ++i) {
       const float2 pair =
-          params.dtype == DType::kBF16 ? unpack<BF16>(piece.word[i]) : unpack<F16>(piece.word[i]);
+          params.dtype == DType::kBF16 ? unpack<BF16>(vector.word[i]) : unpack<F16>(vector.word[i]);
       values[2 * i] = pair.x;
       values[2 * i + 1] = pair.y;
     }
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads) quantize_words(Mxfp4Params params) {
 }
 
 __global__ void __launch_bounds__(kThreads) dequantize_words(Mxfp4Params params) {
-  follow_previous_kernel();
+  pdl_wait_and_trigger();
   const int64_t word = global_thread();
   if (word >= params.blocks * kBlockWords) return;
   const uint32_t codes = reinterpret_cast<const uint32_t*>(params.codes)[word];
@@ -57,15 +57,15 @@ __global__ void __launch_bounds__(kThreads) dequantize_words(Mxfp4Params params)
     to[0] = make_float4(value(0), value(1), value(2), value(3));
     to[1] = make_float4(value(4), value(5), value(6), value(7));
   } else {
-    Piece piece;
+    Vector16 vector;
     LANEWISE_UNROLL
-    for (int i = 0; i < 4; ++i) piece.word[i] = pack(params.dtype, value(2 * i), value(2 * i + 1));
-    static_cast<Piece*>(params.values)[word] = piece;
+    for (int i = 0; i < 4; ++i) vector.word[i] = pack(params.dtype, value(2 * i), value(2 * i + 1));
+    static_cast<Vector16*>(params.values)[word] = vector;
   }
 }
 
 __global__ void __launch_bounds__(kThreads) repack_blocks(GgufParams params, bool to_gguf) {
-  follow_previous_kernel();
+  pdl_wait_and_trigger();
   const int64_t block = global_thread();
   if (block >= params.blocks) return;
   uint8_t* codes = params.codes + block * kBlockBytes;

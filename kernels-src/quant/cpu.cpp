@@ -1,6 +1,6 @@
 // MXFP4 conversions on the CPU.
 #include "arch/cpu/tasks.h"
-#include "quant/mxfp4.h"
+#include "formats/mxfp4/tables.h"
 #include "quant/params.h"
 
 #define LANEWISE_SIMD_SOURCE "quant/convert_simd.h"

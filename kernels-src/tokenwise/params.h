@@ -18,8 +18,8 @@ struct RmsNormParams {
   void* out;  // [rows, width], contiguous.
 };
 
-// Lines that start on 16-byte boundaries. Strides are in elements.
-struct TokenLines {
+// Rows that start on 16-byte boundaries. Strides are in elements.
+struct TokenRows {
   const void* data;
   int64_t batch_stride, token_stride, head_stride;
 
@@ -29,18 +29,18 @@ struct TokenLines {
 };
 
 struct RotatedHeads {
-  TokenLines in;
+  TokenRows in;
   int heads;
   void* out;  // [batch, tokens, heads, head_size], contiguous.
 };
 
-// Turns each head's halves (a, b) into (a cos - b sin, b cos + a sin).
+// Rotates each head's halves (a, b) to (a cos - b sin, b cos + a sin).
 struct RotaryParams {
   DType dtype;
   int batch, tokens, head_size;  // All above 0; head_size is a multiple of 16.
   RotatedHeads q, k;             // Together they have at least one head.
-  TokenLines cos, sin;           // In the heads' dtype, with a head stride of 0.
-  int second_angles;             // Where b's angles start in those lines: 0, or half the head size.
+  TokenRows cos, sin;            // In the heads' dtype, with a head stride of 0.
+  int second_angles;             // Where b's angles start in a row of cos or sin: 0, or head_size / 2.
 };
 
 Status rms_norm(const RmsNormParams& params, const cpu::Context& context);

@@ -22,10 +22,10 @@ inline void normalize_rows(const RmsNormParams& params, int64_t begin, int64_t e
 inline void rotate_head(const RotaryParams& params, const RotatedHeads& heads, int64_t row, int head) {
   const DType dtype = params.dtype;
   const int half = params.head_size / 2, batch = row / params.tokens, token = row % params.tokens;
-  const auto line = [&](TokenLines lines) {
-    return element_at(lines.data, dtype, lines.start(batch, token, head));
+  const auto start_of = [&](TokenRows rows) {
+    return element_at(rows.data, dtype, rows.start(batch, token, head));
   };
-  const void *x = line(heads.in), *cos = line(params.cos), *sin = line(params.sin);
+  const void *x = start_of(heads.in), *cos = start_of(params.cos), *sin = start_of(params.sin);
   void* out = element_at(heads.out, dtype, (row * heads.heads + head) * params.head_size);
   for (int i = 0, j = params.second_angles; i < half; i += kLanes, j += kLanes) {
     const int j_end = params.second_angles + half;

@@ -10,12 +10,12 @@ using namespace gpu;
 constexpr int kNarrowRowsPerBlock = 8, kMaxNormWarps = 16, kRotaryThreads = 128;
 
 template <class T>
-LANEWISE_DEVICE Values load_eight(const void* data, int64_t at) {
-  return widened<T>(load_global<Piece>(static_cast<const uint16_t*>(data) + at));
+LANEWISE_DEVICE F32x8 load_eight(const void* data, int64_t at) {
+  return widened<T>(load_global<Vector16>(static_cast<const uint16_t*>(data) + at));
 }
 
 template <class T>
-LANEWISE_DEVICE void store_eight(void* data, int64_t at, const Values& eight) {
+LANEWISE_DEVICE void store_eight(void* data, int64_t at, const F32x8& eight) {
   store_floats(data, kIsBF16<T> ? DType::kBF16 : DType::kF16, at, eight.values);
 }
 
@@ -24,17 +24,17 @@ template <class T>
 __global__ void __launch_bounds__(kMaxNormWarps* kLanes) normalize_rows(RmsNormParams params, int row_warps) {
   const bool is_narrow = row_warps == 1;
   const int64_t row = is_narrow ? int64_t{blockIdx.x} * kNarrowRowsPerBlock + warp_id() : blockIdx.x;
-  const int first = (is_narrow ? lane_id() : thread_id()) * kPieceElements;
-  const int step = row_warps * kLanes * kPieceElements;
+  const int first = (is_narrow ? lane_id() : thread_id()) * kVectorElements;
+  const int step = row_warps * kLanes * kVectorElements;
   if (first < params.width) prefetch(static_cast<const uint16_t*>(params.weight) + first);
-  follow_previous_kernel();
+  pdl_wait_and_trigger();
   if (row >= params.rows) return;
 
   float squares = 0.0f;
   for (int i = first; i < params.width; i += step) {
-    const Values x = load_eight<T>(params.x, row * params.x_stride + i);
+    const F32x8 x = load_eight<T>(params.x, row * params.x_stride + i);
     LANEWISE_UNROLL
-    for (int j = 0; j < kPieceElements; ++j) squares = fmaf(x.values[j], x.values[j], squares);
+    for (int j = 0; j < kVectorElements; ++j) squares = fmaf(x.values[j], x.values[j], squares);
   }
   squares = reduce_lanes(squares, Sum{});
   if (!is_narrow) {
@@ -46,10 +46,10 @@ __global__ void __launch_bounds__(kMaxNormWarps* kLanes) normalize_rows(RmsNormP
 
   const float scale = rsqrtf(squares / params.width + params.epsilon);
   for (int i = first; i < params.width; i += step) {
-    Values x = load_eight<T>(params.x, row * params.x_stride + i);
-    const Values weight = load_eight<T>(params.weight, i);
+    F32x8 x = load_eight<T>(params.x, row * params.x_stride + i);
+    const F32x8 weight = load_eight<T>(params.weight, i);
     LANEWISE_UNROLL
-    for (int j = 0; j < kPieceElements; ++j) {
+    for (int j = 0; j < kVectorElements; ++j) {
       x.values[j] = x.values[j] * scale * (weight.values[j] + params.weight_offset);
     }
     store_eight<T>(params.out, row * params.width + i, x);
@@ -60,25 +60,25 @@ __global__ void __launch_bounds__(kMaxNormWarps* kLanes) normalize_rows(RmsNormP
 template <class T>
 __global__ void __launch_bounds__(kRotaryThreads) rotate_heads(RotaryParams params, uint32_t token_blocks) {
   const int half = params.head_size / 2;
-  const uint32_t row = blockIdx.x / token_blocks, head_threads = half / kPieceElements;
+  const uint32_t row = blockIdx.x / token_blocks, head_threads = half / kVectorElements;
   const uint32_t place = blockIdx.x % token_blocks * kRotaryThreads + threadIdx.x;
   const int batch = row / params.tokens, token = row % params.tokens;
-  const int line = place / head_threads, channel = place % head_threads * kPieceElements;
-  const bool is_query = line < params.q.heads;
+  const int any_head = place / head_threads, channel = place % head_threads * kVectorElements;
+  const bool is_query = any_head < params.q.heads;
   const RotatedHeads heads = is_query ? params.q : params.k;
-  const int head = is_query ? line : line - params.q.heads;
-  follow_previous_kernel();
+  const int head = is_query ? any_head : any_head - params.q.heads;
+  pdl_wait_and_trigger();
   if (head >= heads.heads) return;
 
-  const auto load = [&](TokenLines lines, int offset) {
-    return load_eight<T>(lines.data, lines.start(batch, token, head) + channel + offset);
+  const auto load = [&](TokenRows rows, int offset) {
+    return load_eight<T>(rows.data, rows.start(batch, token, head) + channel + offset);
   };
-  const Values a = load(heads.in, 0), b = load(heads.in, half);
-  const Values cos_a = load(params.cos, 0), cos_b = load(params.cos, params.second_angles);
-  const Values sin_a = load(params.sin, 0), sin_b = load(params.sin, params.second_angles);
-  Values low, high;
+  const F32x8 a = load(heads.in, 0), b = load(heads.in, half);
+  const F32x8 cos_a = load(params.cos, 0), cos_b = load(params.cos, params.second_angles);
+  const F32x8 sin_a = load(params.sin, 0), sin_b = load(params.sin, params.second_angles);
+  F32x8 low, high;
   LANEWISE_UNROLL
-  for (int j = 0; j < kPieceElements; ++j) {
+  for (int j = 0; j < kVectorElements; ++j) {
     low.values[j] = a.values[j] * cos_a.values[j] - b.values[j] * sin_a.values[j];
     high.values[j] = b.values[j] * cos_b.values[j] + a.values[j] * sin_b.values[j];
   }
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kRotaryThreads) rotate_heads(RotaryParams para
 
 Status rms_norm(const RmsNormParams& params, const gpu::Context& context) {
   using namespace tokenwise;
-  const int row_warps = lesser(ceil_div(params.width, kLanes * kPieceElements), kMaxNormWarps);
+  const int row_warps = lesser(ceil_div(params.width, kLanes * kVectorElements), kMaxNormWarps);
   const int block_rows = row_warps == 1 ? kNarrowRowsPerBlock : 1;
   return with_element_type(params.dtype, [&](auto type) {
     return launch<normalize_rows<decltype(type)>>(context, ceil_div(int64_t{params.rows}, block_rows),
@@ -102,7 +102,7 @@ Status rms_norm(const RmsNormParams& params, const gpu::Context& context) {
 
 Status rotary(const RotaryParams& params, const gpu::Context& context) {
   using namespace tokenwise;
-  const int token_threads = (params.q.heads + params.k.heads) * (params.head_size / 2 / kPieceElements);
+  const int token_threads = (params.q.heads + params.k.heads) * (params.head_size / 2 / kVectorElements);
   const uint32_t token_blocks = ceil_div(token_threads, kRotaryThreads);
   return with_element_type(params.dtype, [&](auto type) {
     return launch<rotate_heads<decltype(type)>>(context, int64_t{params.batch} * params.tokens * token_blocks,

@@ -7,14 +7,14 @@ using namespace lanewise;
 extern "C" {
 
 struct Card {
-  int is_rdna3, processors, shared_bytes, has_wgmma;
+  int is_rdna3, sm_count, shared_bytes, has_wgmma;
 
   gpu::Vendor vendor() const { return is_rdna3 ? gpu::Vendor::kRdna3 : gpu::Vendor::kNvidia; }
-  gpu::Device device() const { return {processors, shared_bytes, has_wgmma != 0, false}; }
+  gpu::Device device() const { return {sm_count, shared_bytes, has_wgmma != 0, false}; }
 };
 
 struct Choice {
-  int is_built, needs_wgmma, streams, threads, shared_bytes, splits, blocks;
+  int is_built, needs_wgmma, is_decode, threads, shared_bytes, splits, blocks;
 };
 
 Choice attention_forward_plan(Card card, int batch, int queries, int keys, int head_size, int is_masked) {
@@ -42,18 +42,18 @@ Choice attention_backward_plan(Card card, int head_size) {
   return {true, wgmma, false, shape.warps * gpu::kLanes, shape.shared_bytes, 1, 1};
 }
 
-Choice linear_plan(Card card, int layout, int tokens, int top_k, int experts, int width, int depth) {
+Choice linear_plan(Card card, int layout, int tokens, int top_k, int experts, int size_n, int size_k) {
   using namespace linear_gpu;
   const Workload work{DType::kBF16, static_cast<Layout>(layout), tokens * top_k, experts, top_k};
   const Plan plan = choose(work, card.vendor(), card.device());
-  if (plan.kernel == Kernel::kStream) {
-    const StreamShape shape = stream_shape(card.vendor(), depth);
-    const int blocks = card.processors * shape.blocks_per_processor;
+  if (plan.kernel == Kernel::kGemv) {
+    const GemvShape shape = gemv_shape(card.vendor(), size_k);
+    const int blocks = card.sm_count * shape.blocks_per_sm;
     return {true, false, true, shape.warps * gpu::kLanes, shape.shared_bytes, 1, blocks};
   }
   const TileShape shape = tile_shape(card.vendor(), plan.kernel, work.layout);
-  const int splits = choose_depth_splits(shape, plan.max_groups, width, depth, card.device());
-  const int blocks = static_cast<int>(plan.max_groups * ceil_div(width, shape.outputs()) * splits);
+  const int splits = choose_split_k(shape, plan.max_groups, size_n, size_k, card.device());
+  const int blocks = static_cast<int>(plan.max_groups * ceil_div(size_n, shape.outputs()) * splits);
   return {true, is_hopper(plan.kernel), false, shape.threads(), shape.shared_bytes, splits, blocks};
 }
 

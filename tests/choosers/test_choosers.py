@@ -10,26 +10,26 @@ from tools import compilers, config, target
 from tools.errors import output_of
 
 KIB = 1024
-MXFP4_ROWS = 2  # Of the four in linear_gpu::Layout.
+MXFP4_K_MAJOR = 2  # Of the four in linear_gpu::Layout.
 
 
 def structure(*names):
     return type("Ints", (ctypes.Structure,), {"_fields_": [(name, ctypes.c_int) for name in names]})
 
 
-Card = structure("is_rdna3", "processors", "shared_bytes", "has_wgmma")
-Choice = structure("is_built", "needs_wgmma", "streams", "threads", "shared_bytes", "splits", "blocks")
+Card = structure("is_rdna3", "sm_count", "shared_bytes", "has_wgmma")
+Choice = structure("is_built", "needs_wgmma", "is_decode", "threads", "shared_bytes", "splits", "blocks")
 
 CARDS = {
-    "thor_11.0": Card(processors=20, shared_bytes=227 * KIB),
-    "spark_12.1": Card(processors=48, shared_bytes=99 * KIB),
-    "geforce_12.0": Card(processors=170, shared_bytes=99 * KIB),
-    "unknown_later": Card(processors=500, shared_bytes=99 * KIB),
-    "hopper": Card(processors=132, shared_bytes=227 * KIB, has_wgmma=True),
-    "gfx1100": Card(is_rdna3=True, processors=48, shared_bytes=64 * KIB),
-    "gfx1103": Card(is_rdna3=True, processors=6, shared_bytes=64 * KIB),
-    "gfx1152": Card(is_rdna3=True, processors=2, shared_bytes=64 * KIB),
-    "gfx1151": Card(is_rdna3=True, processors=20, shared_bytes=64 * KIB),
+    "thor_11.0": Card(sm_count=20, shared_bytes=227 * KIB),
+    "spark_12.1": Card(sm_count=48, shared_bytes=99 * KIB),
+    "geforce_12.0": Card(sm_count=170, shared_bytes=99 * KIB),
+    "unknown_later": Card(sm_count=500, shared_bytes=99 * KIB),
+    "hopper": Card(sm_count=132, shared_bytes=227 * KIB, has_wgmma=True),
+    "gfx1100": Card(is_rdna3=True, sm_count=48, shared_bytes=64 * KIB),
+    "gfx1103": Card(is_rdna3=True, sm_count=6, shared_bytes=64 * KIB),
+    "gfx1152": Card(is_rdna3=True, sm_count=2, shared_bytes=64 * KIB),
+    "gfx1151": Card(is_rdna3=True, sm_count=20, shared_bytes=64 * KIB),
 }
 each_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 
@@ -73,12 +73,12 @@ def test_every_linear_shape_fits(plans, card):
 
 
 @each_card
-def test_one_token_occupies_every_processor(plans, card):
+def test_one_token_occupies_every_sm(plans, card):
     attention = plans.attention_forward_plan(card, 1, 1, 32768, 128, 0)
-    matmul = plans.linear_plan(card, MXFP4_ROWS, 1, 1, 0, 14336, 4096)
+    matmul = plans.linear_plan(card, MXFP4_K_MAJOR, 1, 1, 0, 14336, 4096)
     for choice in (attention, matmul):
-        assert choice.streams and not choice.needs_wgmma
-        assert card.processors <= choice.blocks <= 16 * card.processors
+        assert choice.is_decode and not choice.needs_wgmma
+        assert card.sm_count <= choice.blocks <= 16 * card.sm_count
 
 
 def test_a_small_card_splits_the_keys_less(plans):
@@ -92,11 +92,11 @@ def test_hopper_uses_wgmma_for_prefill(plans):
     card = CARDS["hopper"]
     assert plans.attention_forward_plan(card, 1, 4096, 4096, 128, 0).needs_wgmma
     assert plans.attention_backward_plan(card, 128).needs_wgmma
-    assert plans.linear_plan(card, MXFP4_ROWS, 512, 1, 0, 14336, 4096).needs_wgmma
+    assert plans.linear_plan(card, MXFP4_K_MAJOR, 512, 1, 0, 14336, 4096).needs_wgmma
 
 
 @pytest.mark.parametrize("card", [CARDS["gfx1100"], CARDS["gfx1151"]], ids=["gfx1100", "gfx1151"])
-def test_streaming_keeps_four_waves_on_each_simd_at_any_depth(plans, card):
-    for depth in range(32, 32769, 32):
-        choice = plans.linear_plan(card, MXFP4_ROWS, 1, 1, 0, 4096, depth)
-        assert choice.blocks // card.processors * choice.threads // 32 >= 16, depth
+def test_gemv_keeps_four_waves_on_each_simd_at_any_k(plans, card):
+    for size_k in range(32, 32769, 32):
+        choice = plans.linear_plan(card, MXFP4_K_MAJOR, 1, 1, 0, 4096, size_k)
+        assert choice.blocks // card.sm_count * choice.threads // 32 >= 16, size_k

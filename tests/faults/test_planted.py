@@ -26,36 +26,36 @@ class Fault(NamedTuple):
 # fmt: off
 ON_THE_CPU = {
     "mask_off_by_one": Fault(
-        "attention/cpu_tiles.h", "position - params->window_left;", "position - params->window_left - 1;",
+        "attention/common/cpu/tiles.h", "- params->window_left;", "- params->window_left - 1;",
         "ops/test_attention.py"),
     "dropped_scale_in_a_gradient": Fault(
-        "moe/cpu_router.h", "through_divisor) * params_.scale", "through_divisor)",
+        "moe/cpu/router.h", "through_divisor) * params_.scale", "through_divisor)",
         "ops/test_moe_route.py"),
     "dropped_clipping": Fault(
-        "adam/step_simd.h", "at, end) * s.grad_scale", "at, end)",
+        "adam/cpu/step_simd.h", "at, end) * s.grad_scale", "at, end)",
         "optim/test_step.py"),
     "last_index_left_out": Fault(
-        "attention/sparse_simd.h", "entry); row >= 0)", "entry); row >= 0 && entry != 639)",
+        "attention/sparse/cpu/sparse_simd.h", "entry); row >= 0)", "entry); row >= 0 && entry != 639)",
         "ops/test_sparse_attention.py"),
 }
 ON_A_GPU = {
     "mask_off_by_one": Fault(
-        "attention/schedule.cuh", "within(position + after + 1)", "within(position + after + 2)",
-        "ops/test_attention.py", only_in="attention/forward.cu"),
+        "attention/common/gpu/schedule.cuh", "within(position + after + 1)", "within(position + after + 2)",
+        "ops/test_attention.py", only_in="attention/dense/gpu/forward.cu"),
     "dropped_scale": Fault(
-        "select/indexer.cuh", "(0.5f * params.scale)", "0.5f",
+        "select/gpu/indexer.cuh", "(0.5f * params.scale)", "0.5f",
         "ops/test_indexer.py"),
     "dropped_scale_in_a_gradient": Fault(
-        "moe/route.cu", "grad_score * params.scale", "grad_score",
+        "moe/gpu/route.cu", "grad_score * params.scale", "grad_score",
         "ops/test_moe_route.py"),
     "no_barrier_before_sums_are_overwritten": Fault(
-        "linear/stream.cu", "projection.depth);\n      sync_block();", "projection.depth);",
+        "linear/gpu/gemv.cu", "projection.size_k);\n      sync_block();", "projection.size_k);",
         "ops/test_mxfp4_matmul.py"),
     "no_barrier_before_bins_are_read": Fault(
-        "select/topk.cu", "own_bins() = starts;\n    sync_block();", "own_bins() = starts;",
+        "select/gpu/topk.cu", "own_bins() = starts;\n    sync_block();", "own_bins() = starts;",
         "ops/test_topk.py"),
     "no_barrier_before_rivals_are_counted": Fault(
-        "loss/cross_entropy.cu", "margin, board);\n  sync_block();", "margin, board);",
+        "loss/cross_entropy.cu", "margin, state);\n  sync_block();", "margin, state);",
         "ops/test_vocab_ce_loss.py"),
 }
 # fmt: on

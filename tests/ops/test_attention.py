@@ -166,13 +166,13 @@ def test_nan_reaches_only_the_rows_that_read_it(target, shape):
 
 
 @pytest.mark.parametrize("queries", [1, 20])
-def test_a_long_tail_of_small_weights_is_not_lost(target, dtype, queries):
+def test_a_long_tail_of_small_probabilities_is_not_lost(target, dtype, queries):
     keys = 8192 if target.device == "cpu" else 131072
     q, k, v = (torch.zeros_like(tensor) for tensor in random_qkv(target, dtype, 1, queries, keys, 1, 1, 64))
     q[..., 0], k[:, 0, :, 0], v[:, 1:] = 8, 9, 1
     tail = (keys - 1) / (keys - 1 + math.exp(9))
     expected = torch.full_like(q, tail, dtype=torch.float64)
-    # All the small weights round the same way, so their errors add up.
+    # All the small probabilities round the same way, so their errors add up.
     slack = rounding_error(expected, target.between_products(dtype)) + 1e-4
     assert_within(target.lanewise.flash_attn_func(q, k, v), Estimate(expected, slack))
 

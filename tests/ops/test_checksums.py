@@ -26,7 +26,7 @@ def reference(tensor):
 
 
 @each_dtype
-def test_sizes_around_words_pieces_and_tiles(target, dtype):
+def test_sizes_around_words_vectors_and_tiles(target, dtype):
     tile = TILE // dtype.itemsize
     sizes = [0, 1, 2, 3, 4, 5, 0, 0, 7, 8, 9, 1023, 1025, tile - 1, tile, 2 * tile + 3, 0]
     tensors = [target.randn(size, dtype=dtype) for size in sizes] + [target.randn(dtype=dtype)]

@@ -59,7 +59,7 @@ def test_fp8_decodes_every_byte_as_torch_does(target):
 
 
 @pytest.mark.parametrize("keys", [1024, 131072])
-def test_fp8_keeps_a_long_tail_of_small_weights(target, keys):
+def test_fp8_keeps_a_long_tail_of_small_probabilities(target, keys):
     """One key has half of the weight, and each of the rest far less than e4m3 can hold beside it."""
     q, k = torch.zeros(1, 2, 1, 128), torch.zeros(1, keys, 1, 128)
     q[..., :2], k[..., 1], k[0, 0, 0, 0] = 1, 0.3 * torch.randn(keys, 1), math.log(keys)

@@ -25,7 +25,7 @@ SHAPES = {
     "narrow_tiles_long_rows": (24, 1, 2, 1440, 32),
     "140_rows_each": (210, 2, 3, 288, 160),
 }
-REGIMES = {"one_token": (1, 2, 4, 64, 32), "streamed": (6, 2, 4, 64, 32), "tiled": (70, 2, 4, 64, 32)}
+REGIMES = {"one_token": (1, 2, 4, 64, 32), "gemv": (6, 2, 4, 64, 32), "gemm": (70, 2, 4, 64, 32)}
 each_regime = pytest.mark.parametrize("shape", REGIMES.values(), ids=REGIMES)
 
 

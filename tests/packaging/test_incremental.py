@@ -9,7 +9,7 @@ from tools import variant
 
 pytestmark = pytest.mark.packaging
 
-NAMES_THE_BUILD = "torch-ext/library.cpp"
+NAMES_THE_BUILD = "torch-ext/binding/library.cpp"
 
 
 @pytest.fixture
@@ -43,8 +43,8 @@ def test_a_python_edit_gets_a_new_id_for_one_compile(checkout):
 def test_a_header_edit_compiles_only_what_includes_it(checkout):
     append(checkout / "kernels-src/adam/params.h", "// edited\n")
     compiled = rebuild(checkout)
-    assert {"kernels-src/adam/cpu.cpp", "torch-ext/adam.cpp"} <= compiled
-    assert "kernels-src/attention/cpu.cpp" not in compiled
+    assert {"kernels-src/adam/cpu/step.cpp", "torch-ext/ops/adam.cpp"} <= compiled
+    assert "kernels-src/attention/dense/cpu/attention.cpp" not in compiled
 
 
 def test_a_failed_build_keeps_the_last_variant(checkout):
@@ -59,7 +59,7 @@ def test_a_failed_build_keeps_the_last_variant(checkout):
 
 
 def test_flags_from_the_environment_compile_afresh_and_keep_the_old_objects(checkout):
-    for source in [*checkout.glob("kernels-src/**/*.c*"), *checkout.glob("torch-ext/*.cpp")]:
+    for source in [*checkout.glob("kernels-src/**/*.c*"), *checkout.glob("torch-ext/*/*.cpp")]:
         source.unlink()  # What they hold does not matter here, so one small one will do.
     units = ["kernels-src/small.cu"]
     (checkout / units[0]).write_text("__global__ static void kernel() {}\n")

@@ -49,7 +49,7 @@ def test_an_activated_environment_has_its_own_pip(python):
 def test_install_from_a_folder_builds_against_the_users_torch(python, checkout):
     output = pip(python, "install", ".", cwd=checkout)
     # Another torch's headers would have compiled the whole binding again.
-    assert "link" in output and "torch-ext/linear.cpp" not in output
+    assert "link" in output and "torch-ext/ops/linear.cpp" not in output
     check_install(python, checkout)
 
 

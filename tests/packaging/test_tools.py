@@ -54,11 +54,11 @@ def test_a_new_or_edited_source_is_noticed_until_the_refresh(tmp_path):
         shutil.copyfile(path, copy)
     sources.refresh(tmp_path)
     (tmp_path / "kernels-src/arch/new.cuh").touch()
-    (tmp_path / "torch-ext/library.cpp").write_text("")
+    (tmp_path / "torch-ext/binding/library.cpp").write_text("")
     assert sources.stale(tmp_path) == [
         "build.toml's src lists differ from the files in the tree",
         "kernels-src/arch/new.cuh is not in SHA256SUMS",
-        "torch-ext/library.cpp differs from SHA256SUMS",
+        "torch-ext/binding/library.cpp differs from SHA256SUMS",
     ]
     sources.refresh(tmp_path)
     assert sources.stale(tmp_path) == []

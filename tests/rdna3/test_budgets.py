@@ -49,7 +49,7 @@ def test_four_waves_fit_1536_registers(arch):
     assert {launch: number for launch, number in waves.items() if number < least} == {}
 
 
-@each_run_of(workloads.PREFILL | workloads.TILED)
+@each_run_of(workloads.PREFILL | workloads.GEMMS)
 def test_wmma_fills_the_main_loop(arch, name, dtype):
     launches = [each for each in count(name, arch, dtype).launches if counts.wmma_share(each.instructions)]
     shares = [(counts.wmma_share(launch.main_loop), launch.kernel.name) for launch in launches]

@@ -37,13 +37,13 @@ def test_a_long_sum_of_one_sign_drifts_within_its_bound(card, dtype, first_block
     scales[:, 0] += first_block
     exact = (x.double() @ values_of((blocks, scales)).T).repeat(1, 33)
     weight, bias = (blocks.repeat(33, 1, 1), scales.repeat(33, 1)), -exact[0].float()  # Two tiles wide.
-    tiled, streamed = (card.lanewise.mxfp4_matmul(x.expand(m, k), weight, bias)[:1] for m in (9, 1))
+    gemm, gemv = (card.lanewise.mxfp4_matmul(x.expand(m, k), weight, bias)[:1] for m in (9, 1))
     usual = Estimate(exact + bias, sum_error(k) * exact)
-    print(f"drift: {(tiled / exact).min():.2g} of the sum, {(tiled / usual.slack).min():.2g} of sum_error")
-    assert_within(streamed, usual)
-    assert_within(tiled, Estimate(usual.value, usual.slack + rdna3_error(exact, k)))
+    print(f"drift: {(gemm / exact).min():.2g} of the sum, {(gemm / usual.slack).min():.2g} of sum_error")
+    assert_within(gemv, usual)
+    assert_within(gemm, Estimate(usual.value, usual.slack + rdna3_error(exact, k)))
     if first_block and dtype == torch.float16:  # bf16 products have fewer bits to lose.
-        assert (tiled < -usual.slack).any()
+        assert (gemm < -usual.slack).any()
 
 
 @each_dtype

@@ -230,7 +230,7 @@ def _attention_workloads(head_size: int, tokens: int, masks: list[str]) -> tuple
 PREFILL, _DECODE = _attention_workloads(128, 1024, ["bool mask", "additive mask", "documents"])
 _SMALL_HEADS = or_(*_attention_workloads(64, 256, ["bool mask", "f32 mask"]))
 LARGE_HEADS = or_(*_attention_workloads(256, 256, ["bool mask"]))
-TILED = {
+GEMMS = {
     f"{name}, {m} rows": _workload(prepare, m=m, **sizes)
     for name, prepare, sizes in [
         ("mxfp4 matmul", _matmul, {"n": 512, "k": 2880}),
@@ -270,7 +270,7 @@ OTHERS = {
     "mxfp4 conversions": _workload(_convert),
     "q4_0 matmul, 1 token": _workload(_q4_0, m=1, int4=False),
 }
-WORKLOADS = PREFILL | LARGE_HEADS | TILED | ONE_TOKEN | FEW_TOKENS | OTHERS
+WORKLOADS = PREFILL | LARGE_HEADS | GEMMS | ONE_TOKEN | FEW_TOKENS | OTHERS
 
 
 @cache

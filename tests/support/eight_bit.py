@@ -24,8 +24,8 @@ def has_byte_products(target, head_size):
 def check_fp8(target, codes, scales, **options):
     out = target.lanewise.fp8_attention(*codes, *scales, **options)
     assert out.dtype == torch.bfloat16
-    weights = E4M3 if has_byte_products(target, out.shape[-1]) else torch.bfloat16
-    assert_within(out, attention(*decoded(codes, scales), weights, **options)[0])
+    probabilities = E4M3 if has_byte_products(target, out.shape[-1]) else torch.bfloat16
+    assert_within(out, attention(*decoded(codes, scales), probabilities, **options)[0])
     return out
 
 

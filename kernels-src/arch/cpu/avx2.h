@@ -51,16 +51,9 @@ LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&
   }
 }
 
-LANEWISE_INLINE F32 scales_of_quads(uint32_t bytes) {
-  return _mm256_blend_ps(splat(kMxfp4Scales.values[bytes & 255]),
-                         splat(kMxfp4Scales.values[bytes >> 8 & 255]), 0xF0);
-}
-
-LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {
-  const __m128i first = _mm_set1_epi16(load<int16_t>(from)),
-                second = _mm_set1_epi16(load<int16_t>(from + 18));
-  return {U32(_mm256_set_m128i(load<__m128i>(from + 20), load<__m128i>(from + 2))),
-          U16(_mm_blend_epi32(first, second, 0b1100))};
+LANEWISE_INLINE F32 e8m0_by_quad(uint32_t bytes) {
+  return _mm256_blend_ps(splat(kE8m0Values.values[bytes & 255]), splat(kE8m0Values.values[bytes >> 8 & 255]),
+                         0xF0);
 }
 
 LANEWISE_INLINE I32 dot_bytes(const uint32_t* shared, const U32 (&own)[8]) {

@@ -55,30 +55,20 @@ LANEWISE_INLINE F32 load_nibbles(const NibbleTable& table, const uint8_t* codes)
 }
 
 LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&pairs)[4]) {
-  // The permute reads five bits of each index, so the table is there twice and no code needs a mask.
+  // vpermw reads five bits of each index. With the table stored twice, the fifth need not be masked off.
   const __m512i values = _mm512_maskz_broadcast_i32x8(kAllLanes, load<__m256i>(table.values));
-  asm("" : "+v"(codes));  // Or GCC loads them again for each shift.
+  asm("" : "+v"(codes));  // Without this, GCC reloads the codes for each shift.
   LANEWISE_UNROLL
   for (int i = 0; i < 4; ++i) pairs[i] = U32(_mm512_permutexvar_epi16(__m512i(codes >> 4 * i), values));
 }
 
-LANEWISE_INLINE F32 scales_of_quads(uint32_t bytes) {
+LANEWISE_INLINE F32 e8m0_by_quad(uint32_t bytes) {
   const U32 order = U32{0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3} << 24 | 0x808080;
   const I32 bits = I32(U32(_mm512_shuffle_epi8(__m512i(splat(bytes)), __m512i(order))) >> 1);
   // Byte 0 becomes 2^-127, and byte 255 infinity, which the last step makes NaN.
   const I32 least = I32(splat(0x00400000u));
   const F32 scale = F32(bits > least ? bits : least);
   return mul_add(scale, F32{}, scale);
-}
-
-LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {
-  // The 36 half-words are in two vectors that overlap. Indices from 32 read the second, so 60 to 63 are the
-  // last four.
-  const __m512i head = load<__m512i>(from), tail = load<__m512i>(from + 8);
-  const U32 codes = U32{1, 3, 5, 7, 10, 12, 14, 16, 19, 21, 23, 25, 28, 30, 60, 62} * 0x00010001 + 0x00010000;
-  const U32 scales = U32{0, 0, 9, 9, 18, 18, 27, 27} * 0x00010001;
-  const __m512i spread = _mm512_permutexvar_epi16(__m512i(scales), head);
-  return {U32(_mm512_permutex2var_epi16(head, __m512i(codes), tail)), load<U16>(&spread)};
 }
 
 LANEWISE_INLINE I32 dot_bytes(const uint32_t* shared, const U32 (&own)[8]) {
@@ -90,8 +80,9 @@ LANEWISE_INLINE I32 dot_bytes(const uint32_t* shared, const U32 (&own)[8]) {
   return I32(_mm512_madd_epi16(sums, _mm512_set1_epi16(1)));
 }
 
-// Multiplies words that each hold two bf16 values, into f32 sums, with subnormals taken as zero. Use it only
-// if has_fast_pair_dot(). It is assembly so that the compiler never gets leave to use AVX512_BF16 elsewhere.
+// The bf16 dot product: each 32-bit word holds two values, and sums are f32. It takes subnormals as zero. Use
+// it only if has_fast_pair_dot(). It is inline assembly because enabling AVX512_BF16 would let the compiler
+// use it anywhere.
 struct PairDot {
   static constexpr int kValues = 2;
 
@@ -100,7 +91,7 @@ struct PairDot {
     return sums;
   }
 
-  // Both are bf16 values already.
+  // Packs two floats that are exact bf16 values into each word.
   LANEWISE_INLINE static U32 join(F32 low, F32 high) { return U32(low) >> 16 | U32(high); }
 
   // Word j of the result joins the values of codes j and j + 16, out of 32 that are stored low nibble first.

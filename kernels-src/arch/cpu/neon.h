@@ -52,11 +52,7 @@ LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&
   }
 }
 
-LANEWISE_INLINE F32 scales_of_quads(uint32_t bytes) { return splat(kMxfp4Scales.values[bytes & 255]); }
-
-LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {
-  return {load<U32>(from + 2), U16(vdup_n_u16(load<uint16_t>(from)))};
-}
+LANEWISE_INLINE F32 e8m0_by_quad(uint32_t bytes) { return splat(kE8m0Values.values[bytes & 255]); }
 
 LANEWISE_INLINE I32 dot_bytes(const uint32_t* shared, const U32 (&own)[8]) {
   int16x8_t sums = vdupq_n_s16(0);

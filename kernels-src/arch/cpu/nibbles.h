@@ -1,4 +1,4 @@
-// The values of four-bit codes and their scales, in the form that the look-up primitives take.
+// Tables for the look-up primitives: the values of 16 four-bit codes, and of E8M0 bytes.
 #pragma once
 
 #include <cstdint>
@@ -22,27 +22,17 @@ constexpr NibbleTable nibble_table(const uint16_t (&values)[16]) {
   return table;
 }
 
-// 0, 0.5, 1, 1.5, 2, 3, 4, 6, and their negatives.
-inline constexpr NibbleTable kMxfp4Values =
-    nibble_table({0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0,  //
-                  0x8000, 0xBF00, 0xBF80, 0xBFC0, 0xC000, 0xC040, 0xC080, 0xC0C0});
-
-// mxfp4::scale_value of each byte.
-struct ScaleTable {
+// The value of each E8M0 byte: 2^(byte - 127), and NaN for 255.
+struct E8m0Table {
   float values[256] = {};
 
-  constexpr ScaleTable() {
+  constexpr E8m0Table() {
     double power = 0x1p-127;
     for (int byte = 0; byte < 255; ++byte, power *= 2) values[byte] = static_cast<float>(power);
     values[255] = std::numeric_limits<float>::quiet_NaN();
   }
 };
 
-inline constexpr ScaleTable kMxfp4Scales;
-
-// -8 to 7.
-inline constexpr NibbleTable kQ4Values =
-    nibble_table({0xC100, 0xC0E0, 0xC0C0, 0xC0A0, 0xC080, 0xC040, 0xC000, 0xBF80,  //
-                  0x0000, 0x3F80, 0x4000, 0x4040, 0x4080, 0x40A0, 0x40C0, 0x40E0});
+inline constexpr E8m0Table kE8m0Values;
 
 }  // namespace lanewise::cpu

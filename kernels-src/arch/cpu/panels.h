@@ -5,7 +5,7 @@
 
 namespace lanewise::cpu {
 
-// Lines are read this many values at a time: one four-bit block.
+// Sources are read this many values at a time, which is one block of a four-bit format.
 inline constexpr int kBlockValues = 32;
 
 // Every register tile's height divides this, so panels and sums have room for a multiple of it.
@@ -15,6 +15,6 @@ inline constexpr int kTileRowsMultiple = 24;
 inline constexpr int kPanelWords = 256;
 inline constexpr int kPanelPitch = kPanelWords + kMaxLanes;
 
-inline constexpr int kMaxStripWidth = 4 * kMaxLanes;
+inline constexpr int kMaxRegisterTileWidth = 4 * kMaxLanes;
 
 }  // namespace lanewise::cpu

@@ -1,4 +1,4 @@
-// Asking for memory before it is read. Any address is safe, so callers need not stop at a tensor's end.
+// Software prefetching. Any address is safe, so callers need not stop at a tensor's end.
 #pragma once
 
 #include "arch/cpu/isa.h"
@@ -13,21 +13,21 @@ LANEWISE_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
-// For one piece of a sequential read. The next piece covers a cache line that the two share.
+// For one step of a sequential read. If the range ends inside a further cache line, the next step gets it.
 LANEWISE_INLINE void prefetch(uintptr_t address, int bytes) {
   for (int i = 0; i < bytes; i += kCacheLineBytes) prefetch(address + i);
 }
 
-// A core can wait on only so many misses, so a burst of prefetches stalls it as loads would. These are held
-// back for an inner loop to issue one at a time, between its multiplications.
+// A core tracks only so many cache misses, so a burst of prefetches stalls it as loads would. This queue lets
+// an inner loop issue them one at a time, between its multiplies.
 class PrefetchQueue {
  public:
-  // Its own copy of the queue's ends lets an inner loop keep them in registers.
+  // A copy of the queue's two ends, which an inner loop can keep in registers.
   struct Pending {
     const uintptr_t* next;
     const uintptr_t* end;
 
-    // With none left it asks for a line that is in cache: a branch would make GCC spill the loop's sums.
+    // With none left, it prefetches a cached address: a branch here makes GCC spill the accumulators.
     LANEWISE_INLINE void issue() {
       prefetch(*next);
       next += next != end;

@@ -3,6 +3,7 @@
 inline constexpr int kLanes = 4;
 inline constexpr int kRegisters = 16;
 inline constexpr bool kHasPairDot = false;
+// How many consecutive codes look_up_nibbles leaves in one lane.
 inline constexpr int kNibbleRun = 8;
 
 #include "arch/cpu/types_simd.h"
@@ -70,8 +71,9 @@ LANEWISE_INLINE F32 load_nibbles(const NibbleTable& table, const uint8_t* codes)
              << 16);
 }
 
-// Each lane holds 8 codes. pairs[i] gets the value of code i in its low half, and of code i + 4 in its high.
-// With a kNibbleRun of 4, lane j of a quad has its codes from 4j and from 16 + 4j: see deal_like_nibbles.
+// Each lane holds 8 codes. pairs[i] gets the bf16 value of code i in its low half, and of code i + 4 in its
+// high half. Where kNibbleRun is 4, the codes also move within each quad (four lanes, 32 codes): lane j gets
+// the four from 4j and the four from 16 + 4j.
 LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&pairs)[4]) {
   LANEWISE_UNROLL
   for (int i = 0; i < 4; ++i) {
@@ -82,13 +84,8 @@ LANEWISE_INLINE void look_up_nibbles(const NibbleTable& table, U32 codes, U32 (&
   }
 }
 
-// Quad q gets the MXFP4 scale that byte q of `bytes` stands for.
-LANEWISE_INLINE F32 scales_of_quads(uint32_t bytes) { return splat(kMxfp4Scales.values[bytes & 255]); }
-
-// Reads consecutive 18-byte blocks: a scale, then codes.
-LANEWISE_INLINE ScaledQuads load_scaled_quads(const uint8_t* from) {
-  return {load<U32>(from + 2), U16{} + load<uint16_t>(from)};
-}
+// Lanes 4q to 4q + 3 get the value of byte q of `bytes`, as an E8M0 power of two.
+LANEWISE_INLINE F32 e8m0_by_quad(uint32_t bytes) { return splat(kE8m0Values.values[bytes & 255]); }
 
 // In each lane, the dot product of 32 bytes in [0, 15], which all lanes share, and 32 bytes in [-8, 7].
 LANEWISE_INLINE I32 dot_bytes(const uint32_t* shared, const U32 (&own)[8]) {

@@ -31,7 +31,7 @@ void for_each_task_with(const Context& context, int64_t count, Body body) {
   for_each_task(context, count, [&](int64_t task, int64_t worker) { body(task, workspaces[worker]); });
 }
 
-// How many items of `size` elements are worth waking a thread for.
+// The grain of a parallel_for: how many items of `size` elements are worth waking a thread for.
 constexpr int64_t grain_for(int64_t size) { return ceil_div(int64_t{1} << 15, size); }
 
 }  // namespace lanewise::cpu

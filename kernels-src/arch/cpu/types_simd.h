@@ -5,12 +5,6 @@ using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-// Four-bit blocks, one to each quad (four lanes), and the f16 scale of each lane's block.
-struct ScaledQuads {
-  U32 codes;
-  U16 scales;
-};
-
 template <class Vector = F32>
 LANEWISE_INLINE Vector load(const void* from) {
   Vector vector;

@@ -67,7 +67,7 @@ LANEWISE_INLINE void store_floats(DType dtype, void* data, int64_t at, int64_t e
               raw);
 }
 
-// Lanes kIndex... of a and b, laid end to end.
+// Picks lanes by index from the concatenation of a and b.
 template <int... kIndex, class Vector>
 LANEWISE_INLINE Vector shuffle(Vector a, Vector b) {
 #if defined(__clang__)
@@ -89,25 +89,26 @@ LANEWISE_INLINE F32 interleave(F32 a, F32 b, std::integer_sequence<int, kLane...
   return shuffle<(kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...>(a, b);
 }
 
-// Takes the vectors as one array, and deals it into kHands hands that it lays end to end.
-template <int kHands, class Vector, int kCount>
-LANEWISE_INLINE void deal(Vector (&vectors)[kCount]) {
-  if constexpr (kHands > 1) {
-    Vector dealt[kCount];
+// Treats the vectors as one array, and reorders it by index modulo kWays: first elements 0, kWays, 2 kWays
+// and so on, then 1, kWays + 1 and so on.
+template <int kWays, class Vector, int kCount>
+LANEWISE_INLINE void deinterleave(Vector (&vectors)[kCount]) {
+  if constexpr (kWays > 1) {
+    Vector split[kCount];
     LANEWISE_UNROLL
     for (int i = 0; i < kCount / 2; ++i) {
-      dealt[i] = alternate<0>(vectors[2 * i], vectors[2 * i + 1], EachLane{});
-      dealt[i + kCount / 2] = alternate<1>(vectors[2 * i], vectors[2 * i + 1], EachLane{});
+      split[i] = alternate<0>(vectors[2 * i], vectors[2 * i + 1], EachLane{});
+      split[i + kCount / 2] = alternate<1>(vectors[2 * i], vectors[2 * i + 1], EachLane{});
     }
     LANEWISE_UNROLL
-    for (int i = 0; i < kCount; ++i) vectors[i] = dealt[i];
-    deal<kHands / 2>(vectors);
+    for (int i = 0; i < kCount; ++i) vectors[i] = split[i];
+    deinterleave<kWays / 2>(vectors);
   }
 }
 
 template <class Vector>
 LANEWISE_INLINE void transpose(Vector (&square)[kLanes]) {
-  deal<kLanes>(square);
+  deinterleave<kLanes>(square);
 }
 
 // Lane i of the result is the sum of the lanes of vectors[i].

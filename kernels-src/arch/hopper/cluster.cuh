@@ -1,13 +1,13 @@
-// Clusters: runs of blocks that are resident together, and can reach each other's shared memory.
+// Thread block clusters: blocks that are resident together, and can reach each other's shared memory.
 #pragma once
 
-#include "arch/hopper/handoff.cuh"
+#include "arch/hopper/pipeline.cuh"
 #include "arch/nvidia/runtime.cuh"
 
 namespace lanewise::gpu {
 
-// How many clusters of this size a card runs at once. That depends on how its processors are grouped, which
-// differs between cards of one model.
+// How many clusters of this size a card runs at once. That depends on how its SMs fall into GPCs, which
+// differs even between cards of one model.
 template <auto kKernel>
 int count_resident_clusters(const Device& device, int size, int threads, int shared_bytes) {
   if (!allow_sizes<kKernel>(device, size, shared_bytes).ok()) return 0;
@@ -18,13 +18,14 @@ int count_resident_clusters(const Device& device, int size, int threads, int sha
   return status_of(cudaOccupancyMaxActiveClusters(&count, kKernel, &config)).ok() ? count : 0;
 }
 
-// Among the cluster's threads that have not exited. It orders shared memory.
+// A barrier for all of the cluster's threads that have not exited. It orders shared memory.
 LANEWISE_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A block must not exit while a load or store between it and another is under way. Each says when its own
-// traffic is over, and waits for the rest last of all. Unlike sync_cluster, this orders no memory.
+// A block must not exit while another may still access its shared memory. So each thread calls
+// end_cluster_traffic after its last remote access, and outlast_cluster_traffic just before it exits. These
+// are the arrive and the wait of a cluster barrier. Unlike sync_cluster, they order no memory.
 LANEWISE_DEVICE void end_cluster_traffic() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
@@ -40,19 +41,20 @@ LANEWISE_DEVICE float4 load_from_block(uint32_t rank, uint32_t offset) {
   return values;
 }
 
-// Counts what the cluster sends to this block, once. Every block has one at the same place.
+// A single-use mbarrier that counts the bytes which the cluster's blocks send to this one with st.async. It
+// must be at the same offset in every block.
 struct Inbox {
   static constexpr uint32_t kBytes = sizeof(uint64_t);
 
   uint32_t base;
 
-  // For one thread, before a sync_cluster.
+  // One thread calls this, before a sync_cluster.
   LANEWISE_DEVICE void initialize() const {
     initialize_barrier(shared_address(base), 1);
     asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async;" ::: "memory");
   }
 
-  // For one thread, after that sync_cluster.
+  // One thread calls this, after that sync_cluster.
   LANEWISE_DEVICE void expect(uint32_t bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(base)),
                  "r"(bytes)
@@ -70,7 +72,7 @@ struct Inbox {
         : "memory");
   }
 
-  LANEWISE_DEVICE void wait() const { wait_for_round(shared_address(base), 0); }
+  LANEWISE_DEVICE void wait() const { wait_for_phase(shared_address(base), 0); }
 };
 
 }  // namespace lanewise::gpu

@@ -1,8 +1,8 @@
-// wgmma on eight-bit values, 32 of depth at a time. Tiles and an Lhs hold two where they would hold one
-// 16-bit value, and both operands must have their depth contiguous.
+// wgmma on e4m3 and int8, 32 of K at a time. Tiles and fragments are the 16-bit ones, with two bytes in place
+// of each element. Both operands must be K-major.
 #pragma once
 
-#include "arch/hopper/handoff.cuh"
+#include "arch/hopper/pipeline.cuh"
 #include "arch/hopper/wgmma.cuh"
 
 namespace lanewise::gpu {
@@ -26,16 +26,16 @@ LANEWISE_DEVICE uint32_t pack_int8(float a, float b, float c, float d) {
   return bytes;
 }
 
-// TMA for bytes that are already laid out as a stage. For one thread, which fills the turn alone.
+// A bulk TMA copy of bytes that already have the stage's layout. The calling thread is the only producer.
 template <int kStages>
-LANEWISE_DEVICE void fill_stage(StageRing<kStages> ring, uint32_t turn, uint32_t offset, const void* from,
-                                uint32_t bytes) {
+LANEWISE_DEVICE void fill_stage(StageRing<kStages> ring, uint32_t iteration, uint32_t offset,
+                                const void* from, uint32_t bytes) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
           shared_address(offset)),
-      "l"(from), "r"(bytes), "r"(ring.expect_bytes(turn, bytes))
+      "l"(from), "r"(bytes), "r"(ring.expect_bytes(iteration, bytes))
       : "memory");
-  ring.mark_filled(turn);
+  ring.mark_full(iteration);
 }
 
 namespace wgmma {
@@ -65,16 +65,17 @@ LANEWISE_DEVICE void pin(IntegerSums& sums) {
                : __VA_ARGS__, "l"(rhs.bits), "n"(int{kAdds}))
 // clang-format on
 
-// e4m3. The tensor cores keep only about 14 bits of these sums, so they must not run on for long.
+// For e4m3. The tensor cores keep only about 14 bits of these sums, so accumulate only a short K in them.
 template <bool kAdds>
 LANEWISE_DEVICE void multiply_add_bytes(Accumulator (&sums)[8], Descriptor<false> lhs,
                                         Descriptor<false> rhs) {
   LANEWISE_WGMMA("f32.e4m3.e4m3", "+f", "%64, %65, %66, 1, 1;", "l"(lhs.bits));
 }
 
-// Make the Lhs afresh for each batch. nvcc 13.0 has reused the registers of one that a loop still needed.
+// Compute the A fragment anew before each batch. nvcc 13.0 has overwritten the registers of one that a loop
+// still needed.
 template <bool kAdds>
-LANEWISE_DEVICE void multiply_add_bytes(Accumulator (&sums)[8], const Lhs& lhs, Descriptor<false> rhs) {
+LANEWISE_DEVICE void multiply_add_bytes(Accumulator (&sums)[8], const FragmentA& lhs, Descriptor<false> rhs) {
   LANEWISE_WGMMA("f32.e4m3.e4m3", "+f", "{%64, %65, %66, %67}, %68, %69, 1, 1;", "r"(lhs.pairs[0]),
                  "r"(lhs.pairs[1]), "r"(lhs.pairs[2]), "r"(lhs.pairs[3]));
 }

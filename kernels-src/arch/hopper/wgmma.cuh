@@ -1,7 +1,8 @@
-// Hopper's asynchronous multiply. Four warps issue it together, on 64 lines of the Lhs and a whole tile as
-// the Rhs. A warp's sums are laid out as a row of Accumulators.
+// Hopper's asynchronous multiply. The four warps of a warpgroup issue it together, on 64 rows of A and a
+// whole shared-memory tile of B. Each warp gets 16 rows of the result, as an array of Accumulators.
 //
-// The four must reach the same instruction. From two branches that look alike, some get wrong sums.
+// All four warps must execute the same instruction. If they take two identical-looking branches, some sums
+// are wrong.
 #pragma once
 
 #include "arch/nvidia/tiles.cuh"
@@ -15,11 +16,11 @@
 
 namespace lanewise::gpu::wgmma {
 
-// Lets the tensor cores see every write to shared memory that this thread can.
-LANEWISE_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// wgmma and TMA use the async proxy. This fence shows them the shared-memory writes that this thread sees.
+LANEWISE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Stops the compiler from moving a computation or a use of these registers across a begin or a wait.
-LANEWISE_DEVICE void pin(Lhs& lhs) {
+// Keeps the compiler from moving reads or writes of these registers across a begin or a wait.
+LANEWISE_DEVICE void pin(FragmentA& lhs) {
   LANEWISE_UNROLL
   for (uint32_t& pair : lhs.pairs) asm volatile("" : "+r"(pair)::"memory");
 }
@@ -35,7 +36,7 @@ LANEWISE_DEVICE void pin(Held (&all)[kCount]) {
   for (int i = 0; i < kCount; ++i) pin(all[i]);
 }
 
-// Opens a batch, once the registers that it reads are written.
+// Starts a batch of multiplies. Pass the registers that it reads, so that they are written first.
 template <class... Held>
 LANEWISE_DEVICE void begin(Held&... read) {
   (pin(read), ...);
@@ -44,37 +45,37 @@ LANEWISE_DEVICE void begin(Held&... read) {
 
 LANEWISE_DEVICE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits for all but the last kPending batches. Name the sums that they wrote.
+// Waits until at most kPending batches are in flight. Pass the accumulators that the finished ones wrote.
 template <int kPending, class... Held>
 LANEWISE_DEVICE void wait(Held&... written) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   (pin(written), ...);
 }
 
-// Sixteen of a tile's depth. The tile must start on a 1024-byte boundary, and have full panels.
-template <bool kIsColumns>
+// A matrix descriptor for 16 of a tile's K. The tile must be 1024-byte aligned, with 128-byte panels.
+template <bool kIsMnMajor>
 struct Descriptor {
   uint64_t bits;
 
   template <class Tile>
   LANEWISE_DEVICE Descriptor(Tile tile, uint32_t place) {
-    static_assert(Tile::kPanelPieces == 8);
-    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightLinesApart = uint64_t{1024 / 16} << 32;
-    constexpr uint32_t kPanelsApart = Tile::kLines * 128 / 16 << 16;
-    bits = kSwizzle128 | kEightLinesApart |
+    static_assert(Tile::kPanelVectors == 8);
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRowsApart = uint64_t{1024 / 16} << 32;
+    constexpr uint32_t kPanelsApart = Tile::kRows * 128 / 16 << 16;
+    bits = kSwizzle128 | kEightRowsApart |
            ((shared_address(tile.base) & 0x3FFFF) / 16 + (place / 16 + kPanelsApart));
   }
 };
 
-template <int kLines, int kDepth>
-LANEWISE_DEVICE Descriptor<false> describe(RowTile<kLines, kDepth> tile, int depth, uint32_t line = 0) {
-  tile.base += line * 128;
-  return {tile, tile.place(0, depth / 8)};
+template <int kRows, int kTileK>
+LANEWISE_DEVICE Descriptor<false> describe(KMajorTile<kRows, kTileK> tile, int k, uint32_t row = 0) {
+  tile.base += row * 128;
+  return {tile, tile.place(0, k / 8)};
 }
 
-template <int kDepth, int kLines>
-LANEWISE_DEVICE Descriptor<true> describe(ColumnTile<kDepth, kLines> tile, int depth) {
-  return {tile, tile.place(depth, 0)};
+template <int kTileK, int kRows>
+LANEWISE_DEVICE Descriptor<true> describe(MnMajorTile<kTileK, kRows> tile, int k) {
+  return {tile, tile.place(k, 0)};
 }
 
 // clang-format off
@@ -99,12 +100,13 @@ LANEWISE_DEVICE Descriptor<true> describe(ColumnTile<kDepth, kLines> tile, int d
     LANEWISE_WGMMA_OF("f16", __VA_ARGS__);  \
   }
 #define LANEWISE_FROM_REGISTERS \
-  "r"(lhs.pairs[0]), "r"(lhs.pairs[1]), "r"(lhs.pairs[2]), "r"(lhs.pairs[3]), "l"(rhs.bits), "n"(int{kAdds}), "n"(int{kIsColumns})
+  "r"(lhs.pairs[0]), "r"(lhs.pairs[1]), "r"(lhs.pairs[2]), "r"(lhs.pairs[3]), "l"(rhs.bits), "n"(int{kAdds}), "n"(int{kIsMnMajor})
 // clang-format on
 
-// Without kAdds, the product replaces the sums.
-template <class T, bool kAdds = true, int kTiles, bool kIsColumns>
-LANEWISE_DEVICE void multiply_add(Accumulator (&sums)[kTiles], const Lhs& lhs, Descriptor<kIsColumns> rhs) {
+// sums += A B, or sums = A B without kAdds. A comes from registers here, and from shared memory below.
+template <class T, bool kAdds = true, int kTiles, bool kIsMnMajor>
+LANEWISE_DEVICE void multiply_add(Accumulator (&sums)[kTiles], const FragmentA& lhs,
+                                  Descriptor<kIsMnMajor> rhs) {
   if constexpr (kTiles == 4) {
     LANEWISE_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;", LANEWISE_FROM_REGISTERS)
   } else {

@@ -1,4 +1,4 @@
-// What one NVIDIA lane can do: talk to its warp, convert, and load.
+// NVIDIA's per-thread primitives: barriers, shuffles, conversions and loads.
 #pragma once
 
 #include "arch/base.cuh"
@@ -16,7 +16,7 @@ LANEWISE_DEVICE void sync_warp() { __syncwarp(); }
 LANEWISE_DEVICE uint32_t ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 LANEWISE_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
-// Over the four warps that name the same group, which takes barrier 1 + group.
+// any_lane over a warpgroup: the four warps that pass the same `group`. Uses named barrier 1 + group.
 LANEWISE_DEVICE bool any_in_warpgroup(bool condition, int group) {
   uint32_t result;
   asm volatile(
@@ -24,7 +24,7 @@ LANEWISE_DEVICE bool any_in_warpgroup(bool condition, int group) {
       "selp.u32 %0, 1, 0, any; }"
       : "=r"(result)
       : "r"(uint32_t{condition}), "r"(1 + group));
-  return any_lane(result);  // Tells the compiler that the lanes agree.
+  return any_lane(result);  // Tells the compiler that the result is warp-uniform.
 }
 
 template <class Value>
@@ -86,12 +86,13 @@ LANEWISE_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) 
   return result;
 }
 
-// sm_80 has no bf16 multiply, and adding -0 changes nothing.
+// sm_80 has a bf16 fma but no bf16 multiply. Adding -0 leaves every product unchanged.
 template <class T>
 LANEWISE_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return multiply_add_pairs<T>(a, b, 0x80008000u);
 }
 
+// (inside & kMask) | (outside & ~kMask), in one instruction.
 template <uint32_t kMask>
 LANEWISE_DEVICE uint32_t select_bits(uint32_t inside, uint32_t outside) {
   uint32_t bits;
@@ -104,9 +105,10 @@ LANEWISE_DEVICE Value load_global(const void* from) {
   return *static_cast<const Value*>(from);
 }
 
-// Hides a value from the optimizer, so that a loop recomputes what derives from it, and spares registers.
+// Hides a value from the optimizer. What derives from it is then recomputed in the loop, and not hoisted into
+// registers that the loop needs.
 template <class Value>
-LANEWISE_DEVICE Value unhoisted(Value value) {
+LANEWISE_DEVICE Value opaque(Value value) {
   if constexpr (sizeof(Value) == 8) {
     asm volatile("" : "+l"(value));
   } else {
@@ -115,42 +117,43 @@ LANEWISE_DEVICE Value unhoisted(Value value) {
   return value;
 }
 
-// A stream that is evicted first leaves code, partial sums and prefetched lines in L2.
+// The cache policy for streamed data. L2 drops it first, and so keeps code, partial sums and prefetches.
 LANEWISE_DEVICE uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
-// For bytes that are read once: they stay out of L1.
-LANEWISE_DEVICE Piece load_streaming(const void* from) {
-  Piece piece;
+// For data that is read once: it bypasses L1.
+LANEWISE_DEVICE Vector16 load_streaming(const void* from) {
+  Vector16 vector;
   asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(piece.word[0]), "=r"(piece.word[1]), "=r"(piece.word[2]), "=r"(piece.word[3])
+               : "=r"(vector.word[0]), "=r"(vector.word[1]), "=r"(vector.word[2]), "=r"(vector.word[3])
                : "l"(from));
-  return piece;
+  return vector;
 }
 
-// The same, for a stream that would otherwise flush L2, and make the kernels after it fetch their code again.
-LANEWISE_DEVICE Piece load_evicting(const void* from) {
-  Piece piece;
+// The same, and marked evict-first. Use it for a stream larger than L2, such as weights. Otherwise that would
+// flush L2, and each later kernel would fetch its own code from memory again.
+LANEWISE_DEVICE Vector16 load_evicting(const void* from) {
+  Vector16 vector;
   asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(piece.word[0]), "=r"(piece.word[1]), "=r"(piece.word[2]), "=r"(piece.word[3])
+               : "=r"(vector.word[0]), "=r"(vector.word[1]), "=r"(vector.word[2]), "=r"(vector.word[3])
                : "l"(from), "l"(evict_first()));
-  return piece;
+  return vector;
 }
 
-// For scales: neighbouring bytes are wanted soon.
+// Also brings the 128 bytes around it into L2, since neighbouring scales are read next.
 LANEWISE_DEVICE uint32_t load_byte(const uint8_t* from) {
   uint32_t byte;
   asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(byte) : "l"(from));
   return byte;
 }
 
-// L2 is coherent, so this is safe while the previous kernel still runs.
+// L2 is coherent, so a prefetch is safe before the PDL wait.
 LANEWISE_DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-// Whole pieces only.
+// The address and the size must be multiples of 16.
 LANEWISE_DEVICE void prefetch(const void* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));

@@ -5,7 +5,7 @@
 
 #include "arch/base.cuh"
 
-#define LANEWISE_BLOCKS_OF(threads, blocks_per_processor) __launch_bounds__(threads, blocks_per_processor)
+#define LANEWISE_BLOCKS_OF(threads, blocks_per_sm) __launch_bounds__(threads, blocks_per_sm)
 
 namespace lanewise::gpu {
 
@@ -57,7 +57,7 @@ Status launch_clusters(const Context& context, int64_t blocks, int cluster_block
   cudaLaunchConfig_t config{
       dim3(static_cast<uint32_t>(blocks)),       dim3(threads), static_cast<size_t>(shared_bytes),
       static_cast<cudaStream_t>(context.stream), attributes,    0};
-  if (context.device.overlaps_launches) {
+  if (context.device.has_pdl) {
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -71,13 +71,13 @@ Status launch(const Context& context, int64_t blocks, int threads, int shared_by
   return launch_clusters<kKernel>(context, blocks, 1, threads, shared_bytes, args...);
 }
 
-LANEWISE_DEVICE void wait_for_previous_kernel() {
+LANEWISE_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-LANEWISE_DEVICE void let_next_kernel_start() {
+LANEWISE_DEVICE void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif

@@ -1,26 +1,39 @@
-// 16 x 16 tiles on mma.sync, ldmatrix and cp.async. In the layouts, g is lane / 4 and t is lane % 4.
+// 16 x 16 fragments on mma.sync, and the shared-memory tiles that ldmatrix and cp.async serve.
+//
+// A multiply is C[m, n] += sum over k of A[m, k] B[n, k], so both operands are rows by K. A fragment is four
+// 8 x 8 matrices. With g = lane / 4 and t = lane % 4, a lane holds columns 2t and 2t + 1 of row g of each:
+//
+//                FragmentA::pairs       FragmentB::pairs        Accumulator::values
+//                 k 0-7    k 8-15        k 0-7    k 8-15         n 0-7     n 8-15
+//               +--------+--------+    +--------+--------+    +---------+---------+
+//     rows 0-7  |  [0]   |  [2]   |    |  [0]   |  [1]   |    | [0] [1] | [4] [5] |  slot 0
+//               +--------+--------+    +--------+--------+    +---------+---------+
+//     rows 8-15 |  [1]   |  [3]   |    |  [2]   |  [3]   |    | [2] [3] | [6] [7] |  slot 1
+//               +--------+--------+    +--------+--------+    +---------+---------+
+//
+// So an accumulator, packed pair by pair, is already an A fragment.
 #pragma once
 
 #include "arch/nvidia/lanes.cuh"
 
 namespace lanewise::gpu {
 
-// Four 8 x 8 quarters, each a register that holds line g at depths 2t and 2t + 1.
-struct Lhs {
-  uint32_t pairs[4];  // Lines 0-7 and 8-15 at depth 0, then both at depth 8.
+// row_of and k_of give where each of the four matrices starts.
+struct FragmentA {
+  uint32_t pairs[4];
 
-  LANEWISE_DEVICE static uint32_t line_of(uint32_t quarter) { return quarter % 2 * 8; }
-  LANEWISE_DEVICE static uint32_t depth_of(uint32_t quarter) { return quarter / 2 * 8; }
+  LANEWISE_DEVICE static uint32_t row_of(uint32_t matrix) { return matrix % 2 * 8; }
+  LANEWISE_DEVICE static uint32_t k_of(uint32_t matrix) { return matrix / 2 * 8; }
 };
 
-struct Rhs {
-  uint32_t pairs[4];  // Lines 0-7 at depths 0 and 8, then lines 8-15 at both.
+struct FragmentB {
+  uint32_t pairs[4];
 
-  LANEWISE_DEVICE static uint32_t line_of(uint32_t quarter) { return quarter / 2 * 8; }
-  LANEWISE_DEVICE static uint32_t depth_of(uint32_t quarter) { return quarter % 2 * 8; }
+  LANEWISE_DEVICE static uint32_t row_of(uint32_t matrix) { return matrix / 2 * 8; }
+  LANEWISE_DEVICE static uint32_t k_of(uint32_t matrix) { return matrix % 2 * 8; }
 };
 
-// Rows are the Lhs's lines and columns the Rhs's. A lane holds parts of kRowSlots rows.
+// A lane holds parts of kRowSlots rows. Its value i is in row(slot_of(i)) and column(i).
 struct Accumulator {
   static constexpr int kValues = 8, kRowSlots = 2;
 
@@ -39,9 +52,9 @@ struct Accumulator {
   }
 };
 
-// Eight columns: half of an Accumulator.
+// One mma.sync: eight columns, which is half of an Accumulator.
 template <class T>
-LANEWISE_DEVICE void mma_16x8(float* sums, const Lhs& lhs, uint32_t rhs0, uint32_t rhs1) {
+LANEWISE_DEVICE void mma_16x8(float* sums, const FragmentA& lhs, uint32_t rhs0, uint32_t rhs1) {
 #define LANEWISE_MMA(type)                                                   \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -56,30 +69,30 @@ LANEWISE_DEVICE void mma_16x8(float* sums, const Lhs& lhs, uint32_t rhs0, uint32
 }
 
 template <class T>
-LANEWISE_DEVICE void multiply_add(Accumulator& sums, const Lhs& lhs, const Rhs& rhs) {
+LANEWISE_DEVICE void multiply_add(Accumulator& sums, const FragmentA& lhs, const FragmentB& rhs) {
   mma_16x8<T>(sums.values, lhs, rhs.pairs[0], rhs.pairs[1]);
   mma_16x8<T>(sums.values + 4, lhs, rhs.pairs[2], rhs.pairs[3]);
 }
 
-// The accumulator's columns become the depth.
+// Rounds an accumulator into the A operand of the next multiply. Its columns become K.
 template <class T>
-LANEWISE_DEVICE Lhs to_lhs(const Accumulator& tile) {
-  Lhs lhs;
+LANEWISE_DEVICE FragmentA to_fragment_a(const Accumulator& tile) {
+  FragmentA lhs;
   LANEWISE_UNROLL
   for (int i = 0; i < 4; ++i) lhs.pairs[i] = pack<T>(tile.values[2 * i], tile.values[2 * i + 1]);
   return lhs;
 }
 
-// Keeps the compiler from loading operands so far ahead that registers spill. ptxas needs no help.
+// A scheduling barrier, so that fragment loads are not hoisted until registers spill. Only RDNA3 needs it.
 LANEWISE_DEVICE void limit_lookahead() {}
 
 LANEWISE_DEVICE uint32_t shared_address(uint32_t offset) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared_at<uint8_t>(0))) + offset;
 }
 
-// Lanes 8q to 8q + 7 give the offsets of quarter q's lines.
+// Loads four 8 x 8 matrices. Lanes 8q to 8q + 7 give the offsets of the rows of matrix q.
 template <bool kTranspose>
-LANEWISE_DEVICE void load_quarters(uint32_t (&to)[4], uint32_t offset) {
+LANEWISE_DEVICE void ldmatrix_x4(uint32_t (&to)[4], uint32_t offset) {
 #define LANEWISE_LDMATRIX(modifier)                                                           \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                           \
@@ -92,54 +105,52 @@ LANEWISE_DEVICE void load_quarters(uint32_t (&to)[4], uint32_t offset) {
 #undef LANEWISE_LDMATRIX
 }
 
-// A tile whose source has its depth contiguous.
-template <int kLineCount, int kDepth>
-struct RowTile : SwizzledTile<kLineCount, kDepth> {
-  template <class Operand>
-  LANEWISE_DEVICE Operand load(int line, int depth) const {
-    const uint32_t quarter = lane_id() / 8;
-    const uint32_t own =
-        this->place(Operand::line_of(quarter) + lane_id() % 8, Operand::depth_of(quarter) / 8);
-    Operand operand;
-    load_quarters<false>(operand.pairs, this->offset(own, this->place(line, depth / 8)));
-    return operand;
+// A tile whose source has K contiguous, as queries and keys do. load(row, k) gives a 16 x 16 fragment.
+template <int kRowCount, int kTileK>
+struct KMajorTile : SwizzledTile<kRowCount, kTileK> {
+  template <class Fragment>
+  LANEWISE_DEVICE Fragment load(int row, int k) const {
+    const uint32_t matrix = lane_id() / 8;
+    const uint32_t own = this->place(Fragment::row_of(matrix) + lane_id() % 8, Fragment::k_of(matrix) / 8);
+    Fragment fragment;
+    ldmatrix_x4<false>(fragment.pairs, this->offset(own, this->place(row, k / 8)));
+    return fragment;
   }
 };
 
-// A tile whose source has a line for each depth, like attention's values.
-template <int kDepth, int kLineCount>
-struct ColumnTile : SwizzledTile<kDepth, kLineCount> {
-  template <class Operand>
-  LANEWISE_DEVICE Operand load(int line, int depth) const {
-    const uint32_t quarter = lane_id() / 8;
-    const uint32_t own =
-        this->place(Operand::depth_of(quarter) + lane_id() % 8, Operand::line_of(quarter) / 8);
-    Operand operand;
-    load_quarters<true>(operand.pairs, this->offset(own, this->place(depth, line / 8)));
-    return operand;
+// A tile whose source has M or N contiguous, as attention's values do. Its loads transpose.
+template <int kTileK, int kRowCount>
+struct MnMajorTile : SwizzledTile<kTileK, kRowCount> {
+  template <class Fragment>
+  LANEWISE_DEVICE Fragment load(int row, int k) const {
+    const uint32_t matrix = lane_id() / 8;
+    const uint32_t own = this->place(Fragment::k_of(matrix) + lane_id() % 8, Fragment::row_of(matrix) / 8);
+    Fragment fragment;
+    ldmatrix_x4<true>(fragment.pairs, this->offset(own, this->place(k, row / 8)));
+    return fragment;
   }
 };
 
-// A tile that is read as a RowTile at its base, and also as columns.
-template <int kLineCount, int kColumnCount>
-struct TwoWayTile : SwizzledTile<kLineCount, kColumnCount> {
-  LANEWISE_DEVICE ColumnTile<kLineCount, kColumnCount> columns() const { return {{this->base}}; }
+// A tile that is used both ways: as a KMajorTile at its base, and as an MnMajorTile through columns().
+template <int kRowCount, int kColumnCount>
+struct TwoWayTile : SwizzledTile<kRowCount, kColumnCount> {
+  LANEWISE_DEVICE MnMajorTile<kRowCount, kColumnCount> columns() const { return {{this->base}}; }
 };
 
-template <int kDepth>
-struct GlobalLines;  // Only RDNA3 has a use for them.
+template <int kTileK>
+struct GlobalRows;  // Defined only for RDNA3.
 
-// ptxas 13 can turn a copy with a cache policy into an illegal instruction. So only the card that we test on
-// gets one, and a release's machine code is searched for the fault.
+// ptxas 13 can turn a cp.async with a cache policy into an illegal instruction. So only sm_90, which we can
+// run, gets the policy, and the release checks search its machine code for that fault.
 #if __CUDA_ARCH__ == 900
 inline constexpr bool kCopiesTakePolicies = true;
 #else
 inline constexpr bool kCopiesTakePolicies = false;
 #endif
 
-// Writes zeros, and reads nothing, when `present` is false.
+// Copies 16 bytes to shared memory. When `present` is false it reads nothing, and writes zeros.
 template <bool kIsReadOnce = false>
-LANEWISE_DEVICE void copy_piece_async(uint32_t offset, const void* from, bool present) {
+LANEWISE_DEVICE void copy_async(uint32_t offset, const void* from, bool present) {
   if constexpr (kIsReadOnce && kCopiesTakePolicies) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
                      shared_address(offset)),
@@ -158,14 +169,16 @@ LANEWISE_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Where copies do hold registers, start them after the step that needs the most.
+// Whether a copy in flight occupies registers, as on RDNA3. If so, a main loop should start its copies after
+// the part that needs the most registers.
 inline constexpr bool kCopiesHoldRegisters = false;
 
-// Fills a tile: start each piece, commit_copies, do other work, then finish, wait_for_copies and sync_block.
+// Copies a tile from global memory. Call start for each of the thread's vectors, and commit_copies. After
+// other work, call finish, wait_for_copies and sync_block.
 template <class Tile, int kThreads, bool kIsReadOnce = false>
-struct TileCopy : LineMajorPieces<Tile, kThreads> {
+struct TileCopy : ThreadMap<Tile, kThreads> {
   LANEWISE_DEVICE void start(Tile tile, int i, const void* from, bool present) {
-    copy_piece_async<kIsReadOnce>(this->offset(tile, i), from, present);
+    copy_async<kIsReadOnce>(this->offset(tile, i), from, present);
   }
 
   LANEWISE_DEVICE void finish(Tile) {}

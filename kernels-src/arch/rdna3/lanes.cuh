@@ -1,4 +1,4 @@
-// What one RDNA3 lane can do: talk to its wave, convert, and load.
+// RDNA3's per-thread primitives. nvidia/lanes.cuh says what each shared name means.
 #pragma once
 
 #include "arch/base.cuh"
@@ -8,7 +8,7 @@ namespace lanewise::gpu {
 template <class Element, int kCount>
 using Vector = Element __attribute__((ext_vector_type(kCount)));
 
-// In a scalar register, so that what derives from it costs no vector work.
+// readfirstlane puts it in an SGPR, so that arithmetic on it uses the scalar unit.
 LANEWISE_DEVICE int warp_id() {
   return __builtin_amdgcn_readfirstlane(static_cast<int>(threadIdx.x / kLanes));
 }
@@ -96,24 +96,36 @@ LANEWISE_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
-// Naming the address space avoids flat loads, which also wait on LDS.
+// sum plus the dot product of two pairs, in f32.
+template <class T>
+LANEWISE_DEVICE float dot2(uint32_t a, uint32_t b, float sum) {
+  if constexpr (kIsBF16<T>) {
+    using Bits = Vector<short, 2>;
+    return __builtin_amdgcn_fdot2_f32_bf16(bit_cast<Bits>(a), bit_cast<Bits>(b), sum, false);
+  } else {
+    using Halves = Vector<_Float16, 2>;
+    return __builtin_amdgcn_fdot2(bit_cast<Halves>(a), bit_cast<Halves>(b), sum, false);
+  }
+}
+
+// The explicit address space avoids flat loads, which also count against LDS waits.
 template <class Value>
 LANEWISE_DEVICE Value load_global(const void* from) {
-  // A struct cannot be copied out of an address space.
-  using Plain = std::conditional_t<std::is_same_v<Value, Piece>, Vector<uint32_t, 4>, Value>;
+  // clang cannot copy a struct out of another address space, so load it as a built-in vector.
+  using Plain = std::conditional_t<std::is_same_v<Value, Vector16>, Vector<uint32_t, 4>, Value>;
   const Plain value = *(const Plain __attribute__((address_space(1)))*)from;
   return bit_cast<Value>(value);
 }
 
-LANEWISE_DEVICE Piece load_streaming(const void* from) { return load_global<Piece>(from); }
-LANEWISE_DEVICE Piece load_evicting(const void* from) { return load_global<Piece>(from); }
+LANEWISE_DEVICE Vector16 load_streaming(const void* from) { return load_global<Vector16>(from); }
+LANEWISE_DEVICE Vector16 load_evicting(const void* from) { return load_global<Vector16>(from); }
 
 LANEWISE_DEVICE uint32_t load_byte(const uint8_t* from) { return load_global<uint8_t>(from); }
 
 LANEWISE_DEVICE void prefetch(const void*, int = 0) {}
 
 template <class Value>
-LANEWISE_DEVICE Value unhoisted(Value value) {
+LANEWISE_DEVICE Value opaque(Value value) {
   asm volatile("" : "+v"(value));
   return value;
 }

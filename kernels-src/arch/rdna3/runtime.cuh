@@ -4,7 +4,7 @@
 #include "arch/base.cuh"
 
 // HIP's second bound counts waves on a SIMD, and any register count leaves the four that we want.
-#define LANEWISE_BLOCKS_OF(threads, blocks_per_processor) __launch_bounds__(threads)
+#define LANEWISE_BLOCKS_OF(threads, blocks_per_sm) __launch_bounds__(threads)
 
 namespace lanewise::gpu {
 
@@ -27,7 +27,7 @@ Status launch(const Context& context, int64_t blocks, int threads, int shared_by
 }
 
 // Kernels on a stream never overlap here.
-LANEWISE_DEVICE void wait_for_previous_kernel() {}
-LANEWISE_DEVICE void let_next_kernel_start() {}
+LANEWISE_DEVICE void pdl_wait() {}
+LANEWISE_DEVICE void pdl_trigger() {}
 
 }  // namespace lanewise::gpu

@@ -1,23 +1,32 @@
-// 16 x 16 tiles on WMMA.
+// 16 x 16 fragments on WMMA, and their tiles in LDS. nvidia/tiles.cuh says what each shared name means.
 //
 // WMMA spreads a column of its result over a lane's registers. We multiply with the operands exchanged, so
 // that a lane holds half of a row instead, and a row's maximum or sum needs one exchange between lanes.
+// Row r, for r below 16, lives in lanes r and r + 16:
+//
+//                   Fragment::pairs (A and B alike)        Accumulator::values
+//                     [0]     [1]    ...    [7]          [0]    [1]   ...   [7]
+//                  +-------+-------+-----+---------+   +------+------+-----+------+
+//     lane r       | k 0,1 | k 2,3 | ... | k 14,15 |   | n 0  | n 2  | ... | n 14 |
+//                  +-------+-------+-----+---------+   +------+------+-----+------+
+//     lane r + 16  | k 0,1 | k 2,3 | ... | k 14,15 |   | n 1  | n 3  | ... | n 15 |
+//                  +-------+-------+-----+---------+   +------+------+-----+------+
 #pragma once
 
 #include "arch/rdna3/lanes.cuh"
 
 namespace lanewise::gpu {
 
-// Lanes l and l + 16 both hold all of line l.
-struct Operand {
+struct Fragment {
   uint32_t pairs[8];
 };
 
-using Lhs = Operand;
-using Rhs = Operand;
+using FragmentA = Fragment;
+using FragmentB = Fragment;
 
-// Lane l has decoded pair i of line l, of 32. Trading them costs less than each half-wave decoding all 32.
-LANEWISE_DEVICE void share_own_line(Operand (&tiles)[2], int i, uint32_t pair) {
+// Builds two fragments, of 32 rows in all, when each lane l has decoded pair i of row l. Exchanging pairs
+// between the half-waves costs less than each decoding all 32 rows.
+LANEWISE_DEVICE void share_own_row(Fragment (&tiles)[2], int i, uint32_t pair) {
   const uint32_t theirs = shuffle_xor<16>(pair);
   tiles[0].pairs[i] = lane_id() < 16 ? pair : theirs;
   tiles[1].pairs[i] = lane_id() < 16 ? theirs : pair;
@@ -40,7 +49,7 @@ struct Accumulator {
 };
 
 template <class T>
-LANEWISE_DEVICE void multiply_add(Accumulator& sums, const Lhs& lhs, const Rhs& rhs) {
+LANEWISE_DEVICE void multiply_add(Accumulator& sums, const FragmentA& lhs, const FragmentB& rhs) {
   if constexpr (kIsBF16<T>) {
     using Bits = Vector<short, 16>;
     sums.values =
@@ -50,19 +59,20 @@ LANEWISE_DEVICE void multiply_add(Accumulator& sums, const Lhs& lhs, const Rhs& 
     sums.values =
         __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(bit_cast<Halves>(rhs), bit_cast<Halves>(lhs), sums.values);
   }
-  // Or LLVM sinks the multiply to where its sums are used, and keeps every operand alive until then.
+  // Without this, LLVM sinks the multiply to where its sums are used, and keeps all fragments live.
   asm volatile("" : "+v"(sums.values));
 }
 
-// The lower half-wave has the even columns and the upper the odd ones; both need them all.
+// The lower half-wave has the even columns and the upper the odd ones. A fragment needs all in both.
 template <class T>
-LANEWISE_DEVICE Lhs to_lhs(const Accumulator& tile) {
+LANEWISE_DEVICE FragmentA to_fragment_a(const Accumulator& tile) {
   const uint32_t in_column_order = lane_id() < 16 ? kLowHalves : 0x01000504u;
-  Lhs lhs;
+  FragmentA lhs;
   LANEWISE_UNROLL
   for (int i = 0; i < 8; i += 2) {
     const float first = tile.values[i], second = tile.values[i + 1];
-    // There is no bf16 conversion. Ties round up, for a quarter of the cost of rounding them to even.
+    // RDNA3 has no instruction to round to bf16. Rounding ties away from zero costs a quarter as much as
+    // rounding them to even.
     const uint32_t mine = kIsBF16<T> ? pick_bytes(bit_cast<uint32_t>(first) + 0x8000,
                                                   bit_cast<uint32_t>(second) + 0x8000, kHighHalves)
                                      : pack<T>(first, second);
@@ -76,56 +86,57 @@ LANEWISE_DEVICE Lhs to_lhs(const Accumulator& tile) {
 LANEWISE_DEVICE void limit_lookahead() { __builtin_amdgcn_sched_barrier(0); }
 
 template <class Tile>
-LANEWISE_DEVICE Operand load_operand(Tile tile, uint32_t own, uint32_t step) {
-  const Piece halves[2] = {*shared_at<Piece>(tile.offset(own, step)),
-                           *shared_at<Piece>(tile.offset(own, step ^ kPieceBytes))};
-  return bit_cast<Operand>(halves);
+LANEWISE_DEVICE Fragment load_fragment(Tile tile, uint32_t own, uint32_t step) {
+  const Vector16 halves[2] = {*shared_at<Vector16>(tile.offset(own, step)),
+                              *shared_at<Vector16>(tile.offset(own, step ^ kVectorBytes))};
+  return bit_cast<Fragment>(halves);
 }
 
-template <int kLineCount, int kDepth>
-struct RowTile : SwizzledTile<kLineCount, kDepth> {
+template <int kRowCount, int kTileK>
+struct KMajorTile : SwizzledTile<kRowCount, kTileK> {
   template <class>
-  LANEWISE_DEVICE Operand load(int line, int depth) const {
-    return load_operand(*this, this->place(lane_id() % 16, 0), this->place(line, depth / 8));
+  LANEWISE_DEVICE Fragment load(int row, int k) const {
+    return load_fragment(*this, this->place(lane_id() % 16, 0), this->place(row, k / 8));
   }
 };
 
-// No LDS load transposes, so the tile is transposed on its way in. The lanes that store it are eight lines
-// apart, and the twist spreads them over the banks.
-template <int kDepth, int kLineCount>
-struct ColumnTile : SwizzledTile<kLineCount, kDepth> {
+// LDS has no transposing load, so TileCopy transposes the tile as it stores it. Neighbouring lanes then store
+// eight rows apart, and the swizzle's twist keeps them in different banks.
+template <int kTileK, int kRowCount>
+struct MnMajorTile : SwizzledTile<kRowCount, kTileK> {
   template <class>
-  LANEWISE_DEVICE Operand load(int line, int depth) const {
-    return load_operand(*this, this->place(lane_id() % 16, 0, lane_id() % 16 / 8),
-                        this->place(line, depth / 8, line / 8));
+  LANEWISE_DEVICE Fragment load(int row, int k) const {
+    return load_fragment(*this, this->place(lane_id() % 16, 0, lane_id() % 16 / 8),
+                         this->place(row, k / 8, row / 8));
   }
 };
 
-// Two copies, one of each kind.
-template <int kLineCount, int kColumnCount>
-struct TwoWayTile : SwizzledTile<kLineCount, kColumnCount> {
-  static constexpr uint32_t kBytes = 2 * SwizzledTile<kLineCount, kColumnCount>::kBytes;
+// Stored twice: once K-major, and once transposed.
+template <int kRowCount, int kColumnCount>
+struct TwoWayTile : SwizzledTile<kRowCount, kColumnCount> {
+  static constexpr uint32_t kBytes = 2 * SwizzledTile<kRowCount, kColumnCount>::kBytes;
 
-  LANEWISE_DEVICE ColumnTile<kLineCount, kColumnCount> columns() const { return {{this->base + kBytes / 2}}; }
+  LANEWISE_DEVICE MnMajorTile<kRowCount, kColumnCount> columns() const { return {{this->base + kBytes / 2}}; }
 };
 
-// Sixteen lines that stay in global memory: a lane's share of an operand is contiguous there.
-template <int kDepth>
-struct GlobalLines {
-  const uint16_t* own_line;
+// Sixteen rows whose fragments are loaded straight from global memory, with no tile in LDS. That is efficient
+// here, since a lane's part of a fragment is 32 contiguous bytes.
+template <int kTileK>
+struct GlobalRows {
+  const uint16_t* own_row;
   int length;
 
   template <class>
-  LANEWISE_DEVICE Operand load(int, int depth) const {
-    // Or the loads would be lifted out of the caller's loop, into registers that it does not have.
-    const uint16_t* from = unhoisted(own_line);
-    const Piece halves[2] = {depth < length ? load_streaming(from + depth) : Piece{},
-                             depth + 8 < length ? load_streaming(from + depth + 8) : Piece{}};
-    return bit_cast<Operand>(halves);
+  LANEWISE_DEVICE Fragment load(int, int k) const {
+    // Without `opaque`, the loads are hoisted out of the caller's loop, and registers spill.
+    const uint16_t* from = opaque(own_row);
+    const Vector16 halves[2] = {k < length ? load_streaming(from + k) : Vector16{},
+                                k + 8 < length ? load_streaming(from + k + 8) : Vector16{}};
+    return bit_cast<Fragment>(halves);
   }
 };
 
-// Copies pass through registers: start loads them, and finish stores them.
+// There is no cp.async, so copies pass through registers: start loads them, and finish stores them to LDS.
 inline constexpr bool kCopiesHoldRegisters = true;
 
 LANEWISE_DEVICE void commit_copies() {}
@@ -134,43 +145,44 @@ template <int kPending>
 LANEWISE_DEVICE void wait_for_copies() {}
 
 template <int kCount>
-struct StagedPieces {
-  Piece staged[kCount];
+struct StagedVectors {
+  Vector16 staged[kCount];
 
   template <class Tile>
   LANEWISE_DEVICE void start(Tile, int i, const void* from, bool present) {
-    staged[i] = present ? load_streaming(from) : Piece{};
+    staged[i] = present ? load_streaming(from) : Vector16{};
   }
 };
 
 template <class Tile, int kThreads, bool kIsReadOnce = false>
-struct TileCopy : LineMajorPieces<Tile, kThreads>, StagedPieces<LineMajorPieces<Tile, kThreads>::kPieces> {
+struct TileCopy : ThreadMap<Tile, kThreads>, StagedVectors<ThreadMap<Tile, kThreads>::kVectors> {
   LANEWISE_DEVICE void finish(Tile tile) {
     LANEWISE_UNROLL
-    for (int i = 0; i < this->kPieces; ++i) {
-      *shared_at<Piece>(this->offset(tile, i)) = this->staged[i];
+    for (int i = 0; i < this->kVectors; ++i) {
+      *shared_at<Vector16>(this->offset(tile, i)) = this->staged[i];
     }
   }
 };
 
-// A thread takes one piece from each of several neighbouring source lines, and stores eight runs of depth.
-template <int kDepth, int kLineCount, int kThreads, bool kIsReadOnce>
-struct TileCopy<ColumnTile<kDepth, kLineCount>, kThreads, kIsReadOnce>
-    : StagedPieces<kDepth * kLineCount / 8 / kThreads> {
-  static constexpr int kPieces = kDepth * kLineCount / 8 / kThreads;
-  static constexpr int kPanels = 1, kAcross = 0, kOwnLines = kPieces, kLineStep = 1, kRuns = kDepth / kPieces;
-  static constexpr int kStorePairs = lesser(kPieces / 2, 4);
-  static_assert(kPieces >= 2 && kLineCount % 64 == 0);
+// The transposing copy. A thread loads the same vector from several consecutive source rows, and stores each
+// of its eight elements as a short run along K.
+template <int kTileK, int kRowCount, int kThreads, bool kIsReadOnce>
+struct TileCopy<MnMajorTile<kTileK, kRowCount>, kThreads, kIsReadOnce>
+    : StagedVectors<kTileK * kRowCount / 8 / kThreads> {
+  static constexpr int kVectors = kTileK * kRowCount / 8 / kThreads;
+  static constexpr int kPanels = 1, kAcross = 0, kOwnRows = kVectors, kRowStep = 1, kRuns = kTileK / kVectors;
+  static constexpr int kStorePairs = lesser(kVectors / 2, 4);
+  static_assert(kVectors >= 2 && kRowCount % 64 == 0);
 
-  LANEWISE_DEVICE static int line(int i) { return threadIdx.x / 8 % kRuns * kPieces + i; }
-  LANEWISE_DEVICE static int piece(int) { return threadIdx.x / (8 * kRuns) * 8 + threadIdx.x % 8; }
+  LANEWISE_DEVICE static int row(int i) { return threadIdx.x / 8 % kRuns * kVectors + i; }
+  LANEWISE_DEVICE static int vector(int) { return threadIdx.x / (8 * kRuns) * 8 + threadIdx.x % 8; }
 
-  LANEWISE_DEVICE void finish(ColumnTile<kDepth, kLineCount> tile) {
-    const uint32_t own = unhoisted(tile.place(8 * piece(0), line(0) / 8, piece(0)) + line(0) % 8 * 2);
+  LANEWISE_DEVICE void finish(MnMajorTile<kTileK, kRowCount> tile) {
+    const uint32_t own = opaque(tile.place(8 * vector(0), row(0) / 8, vector(0)) + row(0) % 8 * 2);
     LANEWISE_UNROLL
-    for (int element = 0; element < kPieceElements; ++element) {
+    for (int element = 0; element < kVectorElements; ++element) {
       LANEWISE_UNROLL
-      for (int first = 0; first < kPieces; first += 2 * kStorePairs) {
+      for (int first = 0; first < kVectors; first += 2 * kStorePairs) {
         Vector<uint32_t, kStorePairs> run;
         LANEWISE_UNROLL
         for (int i = 0; i < kStorePairs; ++i) {
@@ -184,15 +196,15 @@ struct TileCopy<ColumnTile<kDepth, kLineCount>, kThreads, kIsReadOnce>
   }
 };
 
-template <int kLineCount, int kColumnCount, int kThreads>
-struct TileCopy<TwoWayTile<kLineCount, kColumnCount>, kThreads>
-    : TileCopy<ColumnTile<kLineCount, kColumnCount>, kThreads> {
-  LANEWISE_DEVICE void finish(TwoWayTile<kLineCount, kColumnCount> tile) {
-    const uint32_t own = unhoisted(tile.place(this->line(0), this->piece(0)));
+template <int kRowCount, int kColumnCount, int kThreads>
+struct TileCopy<TwoWayTile<kRowCount, kColumnCount>, kThreads>
+    : TileCopy<MnMajorTile<kRowCount, kColumnCount>, kThreads> {
+  LANEWISE_DEVICE void finish(TwoWayTile<kRowCount, kColumnCount> tile) {
+    const uint32_t own = opaque(tile.place(this->row(0), this->vector(0)));
     LANEWISE_UNROLL
-    for (int i = 0; i < this->kPieces; ++i)
-      *shared_at<Piece>(tile.offset(own, tile.place(i, 0))) = this->staged[i];
-    TileCopy<ColumnTile<kLineCount, kColumnCount>, kThreads>::finish(tile.columns());
+    for (int i = 0; i < this->kVectors; ++i)
+      *shared_at<Vector16>(tile.offset(own, tile.place(i, 0))) = this->staged[i];
+    TileCopy<MnMajorTile<kRowCount, kColumnCount>, kThreads>::finish(tile.columns());
   }
 };
 

@@ -1,0 +1,62 @@
+// Where a sequence's keys and values lie: in one run, or in the pages of a cache.
+#pragma once
+
+#include <cstring>
+
+#include "attention/common/cpu/tiles.h"
+
+namespace lanewise::cpu {
+
+// Read in place of a key or value that is missing, or that must not matter.
+alignas(kCacheLineBytes) inline constexpr float kZeroRow[kMaxHeadSize] = {};
+
+// Consecutive keys in k and v.
+struct KeyRun {
+  int64_t batch;  // Or the page. Below 0 if the page is out of range.
+  int token, count;
+};
+
+// The run that starts at a sequence's key `first`, and stops at `end` or sooner.
+inline KeyRun run_at(const AttentionParams& params, int batch, int first, int end) {
+  const KvCache& cache = params.cache;
+  if (!cache.page_table.data) return {batch, first, end - first};
+  const int64_t page =
+      cache.page_table[int64_t{batch} * (params.keys / cache.page_size) + first / cache.page_size];
+  const int token = first % cache.page_size;
+  return {page < cache.pages ? page : -1, token, lesser(cache.page_size - token, end - first)};
+}
+
+// Writes a pointer to each of `keys` in `tensor`, which is k or v.
+inline void list_rows(const RowTile& tile, const HeadRows& tensor, KeyRange keys, const void** pointers) {
+  const AttentionParams& params = *tile.params;
+  for (int key = keys.begin; key < keys.end;) {
+    const KeyRun run = run_at(params, tile.sequence.batch, tile.sequence.first_key + key,
+                              tile.sequence.first_key + keys.end);
+    const void* first =
+        run.batch < 0 ? kZeroRow : address_in(tensor, params.dtype, run.batch, run.token, tile.kv_head);
+    const int64_t stride = run.batch < 0 ? 0 : tensor.token_stride * size_of(params.dtype);
+    for (int i = 0; i < run.count; ++i) *pointers++ = static_cast<const char*>(first) + i * stride;
+    key += run.count;
+  }
+}
+
+// Sequences go in order, so the result is the same even if they share a page.
+inline void append_heads(const AppendParams& append, int first_head, int end_head) {
+  const AttentionParams& params = append.attention;
+  const DType dtype = params.dtype;
+  const int bytes = params.head_size * size_of(dtype);
+  for (int b = 0; b < params.batch; ++b) {
+    const int64_t length = params.cache.lengths.data ? params.cache.lengths[b] : params.keys;
+    for (int i = 0; length >= 0 && i < params.cache.appended && i < params.keys - length; ++i) {
+      const KeyRun run = run_at(params, b, static_cast<int>(length) + i, params.keys);
+      for (int h = first_head; run.batch >= 0 && h < end_head; ++h) {
+        std::memmove(address_in(params.k, dtype, run.batch, run.token, h),
+                     address_in(append.new_k, dtype, b, i, h), bytes);
+        std::memmove(address_in(params.v, dtype, run.batch, run.token, h),
+                     address_in(append.new_v, dtype, b, i, h), bytes);
+      }
+    }
+  }
+}
+
+}  // namespace lanewise::cpu

@@ -1,0 +1,292 @@
+// Attention backward, over a Product: the portable multiply, or Hopper's.
+//
+// One launch's blocks own query rows and loop over keys. Another's own keys and loop over query rows. Each
+// side has two tensors, so the same code serves both:
+//
+//     side      first    second
+//     rows      Q        dO            S  = own first  . other first
+//     keys      K        V             dP = own second . other second
+//
+//     P = exp(S - lse)      dS = P (dP - delta)
+//     dQ or dK += dS . other first        dV += P . dO
+//
+// The scores are computed twice, once for each side. In return nothing is added atomically, so the bits never
+// vary, and no f32 copy of a gradient is needed.
+#pragma once
+
+#include "attention/common/gpu/kv_access.cuh"
+#include "attention/common/gpu/staging.cuh"
+
+namespace lanewise::attention {
+
+struct alignas(8) RowTerms {
+  float lse;    // In base 2, less the row's shift. Infinite for a row with no key, whose P is then 0.
+  float delta;  // dO . O
+
+  // A row with a huge maximum keeps that apart, as its shift. The last bit of lse says whether it has one.
+  // Few do, so most steps can tell from what they already hold that there is none to load.
+  LANEWISE_DEVICE static bool has_shift(float lse) { return bit_cast<uint32_t>(lse) & 1; }
+  LANEWISE_DEVICE static float marked(float lse, bool has_shift) {
+    return bit_cast<float>((bit_cast<uint32_t>(lse) & ~1u) | has_shift);
+  }
+};
+
+struct BackwardProblem : Problem {
+  HeadRows grad_out, grad_q, grad_k, grad_v;
+  RowTerms* terms;  // [batch, kv_head, row's index]
+  float* shifts;    // The same: SplitLse::max where that is large, or 0.
+
+  LANEWISE_DEVICE int64_t first_row(int batch, int kv_head) const {
+    return (int64_t{batch} * params.kv_heads + kv_head) * params.queries * grid.gqa_group;
+  }
+};
+
+template <class T, int kChannels, Gradients kGradients, class Product>
+class Backward {
+  static constexpr BackwardShape kShape = backward_shape(gpu::kVendor, kChannels, Product::kIsWgmma);
+  static constexpr bool kOwnsRows = kGradients == Gradients::kQueries;
+  static constexpr bool kWantsFirst = kGradients != Gradients::kValues;
+  static constexpr bool kWantsValues =
+      kGradients == Gradients::kValues || kGradients == Gradients::kKeysAndValues;
+  static constexpr int kStreamed = kShape.streamed, kStages = kShape.stages;
+  static_assert(kStages == (gpu::kCopiesHoldRegisters ? 1 : 2), "registers are the second stage");
+
+ public:
+  static constexpr int kOwned = 16 * kShape.warps, kThreads = kShape.warps * gpu::kLanes;
+
+ private:
+  using Work = BlockWork<kOwnsRows ? Side::kRows : Side::kKeys>;
+  using OwnTile = gpu::KMajorTile<kOwned, kChannels>;
+  using Rows = gpu::KMajorTile<kStreamed, kChannels>;
+  using TwoWay = gpu::TwoWayTile<kStreamed, kChannels>;
+  using FirstTile = std::conditional_t<kWantsFirst, TwoWay, Rows>;
+  using SecondTile = std::conditional_t<kWantsValues, TwoWay, Rows>;
+  using Scores = gpu::Accumulator[kStreamed / 16];
+  using Sums = gpu::Accumulator[kChannels / 16];
+
+  // RDNA3's LDS has no room for both owned tiles, so the second's fragments come from global memory.
+  static constexpr bool kStagesOwnSecond = gpu::kVendor == gpu::Vendor::kNvidia;
+  static constexpr uint32_t kFirstStage = (kStagesOwnSecond ? 2 : 1) * OwnTile::kBytes;
+  static constexpr uint32_t kStageBytes = FirstTile::kBytes + SecondTile::kBytes,
+                            kTerms = kFirstStage + kStages * kStageBytes;
+
+ public:
+  static constexpr uint32_t kSharedBytes =
+      greater<uint32_t>(kTerms + kStages * kStreamed * sizeof(RowTerms), kShape.warps* kStagingBytes);
+  static_assert(kSharedBytes <= kShape.shared_bytes);
+
+  LANEWISE_DEVICE explicit Backward(const BackwardProblem& problem)
+      : problem_(problem), work_(problem.params, problem.grid, kOwned, kStreamed) {}
+
+  LANEWISE_DEVICE void run() {
+    using namespace gpu;
+    if (work_.owned == 0) return;
+    const AttentionParams& params = problem_.params;
+    const OwnTile own_first{{0}};
+    copy_owned_rows<kThreads>(own_first, kOwnsRows ? params.q : params.k, params.head_size, work_);
+    const auto own_second = find_own_second();
+    LANEWISE_UNROLL
+    for (int slot = 0; kOwnsRows && slot < Accumulator::kRowSlots; ++slot)
+      own_terms_[slot] = terms()[work_.own(warp_row() + Accumulator::row(slot))];
+
+    Steps<Work, kStreamed> steps(work_, problem_.map);
+    Step step = steps.take();
+    start(0, step);
+    await(0);
+    Sums grad_first = {}, grad_values = {};
+    LANEWISE_NO_UNROLL
+    for (int stage = 0; steps.has(step); stage = (stage + 1) % kStages) {
+      const Step current = step;
+      step = steps.take();
+      if (!kCopiesHoldRegisters) start((stage + 1) % kStages, step);
+
+      const bool has_shifts = some_row_has_shift(stage);  // Early, so that the products hide its latency.
+      Scores probs, grad_scores;
+      Product::multiply(probs, own_first, warp_row(), Rows{{first_tile(stage).base}});
+      if constexpr (kWantsFirst) {
+        Product::multiply(grad_scores, own_second, warp_row(), Rows{{second_tile(stage).base}});
+        Product::settle(grad_scores);
+      }
+      Product::settle(probs);
+      differentiate(probs, grad_scores, stage, current, has_shifts);
+      if (kCopiesHoldRegisters) start(0, step);
+
+      if constexpr (kWantsValues) Product::accumulate(grad_values, probs, second_tile(stage).columns());
+      if constexpr (kWantsFirst) Product::accumulate(grad_first, grad_scores, first_tile(stage).columns());
+      if constexpr (kWantsValues) Product::settle(grad_values);
+      if constexpr (kWantsFirst) Product::settle(grad_first);
+      if (kStages == 1) sync_block();
+      await((stage + 1) % kStages);
+    }
+    if constexpr (kWantsFirst) write(kOwnsRows ? problem_.grad_q : problem_.grad_k, grad_first, params.scale);
+    if constexpr (kWantsValues) write(problem_.grad_v, grad_values, 1.0f);
+  }
+
+ private:
+  LANEWISE_DEVICE static int warp_row() { return 16 * gpu::warp_id(); }
+  LANEWISE_DEVICE static FirstTile first_tile(int stage) { return {{kFirstStage + stage * kStageBytes}}; }
+  LANEWISE_DEVICE static SecondTile second_tile(int stage) {
+    return {{first_tile(stage).base + FirstTile::kBytes}};
+  }
+  LANEWISE_DEVICE static float* staged_lse(int stage) {
+    return gpu::shared_at<float>(kTerms) + 2 * stage * kStreamed;
+  }
+  LANEWISE_DEVICE static float* staged_delta(int stage) { return staged_lse(stage) + kStreamed; }
+  LANEWISE_DEVICE const RowTerms* terms() const {
+    return problem_.terms + problem_.first_row(work_.batch, work_.kv_head);
+  }
+
+  LANEWISE_DEVICE uint16_t* owned_row(const HeadRows& tensor, int tile_row) const {
+    if constexpr (kOwnsRows) return query_pointer(tensor, work_, work_.own(tile_row), true).start;
+    return address_of(tensor, work_.batch, work_.own(tile_row), work_.kv_head);
+  }
+
+  LANEWISE_DEVICE auto find_own_second() const {
+    const HeadRows& tensor = kOwnsRows ? problem_.grad_out : problem_.params.v;
+    if constexpr (kStagesOwnSecond) {
+      const OwnTile tile{{OwnTile::kBytes}};
+      if (kWantsFirst) copy_owned_rows<kThreads>(tile, tensor, problem_.params.head_size, work_);
+      return tile;
+    } else {
+      return gpu::GlobalRows<kChannels>{owned_row(tensor, warp_row() + gpu::Accumulator::row(0)),
+                                        problem_.params.head_size};
+    }
+  }
+
+  LANEWISE_DEVICE void start(int stage, Step step) {
+    const AttentionParams& params = problem_.params;
+    if constexpr (kOwnsRows) {
+      const StepKeys<kStreamed> keys(problem_, work_, step);
+      keys.start(first_copy_, first_tile(stage), params.k);
+      keys.start(second_copy_, second_tile(stage), params.v);
+    } else {
+      const int first = step.first, count = work_.others.end - first;
+      const auto rows_of = [&](const HeadRows& tensor) {
+        return [&](int tile_row) { return query_pointer(tensor, work_, first + tile_row, tile_row < count); };
+      };
+      start_row_copies(first_copy_, first_tile(stage), params.head_size, rows_of(params.q));
+      start_row_copies(second_copy_, second_tile(stage), params.head_size, rows_of(problem_.grad_out));
+      next_terms_ =
+          gpu::thread_id() < lesser(count, kStreamed) ? terms()[first + gpu::thread_id()] : RowTerms{};
+    }
+    gpu::commit_copies();
+  }
+
+  LANEWISE_DEVICE void await(int stage) {
+    first_copy_.finish(first_tile(stage));
+    second_copy_.finish(second_tile(stage));
+    if (!kOwnsRows && gpu::thread_id() < kStreamed) {
+      staged_lse(stage)[gpu::thread_id()] = next_terms_.lse;
+      staged_delta(stage)[gpu::thread_id()] = next_terms_.delta;
+    }
+    gpu::wait_for_copies<0>();
+    Product::publish_copies();
+    gpu::sync_block();
+  }
+
+  // The terms of the query row of a lane's value i, in a tile of scores.
+  LANEWISE_DEVICE RowTerms terms_at(int stage, int tile, int i) const {
+    const int tile_row = 16 * tile + gpu::Accumulator::column(i);
+    return kOwnsRows ? own_terms_[gpu::Accumulator::slot_of(i)]
+                     : RowTerms{staged_lse(stage)[tile_row], staged_delta(stage)[tile_row]};
+  }
+
+  LANEWISE_DEVICE bool some_row_has_shift(int stage) const {
+    bool found = false;
+    if constexpr (kOwnsRows) {
+      LANEWISE_UNROLL
+      for (const RowTerms& own : own_terms_) found |= RowTerms::has_shift(own.lse);
+    } else {
+      LANEWISE_UNROLL
+      for (int tile_row = 0; tile_row < kStreamed; tile_row += gpu::kLanes)
+        found |= RowTerms::has_shift(staged_lse(stage)[(tile_row + gpu::opaque(gpu::lane_id())) % kStreamed]);
+    }
+    return gpu::any_lane(found);
+  }
+
+  // Each lane loads the shift of one of a tile's 16 rows, and they shuffle, which takes the fewest registers.
+  // The scores keep their units, so the caller still multiplies them by the factor.
+  LANEWISE_DEVICE void subtract_shifts(Scores& scores, int stage, Step step) const {
+    using namespace gpu;
+    const float factor = problem_.scale.factor;
+    const float* shifts = problem_.shifts + problem_.first_row(opaque(work_.batch), opaque(work_.kv_head));
+    const int lane = opaque(lane_id()) % 16;
+    LANEWISE_UNROLL
+    for (int tile = 0; tile < kStreamed / 16; ++tile) {
+      const float own = shifts[kOwnsRows ? work_.own(warp_row() + lane)
+                                         : lesser(step.first + 16 * tile + lane, work_.others.end - 1)];
+      LANEWISE_UNROLL
+      for (int i = 0; i < Accumulator::kValues; ++i) {
+        const float shift =
+            shuffle(own, kOwnsRows ? Accumulator::row(Accumulator::slot_of(i)) : Accumulator::column(i));
+        const float score = scores[tile].values[i];
+        // The bound stops an overflow, should a score round the other way than in the forward pass.
+        const float shifted = lesser(rounded_product(score, factor) - shift, terms_at(stage, tile, i).lse);
+        scores[tile].values[i] = shift == 0.0f ? score : shifted * problem_.scale.per_factor;
+      }
+    }
+  }
+
+  // Turns S into P, and dP into dS.
+  LANEWISE_DEVICE void differentiate(Scores& probs, Scores& grad_scores, int stage, Step step,
+                                     bool has_shifts) const {
+    const ScoreScale& scale = problem_.scale;
+    const auto change_grads = [&](auto change) {
+      if constexpr (kWantsFirst) {
+        for_each_value(grad_scores, [&](float grad, int tile, int i) {
+          return change(grad, probs[tile].values[i], tile, i);
+        });
+      }
+    };
+    change_grads([&](float grad, float, int tile, int i) { return grad - terms_at(stage, tile, i).delta; });
+    if (scale.needs_pass) scale_scores(probs, scale);
+    if (scale.cap > 0.0f) {
+      const float per_cap = 1.0f / scale.cap;
+      change_grads([&](float grad, float score, int, int) {
+        return grad * (1.0f - score * per_cap * (score * per_cap));
+      });
+    }
+    if (step.is_mixed || work_.is_edge(step.first, kStreamed)) {
+      if (step.is_mixed) mask_by_content(probs, problem_, work_, warp_row(), step.first);
+      if (work_.is_edge(step.first, kStreamed)) mask_by_position(probs, work_, warp_row(), step.first);
+      change_grads([&](float grad, float score, int, int) { return score == -gpu::kInfinity ? 0.0f : grad; });
+    }
+    if (has_shifts) subtract_shifts(probs, stage, step);
+    for_each_value(probs, [&](float score, int tile, int i) {
+      return gpu::fast_exp2(fmaf(score, scale.factor, -terms_at(stage, tile, i).lse));
+    });
+    change_grads([](float grad, float prob, int, int) { return grad * prob; });
+  }
+
+  LANEWISE_DEVICE void write(const HeadRows& gradient, const Sums& sums, float factor) const {
+    float factors[gpu::Accumulator::kRowSlots];
+    LANEWISE_UNROLL
+    for (float& each : factors) each = factor;
+    store_through_staging<1>(
+        gpu::warp_id() * kStagingBytes, sums, factors, work_.owned - warp_row(), problem_.params.head_size,
+        [&](int tile_row, int channel, const gpu::F32x8& vector) {
+          gpu::store_narrowed<T>(owned_row(gradient, warp_row() + tile_row) + channel, vector);
+        });
+  }
+
+  const BackwardProblem& problem_;
+  const Work work_;
+  gpu::TileCopy<FirstTile, kThreads> first_copy_;
+  gpu::TileCopy<SecondTile, kThreads> second_copy_;
+  RowTerms own_terms_[gpu::Accumulator::kRowSlots], next_terms_;
+};
+
+template <class Pass, Gradients kGradients, auto kKernel>
+Status launch_pass(BackwardProblem problem, const gpu::Context& context) {
+  const AttentionParams& params = problem.params;
+  const int64_t owned =
+      kGradients == Gradients::kQueries ? int64_t{params.queries} * problem.grid.gqa_group : params.keys;
+  if (owned == 0) return {};
+  problem.grid.tiles = count_tiles(params, owned, Pass::kOwned);
+  const int64_t blocks = int64_t{params.tensor_batch()} * problem.grid.tiles * params.kv_heads;
+  return gpu::launch<kKernel>(context, blocks, Pass::kThreads, Pass::kSharedBytes, problem);
+}
+
+Status launch_hopper_backward(const BackwardProblem& problem, const gpu::Context& context);
+
+}  // namespace lanewise::attention

@@ -1,0 +1,12 @@
+// What the portable forward kernel and the Hopper one share.
+#pragma once
+
+#include "attention/choose.h"
+#include "attention/common/gpu/epilogue.cuh"
+
+namespace lanewise::attention {
+
+Status launch_hopper_forward(const Problem& problem, const Plan& plan, Partials partials,
+                             const gpu::Context& context);
+
+}  // namespace lanewise::attention

@@ -1,0 +1,57 @@
+// MXFP4 as OCP Microscaling v1.0 defines it, one block at a time, shared by every backend.
+#pragma once
+
+#include <cmath>
+
+#include "arch/types.h"
+
+namespace lanewise::mxfp4 {
+
+inline constexpr int kBlockSize = 32;
+inline constexpr int kBlockBytes = 16;
+inline constexpr int kGgufBlockBytes = 17;
+inline constexpr uint32_t kNanScale = 255;
+
+// 2^(scale - 127). Byte 0 is an f32 subnormal, not zero, and byte 255 is NaN, not infinity.
+LANEWISE_INLINE float scale_value(uint32_t scale) {
+  return bit_cast<float>(scale << 23 | (scale == 0 || scale == kNanScale ? 0x00400000u : 0u));
+}
+
+// Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6; bit 3 is the sign.
+LANEWISE_INLINE float code_value(uint32_t code) {
+  const float magnitude = 0.5f * static_cast<float>(0xC8643210u >> 4 * (code & 7) & 15);
+  return code & 8 ? -magnitude : magnitude;
+}
+
+// A block's scale byte, from its largest magnitude_bits. No code holds an infinity, so that too gives NaN.
+LANEWISE_INLINE uint32_t scale_for(uint32_t largest) {
+  const uint32_t exponent = largest >> 23;
+  return exponent == 255 ? kNanScale : greater(exponent, 2u) - 2;
+}
+
+// Rounds to the nearest code, ties to even, and saturates at 6. A NaN block gets codes of 0.
+LANEWISE_INLINE uint32_t code_for(float value, uint32_t scale) {
+  if (scale == kNanScale) return 0;
+  const float m = fabsf(value) * scale_value(254 - scale);
+  const uint32_t magnitude =
+      (m > 0.25f) + (m >= 0.75f) + (m > 1.25f) + (m >= 1.75f) + (m > 2.5f) + (m >= 3.5f) + (m > 5.0f);
+  return magnitude | (bit_cast<uint32_t>(value) >> 28 & 8);
+}
+
+LANEWISE_INLINE void block_to_gguf(const uint8_t* codes, uint8_t scale, uint8_t* raw) {
+  raw[0] = scale;
+  for (int j = 0; j < 8; ++j) {
+    raw[1 + 2 * j] = static_cast<uint8_t>((codes[j] & 0x0F) | codes[j + 8] << 4);
+    raw[2 + 2 * j] = static_cast<uint8_t>(codes[j] >> 4 | (codes[j + 8] & 0xF0));
+  }
+}
+
+LANEWISE_INLINE void block_from_gguf(const uint8_t* raw, uint8_t* codes, uint8_t& scale) {
+  scale = raw[0];
+  for (int j = 0; j < 8; ++j) {
+    codes[j] = static_cast<uint8_t>((raw[1 + 2 * j] & 0x0F) | raw[2 + 2 * j] << 4);
+    codes[j + 8] = static_cast<uint8_t>(raw[1 + 2 * j] >> 4 | (raw[2 + 2 * j] & 0xF0));
+  }
+}
+
+}  // namespace lanewise::mxfp4

@@ -1,0 +1,160 @@
+// The linear op on the GPU: sort rows by expert, multiply, then sum the splits and each token's rows.
+#include "linear/gpu/pipeline.cuh"
+#include "linear/gpu/reorder.cuh"
+#include "linear/gpu/sort.cuh"
+
+namespace lanewise::linear_gpu {
+
+using namespace gpu;
+
+constexpr int kCombineThreads = 128;
+
+struct Parts {
+  const float* data;  // [splits, rows, N]
+  int splits, size_n;
+};
+
+// Sums split-K parts and weighted rows, in a fixed order. A thread takes kRun columns of one output.
+template <int kRun>
+__global__ void __launch_bounds__(kCombineThreads)
+    combine_rows(Parts parts, Groups groups, Combination combination, DType dtype) {
+  using Columns = gpu::AlignedArray<float, kRun>;
+  const uint32_t blocks_across = ceil_div(parts.size_n, kRun * kCombineThreads);
+  const int output = blockIdx.x / blocks_across;
+  const int column = (blockIdx.x % blocks_across * kCombineThreads + threadIdx.x) * kRun;
+  if (column >= parts.size_n) return;
+
+  Columns sum{};
+  // Every load of a batch is issued before any is used. A row with no expert was never written.
+  constexpr int kBatch = 8;
+  const int terms = combination.rows * parts.splits;
+  for (int first = 0, row = output * combination.rows, split = 0; first < terms; first += kBatch) {
+    const float* sources[kBatch];
+    float weights[kBatch];
+    bool kept[kBatch];
+    LANEWISE_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      kept[i] = false;
+      if (first + i >= terms) continue;
+      sources[i] = parts.data + (int64_t{split} * groups.rows + row) * parts.size_n + column;
+      weights[i] = combination.weights.data ? load_float(combination.weights, row) : 1.0f;
+      kept[i] = !groups.ids.data || names_expert(groups.ids[row], groups.experts);
+      if (++split == parts.splits) split = 0, ++row;
+    }
+    // The ids and weights were safe to read above: the projection passed its own PDL wait before it let this
+    // kernel start.
+    pdl_wait_and_trigger();
+    Columns runs[kBatch] = {};
+    LANEWISE_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (kept[i]) runs[i] = *reinterpret_cast<const Columns*>(sources[i]);
+    }
+    LANEWISE_UNROLL
+    for (int i = 0; i < kBatch * kRun; ++i) {
+      if (kept[i / kRun])
+        sum.values[i % kRun] = fmaf(weights[i / kRun], runs[i / kRun].values[i % kRun], sum.values[i % kRun]);
+    }
+  }
+  store_floats(combination.out, dtype, int64_t{output} * parts.size_n + column, sum.values);
+}
+
+Projection Pipeline::describe(const Weights& weights, bool backward, Floats bias, Inputs inputs) const {
+  Projection projection{};
+  projection.dtype = dtype_;
+  projection.layout = layout_of(weights.format, backward);
+  projection.weights = weights;
+  projection.size_k = backward ? weights.n : weights.k;
+  projection.size_n = backward ? weights.k : weights.n;
+  projection.bias = bias;
+  projection.x = static_cast<const uint16_t*>(inputs.data);
+  projection.x_stride = inputs.stride;
+  projection.rows_per_input = inputs.rows_per_input;
+  projection.splits = 1;
+  return projection;
+}
+
+Status Pipeline::project(const Projection& projection, void* out, DType out_dtype) {
+  return launch(projection, launcher_for(projection.layout), out, out_dtype);
+}
+
+Status Pipeline::project_and_combine(const Projection& projection, const Combination& combination) {
+  return project_and_combine(projection, launcher_for(projection.layout), combination);
+}
+
+Status Pipeline::project_and_combine(Projection projection, const Launcher& launcher,
+                                     const Combination& combination) {
+  const int size_n = projection.size_n;
+  if (launcher.tiles) {
+    projection.splits =
+        choose_split_k(*launcher.tiles, launcher.max_groups, size_n, projection.size_k, context_.device);
+  }
+  const bool is_final = combination.rows == 1 && !groups_.ids.data && !combination.weights.data;
+  projection.adds_own_splits =
+      is_final && projection.splits > 1 && launcher.can_add_splits && launcher.max_groups == 1;
+  if (is_final && (projection.splits == 1 || projection.adds_own_splits)) {
+    return launch(projection, launcher, combination.out, dtype_);
+  }
+  float* sums = context_.scratch.allocate<float>(int64_t{projection.splits} * groups_.rows * size_n);
+  LANEWISE_TRY(launch(projection, launcher, sums, DType::kF32));
+  const int run = size_n % 4 == 0 ? 4 : 1;
+  const auto combine = run == 4 ? gpu::launch<combine_rows<4>, Parts, Groups, Combination, DType>
+                                : gpu::launch<combine_rows<1>, Parts, Groups, Combination, DType>;
+  const int64_t blocks = int64_t{groups_.rows / combination.rows} * ceil_div(size_n, run * kCombineThreads);
+  return combine(context_, blocks, kCombineThreads, 0, Parts{sums, projection.splits, size_n}, groups_,
+                 combination, dtype_);
+}
+
+Launcher Pipeline::launcher_for(Layout layout) const {
+  const Workload work{dtype_, layout, groups_.rows, groups_.ids.data ? groups_.experts : 0, rows_per_token_};
+  const Plan plan = choose(work, kVendor, context_.device);
+  if (plan.kernel == Kernel::kGemv) return {plan.group_rows, plan.max_groups, std::nullopt, launch_gemv};
+  Launch gemm = gemm_launch(dtype_, layout, plan.kernel);
+  if constexpr (kVendor == Vendor::kNvidia) {
+    if (is_hopper(plan.kernel)) gemm = hopper_gemm_launch(layout, plan.kernel);
+  }
+  return {plan.group_rows, plan.max_groups, tile_shape(kVendor, plan.kernel, layout), gemm,
+          is_hopper(plan.kernel) && layout == Layout::kMxfp4KMajor};
+}
+
+Status Pipeline::launch(Projection projection, const Launcher& launcher, void* out, DType out_dtype) {
+  const bool keeps_groups = launcher.group_rows == groups_.capacity;
+  if (!keeps_groups) LANEWISE_TRY(regroup(launcher));
+  if (launcher.tiles && projection.layout == Layout::kMxfp4KMajor) {
+    const int inputs = groups_.rows / projection.rows_per_input;
+    const Indices ids = projection.rows_per_input == 1 ? groups_.ids : Indices{};
+    LANEWISE_TRY(reorder_for_mxfp4(projection.x, projection.x_stride, inputs, projection.size_k, context_,
+                                   ids, groups_.experts));
+  }
+  projection.groups = groups_;
+  projection.follows_own_kernel = keeps_groups;
+  projection.out = out;
+  projection.out_dtype = out_dtype;
+  return launcher.launch(projection, context_);
+}
+
+Status Pipeline::regroup(const Launcher& launcher) {
+  groups_.capacity = launcher.group_rows;
+  groups_.max_count = static_cast<int>(launcher.max_groups);
+  if (!groups_.ids.data || launcher.group_rows == 1) return {};
+  groups_.sorted_count =
+      context_.scratch.allocate<int>(1 + groups_.rows + launcher.max_groups * sizeof(Group) / sizeof(int));
+  groups_.sorted_rows = groups_.sorted_count + 1;
+  groups_.sorted_groups = reinterpret_cast<Group*>(groups_.sorted_rows + groups_.rows);
+  const int threads = lesser(round_up(greater(groups_.rows, groups_.experts), kLanes), kMaxSortThreads);
+  return gpu::launch<sort_rows>(context_, 1, threads, sort_shared_bytes(groups_.experts), groups_);
+}
+
+}  // namespace lanewise::linear_gpu
+
+namespace lanewise {
+
+Status linear(const LinearParams& params, const gpu::Context& context) {
+  const int rows_per_token = greater(params.rows_per_input, params.rows_per_output);
+  linear_gpu::Pipeline pipeline(context, params.dtype, params.rows, rows_per_token, params.ids,
+                                params.weights.experts);
+  return pipeline.project_and_combine(pipeline.describe(params.weights, params.backward, params.bias,
+                                                        {params.x, params.x_stride, params.rows_per_input}),
+                                      {params.rows_per_output, {}, params.out});
+}
+
+}  // namespace lanewise

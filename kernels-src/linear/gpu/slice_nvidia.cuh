@@ -1,0 +1,100 @@
+// A weight slice times up to 8 inputs, on mma.sync. The weights become the A fragment just as they were
+// loaded, and the inputs are permuted along K to match.
+#pragma once
+
+#include "formats/mxfp4/gpu.cuh"
+#include "linear/gpu/slice.cuh"
+
+namespace lanewise::gpu {
+
+template <class T, bool kIsMxfp4>
+class SliceProduct {
+ public:
+  using Slice = WeightSlice<kIsMxfp4, 4>;
+
+  // address(i) is where the slice's K starts in input i, and `size_k` elements exist from there. The inputs
+  // pass through the warp's 4 KiB of shared memory at `staging`, because loading them straight into fragments
+  // would waste most of each 32-byte sector. meanwhile() runs while they are in flight.
+  template <class Address, class Meanwhile>
+  LANEWISE_DEVICE void load_inputs(Address address, int count, int size_k, uint32_t staging,
+                                   Meanwhile meanwhile) {
+    const auto offset = [&](uint32_t input, uint32_t vector) {
+      return staging + (input * kLanes + (vector ^ (vector / 8 % 2) ^ (input % 2 * 6))) * kVectorBytes;
+    };
+    LANEWISE_NO_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const int k = lane_id() * kVectorElements;
+      copy_async(offset(i, lane_id()), address(i) + (k < size_k ? k : 0), k < size_k);
+    }
+    commit_copies();
+    meanwhile();
+    wait_for_copies<0>();
+    sync_warp();
+    const int input = lesser(lane_id() / 4, count - 1);
+    LANEWISE_UNROLL
+    for (int i = 0; i < kInputVectors; ++i) {
+      const Vector16 x =
+          *shared_at<Vector16>(offset(input, kIsMxfp4 ? Slice::vector(i / 4) * 4 + i % 4 : Slice::vector(i)));
+      inputs_[i] = kIsMxfp4 ? pair_four_apart(x) : x;
+    }
+    sync_warp();
+  }
+
+  // Writes sums[input * kSliceRows + row].
+  LANEWISE_DEVICE void multiply(const Slice& slice, float* sums, int count) const {
+    float totals[4] = {};
+    if constexpr (!kIsMxfp4) {
+      accumulate(totals, [&](int row, int i) { return slice.vectors[row][i]; });
+    } else if (kIsBF16<T> && !any_lane(largest_scale(slice) > kMaxFoldedScale)) {
+      accumulate(totals, [&](int row, int i) {
+        const uint32_t scale = slice.scales[2 * row + i / 4];
+        return scale_pairs<T>(spread_codes<T>(slice.vectors[row][i / 4].word[i % 4]),
+                              fold_scales(scale, scale));
+      });
+    } else {
+      const auto rescale = [&](float factor) {
+        LANEWISE_UNROLL
+        for (float& total : totals) total *= factor;
+      };
+      ScaleBands<T>::for_each(slice.scales, rescale, [&](const float (&factors)[4]) {
+        accumulate(totals, [&](int row, int i) {
+          const float factor = factors[2 * row + i / 4];
+          // Without `opaque`, the spread codes are hoisted out of the loop over bands, and spill.
+          return decode_codes<T>(opaque(slice.vectors[row][i / 4].word[i % 4]), pack<T>(factor, factor));
+        });
+      });
+      rescale(ScaleBands<T>::kUnit);
+    }
+    LANEWISE_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int input = Accumulator::column(i);
+      if (input < count)
+        *reinterpret_cast<float2*>(sums + input * kSliceRows + Slice::row(0)) = {totals[i], totals[i + 2]};
+    }
+  }
+
+ private:
+  static constexpr int kInputVectors = 8;
+
+  LANEWISE_DEVICE static uint32_t largest_scale(const Slice& slice) {
+    return greater(greater(slice.scales[0], slice.scales[1]), greater(slice.scales[2], slice.scales[3]));
+  }
+
+  // weights(row, i) gives the eight weights that multiply input vector i, in the lane's first or second row.
+  template <class WeightsOf>
+  LANEWISE_DEVICE void accumulate(float (&totals)[4], WeightsOf weights) const {
+    LANEWISE_UNROLL
+    for (int i = 0; i < kInputVectors; ++i) {
+      const Vector16 top = weights(0, i), bottom = weights(1, i);
+      LANEWISE_UNROLL
+      for (int j = 0; j < 4; j += 2) {
+        const FragmentA lhs{{top.word[j], bottom.word[j], top.word[j + 1], bottom.word[j + 1]}};
+        mma_16x8<T>(totals, lhs, inputs_[i].word[j], inputs_[i].word[j + 1]);
+      }
+    }
+  }
+
+  Vector16 inputs_[kInputVectors];  // Of input lane / 4.
+};
+
+}  // namespace lanewise::gpu

@@ -1,0 +1,72 @@
+// A weight slice times up to 8 inputs, on dot2. A WMMA costs as much as four vector operations for each
+// weight, however few inputs there are. dot2 costs half of one for each weight and input. A lane holds whole
+// blocks, so it applies their scales to its f32 sums.
+#pragma once
+
+#include "formats/mxfp4/gpu.cuh"
+#include "linear/gpu/slice.cuh"
+
+namespace lanewise::gpu {
+
+template <class T, bool kIsMxfp4>
+class SliceProduct {
+ public:
+  using Slice = WeightSlice<kIsMxfp4, 8>;
+
+  template <class Address, class Meanwhile>
+  LANEWISE_DEVICE void load_inputs(Address address, int count, int size_k, uint32_t, Meanwhile meanwhile) {
+    meanwhile();
+    LANEWISE_UNROLL
+    for (int input = 0; input < kSliceInputs; ++input) {
+      if (input >= count) continue;
+      const uint16_t* from = address(input);
+      LANEWISE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int k = kVectorElements * (kIsMxfp4 ? Slice::vector(0) * 4 + i : Slice::vector(i));
+        const Vector16 x = k < size_k ? load_streaming(from + k) : Vector16{};
+        inputs_[input][i] = kIsMxfp4 ? evens_then_odds(x) : x;
+      }
+    }
+  }
+
+  LANEWISE_DEVICE void multiply(const Slice& slice, float* sums, int count) const {
+    const MagnitudeTable<T> table(1.0f);
+    LANEWISE_UNROLL
+    for (int r = 0; r < Slice::kRows; ++r) {
+      Vector16 weights[4];
+      LANEWISE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (kIsMxfp4) {
+          table.decode(slice.vectors[r][0].word[i], weights[i].word);
+          table.decode(slice.vectors[r][0].word[i] >> 4, weights[i].word + 2);
+        } else {
+          weights[i] = slice.vectors[r][i];
+        }
+      }
+      const float factor = kIsMxfp4 ? mxfp4::scale_value(slice.scales[r]) : 1.0f;
+      LANEWISE_UNROLL
+      for (int input = 0; input < kSliceInputs; ++input) {
+        if (input > 0 && input >= count) break;
+        float sum = 0.0f;
+        LANEWISE_UNROLL
+        for (int i = 0; i < 16; ++i)
+          sum = dot2<T>(weights[i / 4].word[i % 4], inputs_[input][i / 4].word[i % 4], sum);
+        sum *= factor;
+        sum += shuffle_xor<1>(sum);
+        sum += shuffle_xor<2>(sum);
+        sum += shuffle_xor<4>(sum);
+        if (Slice::vector(0) == 0) sums[input * kSliceRows + Slice::row(r)] = sum;
+      }
+    }
+  }
+
+ private:
+  LANEWISE_DEVICE static Vector16 evens_then_odds(Vector16 x) {
+    return {{pick_bytes(x.word[0], x.word[1], kLowHalves), pick_bytes(x.word[2], x.word[3], kLowHalves),
+             pick_bytes(x.word[0], x.word[1], kHighHalves), pick_bytes(x.word[2], x.word[3], kHighHalves)}};
+  }
+
+  Vector16 inputs_[kSliceInputs][4];
+};
+
+}  // namespace lanewise::gpu

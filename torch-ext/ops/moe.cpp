@@ -1,0 +1,217 @@
+// The router and the experts of a mixture-of-experts layer, and their gradients.
+#include "moe/params.h"
+#include "ops/weights.h"
+
+namespace lanewise::binding {
+namespace {
+
+using TensorPair = std::tuple<Tensor, Tensor>;
+
+Scoring scoring_named(const Call& call, const std::string& name) {
+  if (name == "softmax") return Scoring::kSoftmax;
+  if (name == "sigmoid") return Scoring::kSigmoid;
+  call.check(name == "sqrt_softplus", "scoring is \"", name,
+             "\", but must be \"softmax\", \"sigmoid\" or \"sqrt_softplus\"");
+  return Scoring::kSqrtSoftplus;
+}
+
+// All that the router's forward and backward passes share.
+RouteParams route_params(Call& call, const Argument& logits, const OptionalTensor& given_ids, int64_t top_k,
+                         const std::string& scoring, bool renormalize, double scale) {
+  RouteParams params{};
+  params.logits.dtype = call.float_dtype(logits);
+  call.check(logits.dims() == 2, logits, " must have shape [T, E]");
+  params.experts = call.bounded(logits, logits.size(1), "experts", kMaxExperts);
+  call.check(top_k >= 0 && top_k <= params.experts, "top_k is ", top_k, ", but must be from 0 to the ",
+             params.experts, " experts of ", logits);
+  params.top_k = static_cast<int>(top_k);
+  params.tokens = call.bounded(logits, logits.size(0), "tokens", kMaxLinearRows / greater<int64_t>(top_k, 1));
+  params.scoring = scoring_named(call, scoring);
+  params.renormalize = renormalize;
+  params.scale = call.finite("scale", scale);
+  params.num_groups = params.top_groups = 1;
+  if (given_ids) {
+    const Argument ids = call.argument("ids", *given_ids);
+    call.check_shape(ids, {params.tokens, top_k}, "[T, top_k]");
+    params.given_ids = indices(call, ids);
+  }
+  if (!logits.empty()) {
+    const Argument rows = aligned_rows(call, logits, 1, size_of(params.logits.dtype));
+    params.logits.data = rows.data();
+    params.logits_stride = stride_of(rows, 0, params.experts);
+  }
+  return params;
+}
+
+void set_groups(const Call& call, int64_t num_groups, int64_t top_groups, RouteParams& params) {
+  const int experts = params.experts;
+  call.check(num_groups == 1 || (num_groups > 1 && experts % num_groups == 0 && experts / num_groups >= 2),
+             "num_groups is ", num_groups, ", but must split the ", experts,
+             " experts into equal groups of at least 2");
+  call.check(top_groups >= 1 && top_groups <= num_groups, "top_groups is ", top_groups,
+             ", but must be from 1 to num_groups, ", num_groups);
+  const int64_t eligible = experts / num_groups * top_groups;
+  call.check(params.top_k <= eligible, "top_k is ", params.top_k, ", but the top_groups hold only ", eligible,
+             " experts");
+  params.num_groups = static_cast<int>(num_groups);
+  params.top_groups = static_cast<int>(top_groups);
+}
+
+TensorPair moe_route(Tensor logits_tensor, OptionalTensor bias, OptionalTensor given_ids, int64_t top_k,
+                     std::string scoring, bool renormalize, double scale, int64_t num_groups,
+                     int64_t top_groups) {
+  Call call("moe_route", "logits", logits_tensor);
+  const Argument logits = call.argument("logits", logits_tensor);
+  RouteParams params = route_params(call, logits, given_ids, top_k, scoring, renormalize, scale);
+  call.check(
+      !given_ids || (!bias && num_groups == 1),
+      "ids replaces selection, so it cannot be given with bias or num_groups, which only steer selection");
+  params.bias = floats(call, "bias", bias, {params.experts}, "[E]");
+  set_groups(call, num_groups, top_groups, params);
+
+  const Tensor ids = call.empty({params.tokens, top_k}, torch_int32());
+  const Tensor weights = call.empty({params.tokens, top_k}, torch_dtype(DType::kF32));
+  if (ids.numel() == 0) return {ids, weights};
+  params.ids = output_data<int32_t>(ids);
+  params.weights = output_data<float>(weights);
+  call.launch([&](const auto& context) { return route(params, context); });
+  return {ids, weights};
+}
+
+Tensor moe_route_backward(Tensor grad_tensor, Tensor logits_tensor, Tensor ids, int64_t top_k,
+                          std::string scoring, bool renormalize, double scale) {
+  Call call("moe_route", "logits", logits_tensor);
+  const Argument logits = call.argument("logits", logits_tensor), grad = call.argument("grad", grad_tensor);
+  RouteBackwardParams params{};
+  params.route = route_params(call, logits, ids, top_k, scoring, renormalize, scale);
+  call.check_dtype(grad, torch_dtype(DType::kF32));
+  call.check_shape(grad, {logits.size(0), top_k}, "[T, top_k]");
+
+  const Tensor grad_logits = call.empty(logits.sizes, logits.dtype);
+  if (grad.empty()) return zeroed(grad_logits);
+  params.grad_weights = contiguous<float>(call, grad, sizeof(float));
+  params.grad_logits = output_data(grad_logits);
+  call.launch([&](const auto& context) { return route_backward(params, context); });
+  return grad_logits;
+}
+
+// The arguments of moe_experts, which its backward pass takes too.
+struct ExpertsLayer {
+  const Tensor &ids, &weights, &gate_up;
+  const OptionalTensor& gate_up_scales;
+  const Tensor& down;
+  const OptionalTensor &down_scales, &gate_up_bias, &down_bias;
+  const std::string& activation;
+  std::optional<double> limit;
+  double alpha;
+  bool interleaved;
+};
+
+Activation activation_of(const Call& call, const ExpertsLayer& layer) {
+  constexpr double kDefaultAlpha = 1.702;
+  const bool is_gpt_oss = layer.activation == "gpt_oss";
+  call.check(is_gpt_oss || layer.activation == "swiglu", "activation is \"", layer.activation,
+             "\", but must be \"swiglu\" or \"gpt_oss\"");
+  call.check(is_gpt_oss || layer.alpha == kDefaultAlpha || layer.alpha == 1, "alpha is ", layer.alpha,
+             ", but only activation=\"gpt_oss\" takes one");
+  const double limit = layer.limit.value_or(std::numeric_limits<double>::infinity());
+  call.check(limit > 0, "limit is ", limit, ", but must be positive, or None");
+  return {is_gpt_oss ? call.finite("alpha", layer.alpha) : 1.0f, is_gpt_oss ? 1.0f : 0.0f,
+          static_cast<float>(limit), layer.interleaved};
+}
+
+// Checks the layer. Gives nothing if it is empty, and so its outputs and gradients are all zero.
+std::optional<ExpertsParams> experts_params(Call& call, const Argument& x, const ExpertsLayer& layer) {
+  ExpertsParams params{};
+  params.dtype = call.activation_dtype(x);
+  call.check(x.dims() == 2, x, " must have shape [T, H]");
+  const Argument ids = call.argument("ids", layer.ids);
+  call.check_shape(ids, {x.size(0), kAnySize}, "[T, top_k]");
+  call.bounded(ids, ids.tensor.numel(), "rows", kMaxLinearRows);
+  params.ids = indices(call, ids);
+  params.weights = floats(call, "weights", layer.weights, ids.sizes, "[T, top_k]");
+
+  const WeightArgument gate_up(call, {"gate_up", "gate_up.blocks", "gate_up.scales"}, layer.gate_up,
+                               layer.gate_up_scales, WeightArgument::kByExpert, x);
+  const WeightArgument down(call, {"down", "down.blocks", "down.scales"}, layer.down, layer.down_scales,
+                            WeightArgument::kByExpert, x);
+  check_features(call, x, gate_up.k, gate_up.argument());
+  call.check(down.experts == gate_up.experts && down.n == gate_up.k && 2 * down.k == gate_up.n,
+             down.argument(), " must be the [E, H, I] that matches ", gate_up.argument(), " as [E, 2I, H]");
+  params.gate_up_bias =
+      floats(call, "gate_up_bias", layer.gate_up_bias, {gate_up.experts, gate_up.n}, "[E, 2I]");
+  params.down_bias = floats(call, "down_bias", layer.down_bias, {down.experts, down.n}, "[E, H]");
+  call.check(down.k > 0 || !layer.down_bias, down.argument(), " must have an I above 0 to take down_bias");
+  params.activation = activation_of(call, layer);
+  if (ids.empty() || down.empty()) return std::nullopt;
+
+  const Rows rows = vector_rows(call, x);
+  params.x = rows.data;
+  params.x_stride = rows.stride;
+  params.tokens = static_cast<int>(ids.size(0));
+  params.top_k = static_cast<int>(ids.size(1));
+  params.gate_up = gate_up.for_kernel(call);
+  params.down = down.for_kernel(call);
+  return params;
+}
+
+Tensor moe_experts(Tensor x_tensor, Tensor ids, Tensor weights, Tensor gate_up, OptionalTensor gate_up_scales,
+                   Tensor down, OptionalTensor down_scales, OptionalTensor gate_up_bias,
+                   OptionalTensor down_bias, std::string activation, std::optional<double> limit,
+                   double alpha, bool interleaved) {
+  Call call("moe_experts", "x", x_tensor);
+  const Argument x = call.argument("x", x_tensor);
+  std::optional<ExpertsParams> params =
+      experts_params(call, x,
+                     {ids, weights, gate_up, gate_up_scales, down, down_scales, gate_up_bias, down_bias,
+                      activation, limit, alpha, interleaved});
+  const Tensor out = call.empty(x.sizes, x.dtype);
+  if (!params) return zeroed(out);
+  params->out = output_data(out);
+  call.launch([&](const auto& context) { return experts(*params, context); });
+  return out;
+}
+
+// Gives the gradients of x and, in f32, of the routing weights.
+TensorPair moe_experts_backward(Tensor grad_tensor, Tensor x_tensor, Tensor ids, Tensor weights,
+                                Tensor gate_up, OptionalTensor gate_up_scales, Tensor down,
+                                OptionalTensor down_scales, OptionalTensor gate_up_bias,
+                                OptionalTensor down_bias, std::string activation, std::optional<double> limit,
+                                double alpha, bool interleaved) {
+  Call call("moe_experts", "x", x_tensor);
+  const Argument x = call.argument("x", x_tensor), grad = call.argument("grad", grad_tensor);
+  const std::optional<ExpertsParams> forward =
+      experts_params(call, x,
+                     {ids, weights, gate_up, gate_up_scales, down, down_scales, gate_up_bias, down_bias,
+                      activation, limit, alpha, interleaved});
+  call.check_same_dtype(grad, x);
+  call.check_shape(grad, x.sizes, "[T, H]");
+
+  const Tensor grad_x = call.empty(x.sizes, x.dtype);
+  const Tensor grad_weights = call.empty(ids.sizes(), torch_dtype(DType::kF32));
+  if (!forward) return {zeroed(grad_x), zeroed(grad_weights)};
+  const ExpertsBackwardParams params{*forward, contiguous(call, grad, kVectorBytes), output_data(grad_x),
+                                     output_data<float>(grad_weights)};
+  call.launch([&](const auto& context) { return experts_backward(params, context); });
+  return {grad_x, grad_weights};
+}
+
+const std::string kSharedArguments =
+    "Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor? gate_up_scales, Tensor down, "
+    "Tensor? down_scales, Tensor? gate_up_bias, Tensor? down_bias, str activation, float? limit, "
+    "float alpha, bool interleaved";
+
+const Registration kOps = {
+    {"moe_route(Tensor logits, Tensor? bias, Tensor? ids, int top_k, str scoring, bool renormalize, "
+     "float scale, int num_groups, int top_groups) -> (Tensor, Tensor)",
+     TORCH_BOX(&moe_route)},
+    {"moe_route_backward(Tensor grad, Tensor logits, Tensor ids, int top_k, str scoring, bool renormalize, "
+     "float scale) -> Tensor",
+     TORCH_BOX(&moe_route_backward)},
+    {"moe_experts(" + kSharedArguments + ") -> Tensor", TORCH_BOX(&moe_experts)},
+    {"moe_experts_backward(Tensor grad, " + kSharedArguments + ") -> (Tensor, Tensor)",
+     TORCH_BOX(&moe_experts_backward)},
+};
+
+}  // namespace
+}  // namespace lanewise::binding
