@@ -160,7 +160,9 @@ def test_backward_never_expands_a_weight(gpu, tokens):
     assert peak_bytes(lambda: layer.run_backward(gpu, layer.x)) < 2 * 5760 * 2880  # One expert's, in bf16.
 
 
-@pytest.mark.parametrize("name", [name for name in calls.ALL if not name.endswith(("quantize", "gguf"))])
+@pytest.mark.parametrize(
+    "name", [name for name in calls.ALL if not name.endswith(("quantize", "gguf", *calls.SAMPLING))]
+)
 def test_a_tangent_is_refused_and_never_dropped(native, name):
     call = good_call(native, name)
     key, x = next(iter(call.arguments.items()))

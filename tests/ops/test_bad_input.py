@@ -241,6 +241,23 @@ REFUSALS = {
         ({"k": 2049}, "k is 2049, but the limit is 2048"),
         ({"x": huge(1, 2**30 + 1)}, "x (|columns|limit is 1073741824"),
     ],
+    "sample": [
+        ({"logits": double}, "logits (float64 [3, 700]) must be bfloat16, float16 or float32"),
+        ({"logits": drop_a_dimension}, "logits (bfloat16 [700]) must have shape [batch, vocabulary]"),
+        ({"logits": None}, "logits is a NoneType|tensor"),
+        ({"noise": half}, "noise (float16|must be float32"),
+        ({"noise": narrowed(9)}, "noise (float32 [3, 9])|logits.shape = [3, 700]"),
+        ({"temperature": 0.0}, "temperature is 0|above 0"),
+        ({"temperature": math.inf}, "temperature is inf|finite"),
+        ({"top_k": -1}, "top_k is -1|0, for none"),
+        ({"top_p": 1.5}, "top_p is 1.5|from 0 to 1"),
+        ({"top_p": math.nan}, "top_p is|nan|from 0 to 1"),
+        ({"min_p": -0.1}, "min_p is -0.1|from 0 to 1"),
+    ],
+    "greedy": [
+        ({"logits": narrowed(0)}, "logits (bfloat16 [3, 0])|vocabulary of at least 1"),
+        ({"logits": huge(1, 2**30 + 1)}, "logits (|columns|limit is 1073741824"),
+    ],
     "indexer_scores": [
         ({"q": drop_a_dimension}, "q (|must have shape [batch, queries, heads, head_size]"),
         ({"q": huge(1, 3, 34, 264)}, "q (|multiple of 8, from 8 to 256"),
@@ -337,7 +354,9 @@ def test_only_the_cpu_takes_f32_activations(target, name):
         assert call().dtype == torch.float32
 
 
-@pytest.mark.parametrize("name", sorted(set(calls.ALL) - {"moe_route", "mxfp4_quantize", "mxfp4_from_gguf"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(calls.ALL) - {"moe_route", "greedy", "mxfp4_quantize", "mxfp4_from_gguf"})
+)
 @pytest.mark.parametrize("elsewhere", ["cpu", "cuda:1"])
 def test_tensors_on_two_devices(gpu, name, elsewhere):
     if elsewhere != "cpu" and torch.cuda.device_count() < 2:

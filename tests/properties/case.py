@@ -2,6 +2,7 @@
 
 import functools
 import os
+from types import ModuleType
 
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -87,9 +88,11 @@ class Case:
 
 class _Ops:
     def __init__(self, lanewise, change):
-        self._lanewise = lanewise
+        self._lanewise, self._change = lanewise, change
         self._changed = functools.partial(pytree.tree_map_only, torch.Tensor, change)
 
     def __getattr__(self, name):
         op = getattr(self._lanewise, name)
+        if isinstance(op, ModuleType):
+            return _Ops(op, self._change)
         return lambda *args, **options: op(*self._changed(args), **self._changed(options))

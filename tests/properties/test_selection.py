@@ -1,4 +1,4 @@
-"""The router, top-k and DeepSeek V4's ops follow their definitions at any shape and layout."""
+"""The router, top-k, sampling and DeepSeek V4's ops follow their definitions at any shape and layout."""
 
 import math
 
@@ -6,6 +6,7 @@ import torch
 
 from tests.support.hyper_connection import check_collapse, check_expand, check_mix, random_parameters
 from tests.support.routing import check_route
+from tests.support.sampling import check_greedy, check_sample
 from tests.support.selection import check_indexer, check_sparse, check_topk, indexer_inputs, sparse_inputs
 
 from .case import for_any_case
@@ -37,6 +38,22 @@ def test_topk(case):
     x = case.pick([x, x.round(), x.sort().values, x.sort(descending=True).values])
     x[torch.rand(x.shape) < case.pick([0, 0.01, 0.99])] = case.pick([math.nan, -math.inf, math.inf, -0.0])
     check_topk(case, x, case.size(min(x.shape[1], 2048)))
+
+
+@for_any_case
+def test_sampling(case):
+    x = case.floats(case.size(4), case.size(30000), std=case.pick([0.1, 1.0, 5.0]))
+    x = case.pick([x, x.round(), x.sort().values, x.sort(descending=True).values])
+    x[torch.rand(x.shape) < case.pick([0, 0.5, 0.99])] = -math.inf
+    x[0, case.size(x.shape[1]) - 1] = case.pick([0.0, 9.0, math.nan, math.inf])
+    options = {
+        "temperature": case.pick([1.0, 0.3, 2.5]),
+        "top_k": case.pick([0, case.size(2 * x.shape[1])]),
+        "top_p": case.pick([1.0, 0.99, 0.7, 0.05]),
+        "min_p": case.pick([0.0, 0.001, 0.3]),
+    }
+    check_greedy(case, x)
+    check_sample(case, x, **options)
 
 
 @for_any_case

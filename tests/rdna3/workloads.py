@@ -179,6 +179,10 @@ def _topk(lanewise, dtype):
     return Call(partial(lanewise.topk, HOST.randn(1, 65536, dtype=dtype), 512))
 
 
+def _sample(lanewise, dtype, **options):
+    return Call(partial(lanewise.functional.sampling.sample, HOST.randn(1, 49155, dtype=dtype), **options))
+
+
 def _indexer(lanewise, dtype, *, head_size):
     q, k = HOST.randn(1, 16, 64, head_size, dtype=dtype), HOST.randn(1, 512, head_size, dtype=dtype)
     return Call(partial(lanewise.indexer_scores, q, k, torch.randn(1, 16, 64)))
@@ -263,6 +267,8 @@ OTHERS = {
     "the optimizer's checksums": _workload(_checksums),
     "eight-bit attention": _workload(_eight_bit),
     "top-k": _workload(_topk),
+    "sampling, top-k and top-p": _workload(_sample, top_k=50, top_p=0.9),
+    "sampling, top-p": _workload(_sample, top_p=0.9),
     "indexer, D 128": _workload(_indexer, head_size=128),
     "indexer, D 256": _workload(_indexer, head_size=256),
     "sparse attention": _workload(_sparse_attention),

@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 from .attention import packed_qkv, random_qkv
 from .masks import additive, random_keep
 from .moe import GPT_OSS, Layer, random_ids
+from .sampling import exponential
 from .weights import random_mxfp4, random_q4_0, random_weight
 
 
@@ -135,6 +136,15 @@ def _indexer(target, dtype, tokens):
     }
 
 
+def _sample(target, dtype, tokens):
+    return {
+        "logits": target.randn(tokens, 700, dtype=dtype),
+        "noise": exponential(tokens, 700).to(target.device),
+        "top_k": 20,
+        "top_p": 0.8,
+    }
+
+
 def _mix(target, dtype, tokens):
     shapes = {"fn": (24, 256), "base": (24,), "scale": (3,)}
     parameters = {name: target.randn(*shape, dtype=torch.float32, std=0.2) for name, shape in shapes.items()}
@@ -185,6 +195,8 @@ _ARGUMENTS = {
     "int8_attention": _int8,
     "topk": lambda target, dtype, tokens: {"x": target.randn(tokens, 4200, dtype=dtype), "k": 20},
     "indexer_scores": _indexer,
+    "sample": _sample,
+    "greedy": lambda target, dtype, tokens: {"logits": target.randn(tokens, 700, dtype=dtype)},
     "sparse_attention": _sparse,
     "hyper_connection_mix": _mix,
     "hyper_connection_collapse": _collapse(gated=False),
@@ -201,6 +213,7 @@ _ARGUMENTS = {
     },
 }
 ALL = list(_ARGUMENTS)
+SAMPLING = ("sample", "greedy")  # They are not public, and give only integers.
 
 # The arguments that each op gives a gradient for.
 GRADIENTS = {
@@ -222,7 +235,8 @@ def function_name(name):
 
 
 def good_call(target, name, tokens=3, dtype=torch.bfloat16):
-    return Call(getattr(target.lanewise, function_name(name)), _ARGUMENTS[name](target, dtype, tokens))
+    module = target.lanewise.functional.sampling if name in SAMPLING else target.lanewise
+    return Call(getattr(module, function_name(name)), _ARGUMENTS[name](target, dtype, tokens))
 
 
 def loss_of(result):
