@@ -4,6 +4,7 @@
 // trusts its params, and is called only when it has an output element to write.
 #pragma once
 
+#include "arch/log.h"
 #include "arch/types.h"
 
 namespace lanewise {
@@ -36,6 +37,7 @@ struct Context {
   int threads;
   void (*run_in_parallel)(int64_t count, int64_t grain, Task task, void* closure);
   Scratch& scratch;
+  const char* logged_op;  // The name to log under, or null: see log.h.
 
   // Calls body(begin, end) on at most `threads` disjoint ranges that cover [0, count).
   template <class Body>
@@ -64,6 +66,7 @@ struct Context {
   Device device;
   void* stream;
   Scratch& scratch;
+  const char* logged_op;  // The name to log under, or null: see log.h.
 };
 
 }  // namespace gpu

@@ -30,8 +30,8 @@ struct Registration {
 };
 
 // These follow LANEWISE_CPU_ISA and LANEWISE_GPU_PATH, and throw if one names a path that is not available.
-cpu::Context cpu_context(Scratch& scratch);
-gpu::Context gpu_context(int device_index, Scratch& scratch);
+cpu::Context cpu_context(const char* op, Scratch& scratch);
+gpu::Context gpu_context(const char* op, int device_index, Scratch& scratch);
 
 // Whether a tensor at `location` goes to the GPU kernels.
 bool runs_on_gpu(Location location);
@@ -147,7 +147,7 @@ class Call final : public Scratch {
   template <class Function>
   void launch(Function op) {
 #ifdef LANEWISE_HAS_GPU
-    if (on_gpu_) return finish(op(gpu_context(location_.index, *this)));
+    if (on_gpu_) return finish(op(gpu_context(op_, location_.index, *this)));
 #endif
     launch_on_cpu(op);
   }
@@ -155,7 +155,7 @@ class Call final : public Scratch {
   template <class Function>
   void launch_on_cpu(Function op) {
     try {
-      finish(op(cpu_context(*this)));
+      finish(op(cpu_context(op_, *this)));
     } catch (const std::bad_alloc&) {
       fail("CPU out of memory. Could not allocate the plan of its work");
     }

@@ -21,6 +21,12 @@ std::string_view setting(const char* variable) {
   return value ? value : "";
 }
 
+// Read once, unlike the others, so that it costs nothing when it is off.
+bool logs() {
+  static const bool is_on = setting("LANEWISE_LOG") == "1";
+  return is_on;
+}
+
 [[noreturn]] void refuse_setting(const char* variable, const std::string& available) {
   throw std::runtime_error(std::string(variable) + " is \"" + std::string(setting(variable)) +
                            "\", but this build on this device has only: " + available);
@@ -142,17 +148,19 @@ bool runs_on_gpu([[maybe_unused]] Location location) {
 #endif
 }
 
-cpu::Context cpu_context(Scratch& scratch) {
+cpu::Context cpu_context(const char* op, Scratch& scratch) {
   uint32_t threads;
   TORCH_ERROR_CODE_CHECK(torch_get_num_threads(&threads));
-  return {chosen_isa().isa, static_cast<int>(threads), run_in_parallel, scratch};
+  const NamedIsa chosen = chosen_isa();
+  if (logs()) log_choice(op, "cpu isa=%s threads=%u", std::string(chosen.name).c_str(), threads);
+  return {chosen.isa, static_cast<int>(threads), run_in_parallel, scratch, logs() ? op : nullptr};
 }
 
 #ifdef LANEWISE_HAS_GPU
-gpu::Context gpu_context(int device_index, Scratch& scratch) {
+gpu::Context gpu_context(const char* op, int device_index, Scratch& scratch) {
   void* stream;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_index, &stream));
-  return {chosen_device(device_index), stream, scratch};
+  return {chosen_device(device_index), stream, scratch, logs() ? op : nullptr};
 }
 #endif
 

@@ -52,6 +52,8 @@ template <auto kKernel, class... Args>
 Status launch_clusters(const Context& context, int64_t blocks, int cluster_blocks, int threads,
                        int shared_bytes, const Args&... args) {
   if (blocks > INT32_MAX) return {"the call needs more blocks than one launch allows"};
+  if (context.logged_op)
+    log_launch(context.logged_op, typeid(KernelName<kKernel>), blocks, threads, shared_bytes, cluster_blocks);
   LANEWISE_TRY(allow_sizes<kKernel>(context.device, cluster_blocks, shared_bytes));
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{

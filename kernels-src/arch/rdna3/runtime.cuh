@@ -19,6 +19,8 @@ template <auto kKernel, class... Args>
 Status launch(const Context& context, int64_t blocks, int threads, int shared_bytes, const Args&... args) {
   // A dispatch packet counts threads, in 32 bits.
   if (blocks * threads > UINT32_MAX) return {"the call needs more blocks than one launch allows"};
+  if (context.logged_op)
+    log_launch(context.logged_op, typeid(KernelName<kKernel>), blocks, threads, shared_bytes);
   void* arguments[] = {const_cast<Args*>(&args)...};
   static_assert(std::is_same_v<decltype(kKernel), void (*)(Args...)>);
   return status_of(hipLaunchKernel(reinterpret_cast<const void*>(kKernel),

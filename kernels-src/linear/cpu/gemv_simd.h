@@ -1,6 +1,5 @@
 // The CPU's GEMV: a few rows times weights that are read once, straight from memory into registers.
 
-inline constexpr int kMaxGemvRows = 8;
 inline constexpr int kGemvK = kPackedRowWords / kMaxGemvRows;
 inline constexpr int kRowsTogether = 4;
 inline constexpr int kWeightRowsTogether = 2;

@@ -78,6 +78,12 @@ int RowGroups::tile_width(int columns, int threads) const {
   return kColumnGrain * static_cast<int>(clamped<int64_t>(each, 1, kMaxTileColumns / kColumnGrain));
 }
 
+void RowGroups::log_tiles(const char* op, int each_group) const {
+  size_t small = 0;
+  for (const Group& group : groups_) small += group.rows <= kMaxGemvRows;
+  log_choice(op, "tiles gemv=%zu gemm=%zu", small * each_group, (groups_.size() - small) * each_group);
+}
+
 namespace {
 
 struct Workspace {

@@ -16,6 +16,8 @@ inline constexpr int kMaxTileColumns = 384;
 inline constexpr int kPackedRowWords = 1 << 16;
 // Tiles start on a multiple of this: whole four-bit blocks, and whole register tiles.
 inline constexpr int kColumnGrain = 96;
+// A tile of more rows goes to the GEMM.
+inline constexpr int kMaxGemvRows = 8;
 
 enum class Encoding { kF32, kBF16, kF16, kMxfp4, kQ4_0 };
 
@@ -76,6 +78,7 @@ class RowGroups {
   void for_each_tile(const Context& context, int columns, Body body) const {
     const int width = tile_width(columns, context.threads), across = ceil_div(columns, width);
     const int64_t tiles = static_cast<int64_t>(groups_.size()) * across;
+    if (context.logged_op) log_tiles(context.logged_op, across);
     for_each_task_with<Workspace>(context, tiles, [&](int64_t task, Workspace& workspace) {
       const Group& group = groups_[task / across];
       const int first = static_cast<int>(task % across) * width;
@@ -90,6 +93,7 @@ class RowGroups {
   };
 
   int tile_width(int columns, int threads) const;
+  void log_tiles(const char* op, int each_group) const;
 
   std::vector<int> experts_, sorted_;
   std::vector<Group> groups_;

@@ -51,6 +51,14 @@ void write_sink_gradients(const AttentionParams& params, const float* terms, int
   }
 }
 
+void log_tasks(const cpu::AttentionPlan& plan, const cpu::Context& context) {
+  size_t decode = 0;
+  for (const auto& task : plan.tasks)
+    decode += task.tile.rows <= LANEWISE_FOR_ISA(context.isa, kMaxDecodeRows);
+  log_choice(context.logged_op, "tasks decode=%zu prefill=%zu merge=%zu", decode, plan.tasks.size() - decode,
+             plan.merges.size());
+}
+
 }  // namespace
 
 Status attention_forward(const AttentionParams& params, const cpu::Context& context) {
@@ -60,6 +68,7 @@ Status attention_forward(const AttentionParams& params, const cpu::Context& cont
 
   const cpu::RowRuns runs(params);
   const cpu::AttentionPlan plan(params, runs);
+  if (context.logged_op) log_tasks(plan, context);
   const int pitch = PartialRows::pitch_for(params.head_size);
   float* waiting = plan.merges.empty() ? nullptr : context.scratch.allocate<float>(plan.partial_rows * pitch);
 
