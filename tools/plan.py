@@ -60,7 +60,8 @@ def make(config: Config, target: Target, extras: Extras) -> Plan:
     gpu = [] if target.backend == "cpu" else [_gpu_group(config, target)]
     link_flags = [*_link_flags(target), *extras.link_flags]
     needed = ["libtorch_cpu.so", "libtorch.so", *filter(None, [target.runtime])]
-    settings = [target.variant(config.stable_abi), *link_flags, *map(str, extras.link_inputs), *needed]
+    variant = target.variant(config.stable_abi)
+    settings = [variant, *link_flags, *map(str, extras.link_inputs), *needed]
     settings += extras.binding_defines
     build_id = _build_id(config, target, settings + [str(g.folder) for g in (cpu_kernels, binding, *gpu)])
 
@@ -68,15 +69,18 @@ def make(config: Config, target: Target, extras: Extras) -> Plan:
     def defines_for(source: str) -> list[str]:
         text = (config.root / source).read_text(encoding="utf-8")
         defines = [f"TORCH_EXTENSION_NAME={build_id}", *extras.binding_defines]
+        defines += ["LANEWISE_HAS_GPU"] if gpu else []
         return [f"-D{define}" for define in defines if define.partition("=")[0] in text]
 
     gpu_steps = [_compile(group, source) for group in gpu for source in group.sources]
     objects = gpu_steps + [_compile(cpu_kernels, source) for source in cpu_kernels.sources]
-    objects += [_compile(binding, source, defines_for(source)) for source in binding.sources]
+    binding_steps = [_compile(binding, source, defines_for(source), variant) for source in binding.sources]
+    objects += binding_steps
+    no_gpu = [] if gpu else [_no_gpu(binding.folder, [step.output for step in binding_steps])]
     stubs = [_stub(host, target, soname) for soname in needed]
-    code = [*(step.output for step in objects), *extras.link_inputs]
+    code = [*(step.output for step in objects + no_gpu), *extras.link_inputs]
     link = _link(host, [*host.user_flags, *link_flags], code, [step.output for step in stubs])
-    return Plan(build_id, [*objects, *stubs, link], link.output, [step.output for step in gpu_steps])
+    return Plan(build_id, [*objects, *no_gpu, *stubs, link], link.output, [step.output for step in gpu_steps])
 
 
 def log_of(gpu_object: Path) -> Path:
@@ -86,9 +90,7 @@ def log_of(gpu_object: Path) -> Path:
 
 def _host_groups(config: Config, target: Target, host: Compiler) -> list[_Group]:
     major, minor = installed.parse_version(config.stable_abi)
-    has_gpu = target.backend != "cpu"  # The binding is the same for CUDA and ROCm.
     binding_flags = [
-        *(["-DLANEWISE_HAS_GPU"] if has_gpu else []),
         f"-DTORCH_TARGET_VERSION={major << 56 | minor << 48:#018x}",
         f"-I{TEMPLATES}",
         f"-isystem{installed.torch_folder() / 'include'}",
@@ -99,7 +101,7 @@ def _host_groups(config: Config, target: Target, host: Compiler) -> list[_Group]
     return [
         _Group(f"cpu-{target.machine}", _command(host, config.host, []), version, kernels),
         _Group(
-            "binding-gpu" if has_gpu else "binding-cpu",
+            f"binding-{target.machine}",
             _command(host, config.host, binding_flags),
             f"{version} torch {installed.torch_version()}",
             binding,
@@ -121,14 +123,22 @@ def _command(compiler: Compiler, section: Section, extra: list[str]) -> tuple[st
     return (*compiler.program, "-std=c++17", "-O3", "-DNDEBUG", *flags)
 
 
-def _compile(group: _Group, source: str, extra: Sequence[str] = ()) -> Step:
-    output = group.folder / f"{source}.o"
+def _compile(group: _Group, source: str, defines: Sequence[str] = (), variant: str = "") -> Step:
+    output = group.folder / (variant if defines else "") / f"{source}.o"
     depfile = output.with_suffix(".d")
-    command = shell(*group.command, *extra, "-MMD", "-MF", depfile, "-c", source, "-o", output)
+    command = shell(*group.command, *defines, "-MMD", "-MF", depfile, "-c", source, "-o", output)
     if "-Xptxas=-v" in group.command:  # The counts go to the log alone; warnings and errors are shown too.
         log, counts = shell(log_of(output)), "^ptxas info *: [^(]|bytes stack frame"
         command = f"{command} >{log} 2>&1; status=$?; grep -Ev {shell(counts)} {log}; exit $status"
     return Step(f"{group.label} {source}", command, output, [Path(source)], depfile)
+
+
+def _no_gpu(folder: Path, binding: list[Path]) -> Step:
+    """A linker script that defines the GPU functions which the shared binding names, for a CPU variant."""
+    output = folder / "no_gpu.ld"
+    define = r"s/^ *U (.*(3gpu7Context|gpu_context).*)/\1 = lanewise_no_gpu;/p"
+    command = f"{shell('nm', *binding)} | {shell('sed', '-En', define)} | sort -u >{shell(output)}"
+    return Step("stub the GPU functions", command, output, binding)
 
 
 def _link(host: Compiler, flags: list[str], code: list[Path], stubs: list[Path]) -> Step:

@@ -12,10 +12,6 @@
 #include "arch/context.h"
 #include "binding/argument.h"
 
-#if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
-#define LANEWISE_HAS_GPU
-#endif
-
 #pragma GCC visibility push(hidden)  // As torch's stable types are.
 namespace lanewise::binding {
 
@@ -35,6 +31,9 @@ gpu::Context gpu_context(const char* op, int device_index, Scratch& scratch);
 
 // Whether a tensor at `location` goes to the GPU kernels.
 bool runs_on_gpu(Location location);
+
+// The devices that this build runs on, in words.
+extern const char* const kDevices;
 
 class Call final : public Scratch {
  public:
@@ -146,7 +145,7 @@ class Call final : public Scratch {
   // Runs op(context) on the call's device, where `op` takes either kind of context.
   template <class Function>
   void launch(Function op) {
-#ifdef LANEWISE_HAS_GPU
+#ifndef CPU_KERNEL  // Only kernel-builder defines it. tools/plan.py shares one binding among the variants.
     if (on_gpu_) return finish(op(gpu_context(op_, location_.index, *this)));
 #endif
     launch_on_cpu(op);
@@ -162,12 +161,6 @@ class Call final : public Scratch {
   }
 
  private:
-#ifdef LANEWISE_HAS_GPU
-  static constexpr const char* kDevices = "the CPU and on CUDA or ROCm GPUs";
-#else
-  static constexpr const char* kDevices = "the CPU only; load the cuda or rocm variant for a GPU";
-#endif
-
   void finish(Status status) const { check(status.ok(), status.error); }
 
   // Saves one dispatch over new_empty. The CPU does not use it, since it ignores torch's setting to fill

@@ -7,6 +7,10 @@
 #include "binding/call.h"
 #include "registration.h"
 
+#if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
+#define LANEWISE_HAS_GPU
+#endif
+
 #ifdef LANEWISE_HAS_GPU
 // torch declares it only under USE_CUDA. ROCm builds export the same name.
 extern "C" AOTITorchError aoti_torch_get_current_cuda_stream(int32_t device_index, void** stream);
@@ -157,11 +161,18 @@ cpu::Context cpu_context(const char* op, Scratch& scratch) {
 }
 
 #ifdef LANEWISE_HAS_GPU
+const char* const kDevices = "the CPU and on CUDA or ROCm GPUs";
+
 gpu::Context gpu_context(const char* op, int device_index, Scratch& scratch) {
   void* stream;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_index, &stream));
   return {chosen_device(device_index), stream, scratch, logs() ? op : nullptr};
 }
+#else
+const char* const kDevices = "the CPU only; load the cuda or rocm variant for a GPU";
+
+// The linker puts this in place of each GPU function. `runs_on_gpu` keeps every call away from them.
+extern "C" void lanewise_no_gpu() { std::abort(); }
 #endif
 
 }  // namespace lanewise::binding
