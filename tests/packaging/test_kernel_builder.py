@@ -56,7 +56,11 @@ def test_its_rocm_route_keeps_gfx1151_and_hipifies_to_sources_that_compile(tmp_p
     sources = [re.sub(r"\.cu$", ".hip", unit) for unit in units]
     for source in sources:
         assert (hipified / source).exists(), "hipify skips a file with no kernel and no CUDA call"
-    shell.run(*hip.program, *flags, "-fsyntax-only", "--offload-device-only", *sources, cwd=hipified)
+    # HIP's own headers would be most of each file's time, so they are parsed once.
+    (hipified / "runtime.hip").write_text("#include <hip/hip_runtime.h>\n")
+    clang = [*hip.program, *flags, "--offload-device-only"]
+    shell.run(*clang, "-S", "-Xclang", "-emit-pch", "runtime.hip", "-o", "runtime.pch", cwd=hipified)
+    shell.run(*clang, "-include-pch", "runtime.pch", "-fsyntax-only", *sources, cwd=hipified)
 
 
 def test_the_copy_never_overwrites_a_folder_in_use(tmp_path):
