@@ -28,6 +28,7 @@ class Extras:
     """What a test adds to a variant. The kernels' objects stay those of the plain build."""
 
     binding_defines: Sequence[str] = ()  # Seen only by the sources that spell them out, so by no header.
+    binding_flags: Sequence[str] = ()  # After all others.
     link_flags: Sequence[str] = ()
     link_inputs: Sequence[Path] = ()  # Objects or libraries, by absolute path.
 
@@ -56,7 +57,7 @@ class _Group:
 
 def make(config: Config, target: Target, extras: Extras) -> Plan:
     host = compilers.host_compiler(target)
-    cpu_kernels, binding = _host_groups(config, target, host)
+    cpu_kernels, binding = _host_groups(config, target, host, extras)
     gpu = [] if target.backend == "cpu" else [_gpu_group(config, target)]
     link_flags = [*_link_flags(target), *extras.link_flags]
     needed = ["libtorch_cpu.so", "libtorch.so", *filter(None, [target.runtime])]
@@ -88,7 +89,7 @@ def log_of(gpu_object: Path) -> Path:
     return gpu_object.with_suffix(".log")
 
 
-def _host_groups(config: Config, target: Target, host: Compiler) -> list[_Group]:
+def _host_groups(config: Config, target: Target, host: Compiler, extras: Extras) -> list[_Group]:
     major, minor = installed.parse_version(config.stable_abi)
     binding_flags = [
         f"-DTORCH_TARGET_VERSION={major << 56 | minor << 48:#018x}",
@@ -102,7 +103,7 @@ def _host_groups(config: Config, target: Target, host: Compiler) -> list[_Group]
         _Group(f"cpu-{target.machine}", _command(host, config.host, []), version, kernels),
         _Group(
             f"binding-{target.machine}",
-            _command(host, config.host, binding_flags),
+            (*_command(host, config.host, binding_flags), *extras.binding_flags),
             f"{version} torch {installed.torch_version()}",
             binding,
         ),

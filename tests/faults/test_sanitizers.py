@@ -3,6 +3,7 @@
 import pytest
 
 from tests.packaging import shell
+from tools import build, plan, target
 
 pytestmark = pytest.mark.sanitized
 
@@ -12,7 +13,7 @@ TESTS = ["tests/properties", "tests/ops", *OPTIMIZER]
 # These spend their time in torch's compiler or other libraries, or ask for gigabytes that ASan must shadow.
 LEFT_OUT = (
     "compile or other_libraries or modules or quantize_model or trainer or out_of_memory"
-    " or (past_32 and not layout)"  # Those few stay, so that some offsets past 32 bits are checked.
+    " or (past_32 and not (layout and scalar))"  # Those few stay, so that some offsets past 32 bits are checked.
 )
 # The tensor claims one more block than its allocation has.
 OVERRUN = """
@@ -27,7 +28,11 @@ local.load().mxfp4_quantize(claimed.view(1, 96))
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sanitized")
-    shell.tool("build", "cpu", "--out", folder, env={"CXX": "g++", "CXXFLAGS": FLAGS})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", "g++")
+        patch.setenv("CXXFLAGS", FLAGS)
+        # The binding has no hot loop, and compiles in half the time unoptimized.
+        build.build(target.select("cpu"), folder, extras=plan.Extras(binding_flags=["-O0"]))
     # ASan must load first, and finds the C++ runtime's throw only if that is loaded with it.
     runtimes = [
         shell.run("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")
