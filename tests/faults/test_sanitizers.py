@@ -13,7 +13,7 @@ TESTS = ["tests/properties", "tests/ops", *OPTIMIZER]
 # These spend their time in torch's compiler or other libraries, or ask for gigabytes that ASan must shadow.
 LEFT_OUT = (
     "compile or other_libraries or modules or quantize_model or trainer or out_of_memory"
-    " or (past_32 and not (layout and scalar))"  # Those few stay, so that some offsets past 32 bits are checked.
+    " or (past_32 and not (layout and scalar))"  # A few stay, to check such offsets too.
 )
 # The tensor claims one more block than its allocation has.
 OVERRUN = """

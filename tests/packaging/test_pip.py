@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import venv
 import zipfile
 
 import pytest
@@ -17,7 +18,8 @@ USE = "import lanewise, torch" + shell.USE_AN_OP + "print(lanewise.__file__, lan
 @pytest.fixture
 def python(tmp_path):
     """A user's environment, which already has torch."""
-    program = environment.create(tmp_path / "environment")
+    venv.create(tmp_path / "environment", symlinks=True)  # It borrows pip too, which is slow to install.
+    program = tmp_path / "environment/bin/python"
     environment.borrow_packages(program)
     return program
 
@@ -41,7 +43,8 @@ def pip(python, *arguments, cwd, **env):
     return shell.run(python, "-m", "pip", "--verbose", *arguments, cwd=cwd, env=variables)
 
 
-def test_an_activated_environment_has_its_own_pip(python):
+def test_an_activated_environment_has_its_own_pip(tmp_path):
+    python = environment.create(tmp_path)
     found = shutil.which("pip", path=environment.activated(python)["PATH"])
     assert found == str(python.with_name("pip"))
 
@@ -78,13 +81,18 @@ def test_a_wheel_for_gpus_that_are_not_there(rocm_built_here, python, checkout):
     assert metadata["backend"] == {"type": "rocm", "archs": ["gfx1100", "gfx1102", "gfx1151"]}
 
 
-def test_install_from_git(python, tmp_path):
+def test_install_from_git(python, checkout, tmp_path):
     clone = shell.copy_sources(tmp_path / "clone")
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init"], ["add", "--all"], [*identity, "commit", "--message", "Test"]):
         shell.run("git", *arguments, cwd=clone)
-    # A clone brings no objects, and optimizing is most of a build.
-    pip(python, "install", "--no-cache-dir", f"git+file://{clone}", cwd=tmp_path, CXX="c++", CXXFLAGS="-O0")
+    # pip's own clone gets the built objects, and its sources look older than they are.
+    hook = tmp_path / "post-checkout"
+    hook.write_text(f"#!/bin/sh\ngit ls-files -z | xargs -0 touch -d 2000-01-01; cp -a '{checkout}/.build' .")
+    hook.chmod(0o755)
+    hooks = {"GIT_CONFIG_COUNT": 1, "GIT_CONFIG_KEY_0": "core.hooksPath", "GIT_CONFIG_VALUE_0": tmp_path}
+    output = pip(python, "install", "--no-cache-dir", f"git+file://{clone}", cwd=tmp_path, **hooks)
+    assert "linear.cpp" not in output
     check_install(python, clone)
 
 
