@@ -43,4 +43,31 @@ LANEWISE_DEVICE void add_scaled(F32x8& sums, float factor, const F32x8& terms) {
   for (int i = 0; i < kVectorElements; ++i) sums.values[i] = fmaf(factor, terms.values[i], sums.values[i]);
 }
 
+LANEWISE_DEVICE float dot(const F32x8& a, const F32x8& b) {
+  float sum = 0.0f;
+  LANEWISE_UNROLL
+  for (int i = 0; i < kVectorElements; ++i) sum = fmaf(a.values[i], b.values[i], sum);
+  return sum;
+}
+
+LANEWISE_DEVICE float sum_of_squares(const F32x8& x) { return dot(x, x); }
+
+// x * scale * (weights + offset), as an RMS norm ends.
+LANEWISE_DEVICE F32x8 scaled(F32x8 x, float scale, const F32x8& weights, float offset) {
+  LANEWISE_UNROLL
+  for (int i = 0; i < kVectorElements; ++i) x.values[i] = x.values[i] * scale * (weights.values[i] + offset);
+  return x;
+}
+
+// (a, b) becomes (a cos_a - b sin_a, b cos_b + a sin_b).
+LANEWISE_DEVICE void rotate(F32x8& a, F32x8& b, const F32x8& cos_a, const F32x8& sin_a, const F32x8& cos_b,
+                            const F32x8& sin_b) {
+  LANEWISE_UNROLL
+  for (int i = 0; i < kVectorElements; ++i) {
+    const float low = a.values[i] * cos_a.values[i] - b.values[i] * sin_a.values[i];
+    b.values[i] = b.values[i] * cos_b.values[i] + a.values[i] * sin_b.values[i];
+    a.values[i] = low;
+  }
+}
+
 }  // namespace lanewise::gpu

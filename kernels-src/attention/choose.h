@@ -108,13 +108,18 @@ inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Ve
   return is_plain && has(Kernel::kPlainRows) ? Kernel::kPlainRows : Kernel::kManyRows;
 }
 
-inline Plan choose(const AttentionParams& params, gpu::Vendor vendor, const gpu::Device& device) {
+constexpr int64_t most_queries(const AttentionParams& params) {
+  return is_packed(params) ? clamped(params.max_queries, 1, params.queries) : params.queries;
+}
+
+inline Plan plan_for(Kernel kernel, const AttentionParams& params, gpu::Vendor vendor,
+                     const gpu::Device& device) {
   const bool packed = is_packed(params);
   const int64_t gqa_group = params.query_heads / params.kv_heads;
-  const int64_t longest = packed ? clamped(params.max_queries, 1, params.queries) : params.queries;
+  const int64_t longest = most_queries(params);
 
   Plan plan{};
-  plan.kernel = choose_kernel(params, longest * gqa_group, vendor, device);
+  plan.kernel = kernel;
   plan.shape = tile_shape(vendor, plan.kernel, channels_for(params.head_size));
   plan.tiles = count_tiles(params, params.queries * gqa_group, plan.shape.rows());
 
@@ -131,6 +136,11 @@ inline Plan choose(const AttentionParams& params, gpu::Vendor vendor, const gpu:
                                ceil_div(keys, plan.shape.keys), kMaxSplits, /*overhead=*/2, /*merge=*/3);
   plan.blocks = int64_t{params.tensor_batch()} * plan.tiles * plan.splits * params.kv_heads;
   return plan;
+}
+
+inline Plan choose(const AttentionParams& params, gpu::Vendor vendor, const gpu::Device& device) {
+  const int64_t rows = most_queries(params) * (params.query_heads / params.kv_heads);
+  return plan_for(choose_kernel(params, rows, vendor, device), params, vendor, device);
 }
 
 // ---- Backward

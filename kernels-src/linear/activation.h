@@ -42,4 +42,6 @@ struct Activation {
   }
 };
 
+LANEWISE_INLINE Activation swiglu() { return {1.0f, 0.0f, __builtin_huge_valf(), false}; }
+
 }  // namespace lanewise

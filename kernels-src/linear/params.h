@@ -27,6 +27,12 @@ struct Weights {
   int64_t scale_expert_stride, scale_row_stride;
 };
 
+// out = data + scale * product. Null data means the product alone.
+struct Residual {
+  const void* data = nullptr;  // As out is laid out, and in its dtype.
+  float scale = 1.0f;
+};
+
 struct LinearParams {
   DType dtype;  // Of x and of dense weights.
   Weights weights;

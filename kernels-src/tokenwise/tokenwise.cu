@@ -46,13 +46,9 @@ __global__ void __launch_bounds__(kMaxNormWarps* kLanes) normalize_rows(RmsNormP
 
   const float scale = rsqrtf(squares / params.width + params.epsilon);
   for (int i = first; i < params.width; i += step) {
-    F32x8 x = load_eight<T>(params.x, row * params.x_stride + i);
-    const F32x8 weight = load_eight<T>(params.weight, i);
-    LANEWISE_UNROLL
-    for (int j = 0; j < kVectorElements; ++j) {
-      x.values[j] = x.values[j] * scale * (weight.values[j] + params.weight_offset);
-    }
-    store_eight<T>(params.out, row * params.width + i, x);
+    const F32x8 x = load_eight<T>(params.x, row * params.x_stride + i),
+                weight = load_eight<T>(params.weight, i);
+    store_eight<T>(params.out, row * params.width + i, scaled(x, scale, weight, params.weight_offset));
   }
 }
 
@@ -73,15 +69,9 @@ __global__ void __launch_bounds__(kRotaryThreads) rotate_heads(RotaryParams para
   const auto load = [&](TokenRows rows, int offset) {
     return load_eight<T>(rows.data, rows.start(batch, token, head) + channel + offset);
   };
-  const F32x8 a = load(heads.in, 0), b = load(heads.in, half);
-  const F32x8 cos_a = load(params.cos, 0), cos_b = load(params.cos, params.second_angles);
-  const F32x8 sin_a = load(params.sin, 0), sin_b = load(params.sin, params.second_angles);
-  F32x8 low, high;
-  LANEWISE_UNROLL
-  for (int j = 0; j < kVectorElements; ++j) {
-    low.values[j] = a.values[j] * cos_a.values[j] - b.values[j] * sin_a.values[j];
-    high.values[j] = b.values[j] * cos_b.values[j] + a.values[j] * sin_b.values[j];
-  }
+  F32x8 low = load(heads.in, 0), high = load(heads.in, half);
+  rotate(low, high, load(params.cos, 0), load(params.sin, 0), load(params.cos, params.second_angles),
+         load(params.sin, params.second_angles));
   const int64_t at = (int64_t{row} * heads.heads + head) * params.head_size + channel;
   store_eight<T>(heads.out, at, low);
   store_eight<T>(heads.out, at + half, high);

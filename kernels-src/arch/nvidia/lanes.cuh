@@ -13,6 +13,12 @@ LANEWISE_DEVICE int warp_id() { return static_cast<int>(threadIdx.x / kLanes); }
 LANEWISE_DEVICE void sync_block() { __syncthreads(); }
 LANEWISE_DEVICE void sync_warp() { __syncwarp(); }
 
+// A barrier after which the block also sees its own writes to global memory.
+LANEWISE_DEVICE void sync_block_and_global() { __syncthreads(); }
+
+// Orders this thread's accesses to global memory, as every other block sees them.
+LANEWISE_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 LANEWISE_DEVICE uint32_t ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 LANEWISE_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
@@ -104,6 +110,8 @@ template <class Value>
 LANEWISE_DEVICE Value load_global(const void* from) {
   return *static_cast<const Value*>(from);
 }
+
+LANEWISE_DEVICE void store_global(void* to, const Vector16& vector) { *static_cast<Vector16*>(to) = vector; }
 
 // Hides a value from the optimizer. What derives from it is then recomputed in the loop, and not hoisted into
 // registers that the loop needs.

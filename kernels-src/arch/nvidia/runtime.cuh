@@ -7,6 +7,9 @@
 
 #define LANEWISE_BLOCKS_OF(threads, blocks_per_sm) __launch_bounds__(threads, blocks_per_sm)
 
+// For a kernel's argument that is indexed at run time, which would otherwise be copied to local memory.
+#define LANEWISE_IN_PLACE const __grid_constant__
+
 namespace lanewise::gpu {
 
 inline constexpr Vendor kVendor = Vendor::kNvidia;

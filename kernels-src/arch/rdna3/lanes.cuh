@@ -26,6 +26,14 @@ LANEWISE_DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+LANEWISE_DEVICE void sync_block_and_global() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+LANEWISE_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
+
 LANEWISE_DEVICE uint32_t ballot(bool condition) { return __builtin_amdgcn_ballot_w32(condition); }
 LANEWISE_DEVICE bool any_lane(bool condition) { return ballot(condition) != 0; }
 
@@ -115,6 +123,11 @@ LANEWISE_DEVICE Value load_global(const void* from) {
   using Plain = std::conditional_t<std::is_same_v<Value, Vector16>, Vector<uint32_t, 4>, Value>;
   const Plain value = *(const Plain __attribute__((address_space(1)))*)from;
   return bit_cast<Value>(value);
+}
+
+LANEWISE_DEVICE void store_global(void* to, const Vector16& vector) {
+  using Plain = Vector<uint32_t, 4>;
+  *(Plain __attribute__((address_space(1)))*)to = bit_cast<Plain>(vector);
 }
 
 LANEWISE_DEVICE Vector16 load_streaming(const void* from) { return load_global<Vector16>(from); }

@@ -6,6 +6,8 @@
 // HIP's second bound counts waves on a SIMD, and any register count leaves the four that we want.
 #define LANEWISE_BLOCKS_OF(threads, blocks_per_sm) __launch_bounds__(threads)
 
+#define LANEWISE_IN_PLACE const
+
 namespace lanewise::gpu {
 
 inline constexpr Vendor kVendor = Vendor::kRdna3;

@@ -1,104 +1,7 @@
-// The GEMV kernel, for groups of up to 8 rows: the matmul of a decode step, which is bound by memory.
-//
-// Weights go from global memory to registers, and never through shared memory. A block's warps split K, and
-// each keeps its 256 of the inputs in registers while it walks down N, 16 rows at a time:
-//
-//                warp 0    warp 1    warp 2     (K, 256 to a warp)
-//              +---------+---------+---------+
-//      tile 0  |  slice  |  slice  |  slice  |  multiplied: partial sums wait in shared memory
-//              +---------+---------+---------+
-//      tile 1  |  slice  |  slice  |  slice  |  in registers: decode, then multiply by the inputs
-//              +---------+---------+---------+
-//      tile 2  |  slice  |  slice  |  slice  |  128-bit loads in flight (MXFP4 holds two slices, dense one)
-//              +---------+---------+---------+
-//                   |         |         |
-//                   +---------+---------+--> barrier --> sum over warps --> bias, activation, store
-//
-// That barrier comes once a segment: a run of tiles of one group, whose sums fit in shared memory. Blocks are
-// persistent, and the tiles of all the groups are divided evenly among one wave of them.
-#include "linear/gpu/projection.cuh"
-
-#if defined(__HIP__)
-#include "linear/gpu/slice_rdna3.cuh"
-#else
-#include "linear/gpu/slice_nvidia.cuh"
-#endif
+// The GEMV kernel with no fusion, for the matmul and the experts.
+#include "linear/gpu/gemv.cuh"
 
 namespace lanewise::linear_gpu {
-
-using namespace gpu;
-
-static_assert(kGemvInputs == kSliceInputs && kGemvK == kSliceK);
-
-constexpr int kSlicePairs = kSliceRows / 2;
-constexpr int kWarpBytes = gemv_warp_bytes(kVendor);
-
-struct Segment {
-  Group group;
-  int first_tile, tiles;
-};
-
-// Points a lane at the same row of each tile of a segment in turn. Rows are in the epilogue's pair order.
-struct RowCursor {
-  const uint8_t* data;
-  const uint8_t* scales;
-
-  RowCursor() = default;
-
-  LANEWISE_DEVICE RowCursor(const Projection& projection, Segment segment, int row, int vector) {
-    const Weights& weights = projection.weights;
-    const uint32_t stored_row = projection.stored_index(segment.first_tile * kSlicePairs + row / 2, row % 2),
-                   expert = segment.group.expert;
-    data = weights.data + expert * weights.expert_stride + stored_row * weights.row_stride +
-           vector * kVectorBytes;
-    scales = weights.scales + expert * weights.scale_expert_stride + stored_row * weights.scale_row_stride +
-             vector;
-  }
-
-  LANEWISE_DEVICE void advance(const Projection& projection) {
-    const int rows = projection.stored_index(kSlicePairs, 0);
-    data += rows * projection.weights.row_stride;
-    scales += rows * projection.weights.scale_row_stride;
-  }
-};
-
-LANEWISE_DEVICE int rows_of(const Projection& projection, Segment segment) {
-  return lesser(projection.size_n - segment.first_tile * kSliceRows, segment.tiles * kSliceRows);
-}
-
-// A warp's slices of a segment's weights, in order.
-template <class Slice, bool kIsMxfp4>
-class SliceReader {
- public:
-  LANEWISE_DEVICE SliceReader(const Projection& projection, Segment segment, int first_k)
-      : projection_(projection), rows_left_(rows_of(projection, segment) - Slice::row(0)) {
-    const int vector = first_k / Slice::kVectorK + Slice::vector(0);
-    vectors_left_ = projection.size_k / Slice::kVectorK - vector;
-    LANEWISE_UNROLL
-    for (int r = 0; r < Slice::kRows; ++r) rows_[r] = {projection, segment, Slice::row(r), vector};
-  }
-
-  // Vectors past K are not loaded, and stay zero. Nor are rows past N, whose sums are dropped.
-  LANEWISE_DEVICE void read(Slice& slice) {
-    LANEWISE_UNROLL
-    for (int r = 0; r < Slice::kRows; ++r) {
-      LANEWISE_UNROLL
-      for (int p = 0; p < Slice::kVectors; ++p) {
-        const int step = p * Slice::kVectorStep;
-        if (r >= rows_left_ || step >= vectors_left_) continue;
-        slice.vectors[r][p] = load_evicting(rows_[r].data + step * kVectorBytes);
-        if constexpr (kIsMxfp4) slice.scales[r * Slice::kVectors + p] = load_byte(rows_[r].scales + step);
-      }
-      rows_[r].advance(projection_);
-    }
-    rows_left_ -= kSliceRows;
-  }
-
- private:
-  const Projection& projection_;
-  RowCursor rows_[Slice::kRows];
-  int rows_left_, vectors_left_;
-};
 
 // Prefetches a warp's first MXFP4 slices into L2.
 LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segment, int first_k) {
@@ -113,109 +16,6 @@ LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segme
 }
 
 template <class T, bool kIsMxfp4>
-LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segment, int first_k) {
-  using Product = SliceProduct<T, kIsMxfp4>;
-  using Slice = typename Product::Slice;
-  // A dense slice has four times the bytes and needs no decoding, so one in flight is enough.
-  constexpr int kInFlight = kIsMxfp4 ? 2 : 1;
-  const int count = segment.group.count;
-
-  // The shuffle forces the row index to load now. A later wait for it would also wait for the weights' loads,
-  // and so delay the inputs'.
-  const int input =
-      opaque(shuffle(projection.input_index(projection.groups.row(segment.group, lane_id())), lane_id()));
-  SliceReader<Slice, kIsMxfp4> reader(projection, segment, first_k);
-  Slice slices[kInFlight] = {};
-  const auto start_weights = [&] {
-    LANEWISE_UNROLL
-    for (Slice& slice : slices) reader.read(slice);
-  };
-  // If the PDL wait is already over, load the inputs first, since they are needed first. Otherwise the
-  // weights' loads overlap the previous kernel.
-  const bool inputs_first = kIsMxfp4 && kVendor == Vendor::kNvidia && !projection.follows_own_kernel;
-  if (!inputs_first) start_weights();
-
-  pdl_wait_and_trigger();
-  Product product;
-  product.load_inputs(
-      [&](int member) { return projection.x + shuffle(input, member) * projection.x_stride + first_k; },
-      count, projection.size_k - first_k, warp_id() * kWarpBytes,
-      [&] {
-        if (inputs_first) start_weights();
-      });
-
-  float* sums = shared_at<float>(warp_id() * kWarpBytes);
-  LANEWISE_NO_UNROLL
-  for (int tile = 0; tile < segment.tiles; tile += kInFlight) {
-    LANEWISE_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (i > 0 && tile + i >= segment.tiles) break;
-      product.multiply(slices[i], sums + (tile + i) * kSliceRows * count, count);
-      reader.read(slices[i]);
-    }
-  }
-}
-
-// Sums the warps' partial sums, in order. When K takes several passes, the running totals are kept in shared
-// memory, after the last warp's region.
-LANEWISE_DEVICE void reduce_segment(const Projection& projection, Segment segment, int busy_warps,
-                                    bool is_first, bool is_last) {
-  const uint32_t count = segment.group.count;
-  for (uint32_t i = threadIdx.x; i < segment.tiles * count * kSlicePairs; i += blockDim.x) {
-    const int tile = segment.first_tile + i / kSlicePairs / count;
-    const int row = projection.groups.row(segment.group, i / kSlicePairs % count);
-    const Epilogue<1> epilogue(projection, segment.group.expert, tile * kSlicePairs + i % kSlicePairs, 0);
-    const auto part = [&](int warp) -> float2& { return shared_at<float2>(warp * kWarpBytes)[i]; };
-    float2 total = is_first ? make_float2(0.0f, 0.0f) : part(blockDim.x / kLanes);
-    LANEWISE_UNROLL
-    for (int warp = 0; warp < kGemvWarps; ++warp) {
-      const float2 sums = warp < busy_warps ? part(warp) : make_float2(0.0f, 0.0f);
-      total = make_float2(total.x + sums.x, total.y + sums.y);
-    }
-    if (is_last) {
-      float pair[1][2] = {{total.x, total.y}};
-      epilogue.write({row}, pair);
-    } else {
-      part(blockDim.x / kLanes) = total;
-    }
-  }
-}
-
-// The block's share of all the groups' tiles.
-class SegmentQueue {
- public:
-  LANEWISE_DEVICE explicit SegmentQueue(const Projection& projection)
-      : groups_(projection.groups), group_tiles_(ceil_div(projection.size_n, kSliceRows)) {
-    const uint32_t total = groups_.count() * group_tiles_;
-    const uint32_t share = total / gridDim.x, extra = total % gridDim.x;
-    next_ = blockIdx.x * share + lesser<uint32_t>(blockIdx.x, extra);
-    end_ = next_ + share + (blockIdx.x < extra);
-  }
-
-  LANEWISE_DEVICE bool empty() const { return next_ == end_; }
-
-  LANEWISE_DEVICE Segment pop() {
-    const Group group = groups_[next_ / group_tiles_];
-    const uint32_t first = next_ % group_tiles_, room = kWarpBytes / 4 / kSliceRows / greater(group.count, 1);
-    const uint32_t tiles = lesser(lesser(end_ - next_, group_tiles_ - first), room);
-    next_ += tiles;
-    return {group, static_cast<int>(first), static_cast<int>(tiles)};
-  }
-
- private:
-  const Groups& groups_;
-  uint32_t group_tiles_, next_, end_;
-};
-
-// The launch bound sets the register budget. gfx11-generic is compiled for chips with a third fewer
-// registers, and would spill if more than one full block had to fit.
-#if defined(__gfx11_generic__)
-constexpr int kResidentWarps = kGemvWarps;
-#else
-constexpr int kResidentWarps = resident_gemv_warps(kVendor);
-#endif
-
-template <class T, bool kIsMxfp4>
 __global__ void __launch_bounds__(kResidentWarps* kLanes) linear_gemv(Projection projection) {
   if (!projection.follows_own_kernel) {
     if (kIsMxfp4 && kVendor == Vendor::kNvidia && !projection.groups.ids.data) {
@@ -223,18 +23,7 @@ __global__ void __launch_bounds__(kResidentWarps* kLanes) linear_gemv(Projection
     }
     pdl_wait_and_trigger();
   }
-  const int pass_k = blockDim.x / kLanes * kSliceK;
-  for (SegmentQueue queue(projection); !queue.empty();) {
-    const Segment segment = queue.pop();
-    if (segment.group.count == 0) continue;
-    for (int k = 0; k < projection.size_k; k += pass_k) {
-      const int busy_warps = ceil_div(lesser(projection.size_k - k, pass_k), kSliceK);
-      if (warp_id() < busy_warps) multiply_segment<T, kIsMxfp4>(projection, segment, k + warp_id() * kSliceK);
-      sync_block();
-      reduce_segment(projection, segment, busy_warps, k == 0, k + pass_k >= projection.size_k);
-      sync_block();
-    }
-  }
+  multiply_segments<T, kIsMxfp4>(projection, SegmentQueue(projection), Unfused{});
   // Even an idle block must wait. If this grid ended early, the next could overtake the previous kernel.
   pdl_wait_and_trigger();
 }
@@ -242,7 +31,7 @@ __global__ void __launch_bounds__(kResidentWarps* kLanes) linear_gemv(Projection
 Status launch_gemv(const Projection& projection, const Context& context) {
   const GemvShape shape = gemv_shape(kVendor, projection.size_k);
   const int64_t tiles = int64_t{projection.groups.max_count} * ceil_div(projection.size_n, kSliceRows);
-  if (tiles > INT32_MAX) return {"the call has more tiles than the streaming kernel can count"};
+  if (tiles > INT32_MAX) return {"the call has more tiles than the GEMV kernel can count"};
   const int64_t blocks = lesser<int64_t>(tiles, context.device.sm_count * shape.blocks_per_sm);
   return with_element_type(projection.dtype, [&](auto type) {
     using T = decltype(type);

@@ -24,7 +24,9 @@ __global__ void __launch_bounds__(kCombineThreads)
   const int column = (blockIdx.x % blocks_across * kCombineThreads + threadIdx.x) * kRun;
   if (column >= parts.size_n) return;
 
-  Columns sum{};
+  const int64_t start = int64_t{output} * parts.size_n + column;
+  const Residual& residual = combination.residual;
+  Columns sum{}, base{};
   // Every load of a batch is issued before any is used. A row with no expert was never written.
   constexpr int kBatch = 8;
   const int terms = combination.rows * parts.splits;
@@ -44,6 +46,9 @@ __global__ void __launch_bounds__(kCombineThreads)
     // The ids and weights were safe to read above: the projection passed its own PDL wait before it let this
     // kernel start.
     pdl_wait_and_trigger();
+    LANEWISE_UNROLL
+    for (int i = 0; i < kRun; ++i)
+      base.values[i] = residual.data ? load_float({residual.data, dtype}, start + i) : 0.0f;
     Columns runs[kBatch] = {};
     LANEWISE_UNROLL
     for (int i = 0; i < kBatch; ++i) {
@@ -55,7 +60,9 @@ __global__ void __launch_bounds__(kCombineThreads)
         sum.values[i % kRun] = fmaf(weights[i / kRun], runs[i / kRun].values[i % kRun], sum.values[i % kRun]);
     }
   }
-  store_floats(combination.out, dtype, int64_t{output} * parts.size_n + column, sum.values);
+  LANEWISE_UNROLL
+  for (int i = 0; i < kRun; ++i) sum.values[i] = fmaf(sum.values[i], residual.scale, base.values[i]);
+  store_floats(combination.out, dtype, start, sum.values);
 }
 
 Projection Pipeline::describe(const Weights& weights, bool backward, Floats bias, Inputs inputs) const {
@@ -136,10 +143,12 @@ Status Pipeline::regroup(const Launcher& launcher) {
   groups_.capacity = launcher.group_rows;
   groups_.max_count = static_cast<int>(launcher.max_groups);
   if (!groups_.ids.data || launcher.group_rows == 1) return {};
-  groups_.sorted_count =
-      context_.scratch.allocate<int>(1 + groups_.rows + launcher.max_groups * sizeof(Group) / sizeof(int));
-  groups_.sorted_rows = groups_.sorted_count + 1;
-  groups_.sorted_groups = reinterpret_cast<Group*>(groups_.sorted_rows + groups_.rows);
+  const SortedRows sorted =
+      given_.count ? given_ : SortedRows::allocate(context_, groups_.rows, launcher.max_groups);
+  groups_.sorted_count = sorted.count;
+  groups_.sorted_rows = sorted.rows;
+  groups_.sorted_groups = sorted.groups;
+  if (given_.count) return {};
   const int threads = lesser(round_up(greater(groups_.rows, groups_.experts), kLanes), kMaxSortThreads);
   return gpu::launch<sort_rows>(context_, 1, threads, sort_shared_bytes(groups_.experts), groups_);
 }

@@ -19,6 +19,19 @@ struct Combination {
   int rows;
   Floats weights;
   void* out;
+  Residual residual = {};  // Only with weights.
+};
+
+// What a sort by expert writes.
+struct SortedRows {
+  int* count;  // Of the groups.
+  int* rows;
+  Group* groups;
+
+  static SortedRows allocate(const gpu::Context& context, int rows, int64_t max_groups) {
+    int* memory = context.scratch.allocate<int>(1 + rows + max_groups * sizeof(Group) / sizeof(int));
+    return {memory, memory + 1, reinterpret_cast<Group*>(memory + 1 + rows)};
+  }
 };
 
 // A chosen kernel, and the groups that it takes.
@@ -39,6 +52,9 @@ class Pipeline {
         rows_per_token_(rows_per_token),
         groups_{rows, 0, experts, 0, ids} {}
 
+  // Spares the sort. The groups must be small enough for every kernel.
+  void take_sorted(SortedRows sorted) { given_ = sorted; }
+
   Projection describe(const Weights& weights, bool backward, Floats bias, Inputs inputs) const;
 
   // Writes each row that has an expert to `out`, and leaves the others alone.
@@ -56,6 +72,7 @@ class Pipeline {
   DType dtype_;
   int rows_per_token_;
   Groups groups_;
+  SortedRows given_{};
 };
 
 }  // namespace lanewise::linear_gpu

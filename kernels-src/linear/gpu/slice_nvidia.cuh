@@ -12,12 +12,17 @@ class SliceProduct {
  public:
   using Slice = WeightSlice<kIsMxfp4, 4>;
 
+  // As a prologue sees an input: each group of kInputLanes holds the slice, and input_k(i) is a lane's vector
+  // i.
+  static constexpr int kInputLanes = kLanes, kLaneVectors = 1;
+  LANEWISE_DEVICE static int input_k(int) { return lane_id() * kVectorElements; }
+
   // address(i) is where the slice's K starts in input i, and `size_k` elements exist from there. The inputs
   // pass through the warp's 4 KiB of shared memory at `staging`, because loading them straight into fragments
   // would waste most of each 32-byte sector. meanwhile() runs while they are in flight.
-  template <class Address, class Meanwhile>
+  template <class Address, class Meanwhile, class Prologue>
   LANEWISE_DEVICE void load_inputs(Address address, int count, int size_k, uint32_t staging,
-                                   Meanwhile meanwhile) {
+                                   Meanwhile meanwhile, const Prologue& prologue) {
     const auto offset = [&](uint32_t input, uint32_t vector) {
       return staging + (input * kLanes + (vector ^ (vector / 8 % 2) ^ (input % 2 * 6))) * kVectorBytes;
     };
@@ -29,6 +34,9 @@ class SliceProduct {
     commit_copies();
     meanwhile();
     wait_for_copies<0>();
+#pragma unroll 2
+    for (int i = 0; prologue.is_on() && i < count; ++i)
+      prologue(*shared_at<Vector16[kLaneVectors]>(offset(i, lane_id())), i);
     sync_warp();
     const int input = lesser(lane_id() / 4, count - 1);
     LANEWISE_UNROLL

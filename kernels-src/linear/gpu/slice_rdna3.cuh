@@ -13,19 +13,25 @@ class SliceProduct {
  public:
   using Slice = WeightSlice<kIsMxfp4, 8>;
 
-  template <class Address, class Meanwhile>
-  LANEWISE_DEVICE void load_inputs(Address address, int count, int size_k, uint32_t, Meanwhile meanwhile) {
+  static constexpr int kInputLanes = 8, kLaneVectors = 4;
+  LANEWISE_DEVICE static int input_k(int i) {
+    return kVectorElements * (kIsMxfp4 ? Slice::vector(0) * 4 + i : Slice::vector(i));
+  }
+
+  template <class Address, class Meanwhile, class Prologue>
+  LANEWISE_DEVICE void load_inputs(Address address, int count, int size_k, uint32_t, Meanwhile meanwhile,
+                                   const Prologue& prologue) {
     meanwhile();
     LANEWISE_UNROLL
     for (int input = 0; input < kSliceInputs; ++input) {
       if (input >= count) continue;
       const uint16_t* from = address(input);
       LANEWISE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int k = kVectorElements * (kIsMxfp4 ? Slice::vector(0) * 4 + i : Slice::vector(i));
-        const Vector16 x = k < size_k ? load_streaming(from + k) : Vector16{};
-        inputs_[input][i] = kIsMxfp4 ? evens_then_odds(x) : x;
-      }
+      for (int i = 0; i < kLaneVectors; ++i)
+        inputs_[input][i] = input_k(i) < size_k ? load_streaming(from + input_k(i)) : Vector16{};
+      if (prologue.is_on()) prologue(inputs_[input], input);
+      LANEWISE_UNROLL
+      for (Vector16& x : inputs_[input]) x = kIsMxfp4 ? evens_then_odds(x) : x;
     }
   }
 

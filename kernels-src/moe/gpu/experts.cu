@@ -1,6 +1,5 @@
 // The expert layer on the GPU, as projections of the linear op. A row is one of a token's top-k slots.
-#include "linear/gpu/pipeline.cuh"
-#include "moe/params.h"
+#include "moe/gpu/experts.cuh"
 
 namespace lanewise {
 
@@ -53,19 +52,25 @@ Projection gate_up_of(const Pipeline& pipeline, const ExpertsParams& layer) {
                            {layer.x, layer.x_stride, layer.top_k});
 }
 
-}  // namespace moe
-
-Status experts(const ExpertsParams& params, const gpu::Context& context) {
+Status run_experts(const ExpertsParams& params, Residual residual, linear_gpu::SortedRows sorted,
+                   const Context& context) {
   const int64_t rows = int64_t{params.tokens} * params.top_k, inner = params.down.k;
   uint16_t* hidden = context.scratch.allocate<uint16_t>(rows * inner);
-  Pipeline pipeline = moe::pipeline_for(params, context);
-  Projection gate_up = moe::gate_up_of(pipeline, params);
+  Pipeline pipeline = pipeline_for(params, context);
+  pipeline.take_sorted(sorted);
+  Projection gate_up = gate_up_of(pipeline, params);
   gate_up.gated = true;
   gate_up.activation = params.activation;
   LANEWISE_TRY(pipeline.project(gate_up, hidden, params.dtype));
   return pipeline.project_and_combine(
       pipeline.describe(params.down, /*backward=*/false, params.down_bias, {hidden, inner, 1}),
-      {params.top_k, params.weights, params.out});
+      {params.top_k, params.weights, params.out, residual});
+}
+
+}  // namespace moe
+
+Status experts(const ExpertsParams& params, const gpu::Context& context) {
+  return moe::run_experts(params, {}, {}, context);
 }
 
 Status experts_backward(const ExpertsBackwardParams& params, const gpu::Context& context) {

@@ -1,0 +1,170 @@
+// A decode step's attention: the portable forward kernel, after a prologue that prepares the new heads.
+//
+// Each block normalizes and rotates its own queries. A block whose keys include new ones does the same for
+// those, and appends them before it reads the cache. Blocks that share a new key write the same bytes.
+#include "arch/values.cuh"
+#include "attention/dense/gpu/tile.cuh"
+#include "decoder/params.h"
+
+namespace lanewise {
+namespace attention {
+
+// The members of StepAttentionParams that a Problem lacks.
+struct StepOperands {
+  HeadRows new_k, new_v;
+  const CachePlace* place;
+  const int64_t* lengths;
+  Norm query_norm, key_norm;
+  HeadRows cos, sin;
+  int second_angles;
+};
+
+constexpr Kernel step_kernel(int channels) {
+  return exists(Kernel::kFewRows, kVendor, channels) ? Kernel::kFewRows : Kernel::kManyRows;
+}
+
+// Points k and v at the block's sequence.
+template <Reading kReading>
+LANEWISE_DEVICE void locate_cache(Problem& problem, const StepOperands& step) {
+  AttentionParams& params = problem.params;
+  const int batch = blockIdx.x / (problem.grid.tiles * problem.grid.splits * params.kv_heads);
+  const CachePlace place{read<kReading>(&step.place->address), read<kReading>(&step.place->capacity),
+                         read<kReading>(&step.place->first)};
+  const CachedSequence cached(params, place, read<kReading>(step.lengths),
+                              read<kReading>(step.lengths + 1 + batch), batch);
+  params.k = cached.k;
+  params.v = cached.v;
+  params.keys = cached.keys;
+}
+
+// One head, across kChannels / 16 lanes. A lane holds a vector of each half, which rotary mixes.
+template <class T, int kChannels>
+class NewHead {
+ public:
+  static constexpr int kHeadLanes = kChannels / 16;
+
+  LANEWISE_DEVICE explicit NewHead(int head_size)
+      : head_size_(head_size),
+        half_(round_up(head_size / 2, kVectorElements)),
+        own_(thread_id() % kHeadLanes * kVectorElements) {}
+
+  // Gives store(channel, vector) each vector. A value head passes through, so that all lanes run together.
+  template <class Store>
+  LANEWISE_DEVICE void prepare(const StepOperands& step, const uint16_t* from, const void* gains, int batch,
+                               int token, bool is_value, Store store) const {
+    const Halves heads = load(from, half_), weights = load(gains, half_);
+    const auto angles = [&](const HeadRows& rows) {
+      return load(rows.data ? address_of(rows, batch, token, 0) : nullptr, step.second_angles);
+    };
+    const Halves cos = angles(step.cos), sin = angles(step.sin);
+    F32x8 a = widened<T>(heads.low), b = widened<T>(heads.high);
+    if (const Norm& norm = step.query_norm; norm.weight) {
+      const float squares = reduce_lanes<kHeadLanes>(sum_of_squares(a) + sum_of_squares(b), Sum{});
+      const float scale = rsqrtf(squares / head_size_ + norm.epsilon);
+      a = scaled(a, scale, widened<T>(weights.low), norm.weight_offset);
+      b = scaled(b, scale, widened<T>(weights.high), norm.weight_offset);
+    }
+    if (step.cos.data)
+      rotate(a, b, widened<T>(cos.low), widened<T>(sin.low), widened<T>(cos.high), widened<T>(sin.high));
+    if (has(0)) store(own_, is_value ? heads.low : narrowed<T>(a));
+    if (has(half_)) store(half_ + own_, is_value ? heads.high : narrowed<T>(b));
+  }
+
+ private:
+  struct Halves {
+    Vector16 low, high;
+  };
+
+  LANEWISE_DEVICE bool has(int start) const { return own_ < half_ && start + own_ < head_size_; }
+
+  LANEWISE_DEVICE Halves load(const void* row, int second) const {
+    const uint16_t* own = static_cast<const uint16_t*>(row) + own_;
+    return {row && has(0) ? load_global<Vector16>(own) : Vector16{},
+            row && has(half_) ? load_global<Vector16>(own + second) : Vector16{}};
+  }
+
+  int head_size_, half_, own_;
+};
+
+// The heads are numbered: the block's queries, and then each new token's key and value.
+template <class T, int kChannels, int kThreads, class Tile>
+LANEWISE_DEVICE void prepare_heads(const AttentionParams& params, const StepOperands& step,
+                                   const RowWork& work, Tile tile) {
+  using Head = NewHead<T, kChannels>;
+  const int first_new = params.keys - params.queries, first_key = greater(work.others.begin, first_new);
+  const int count = work.owned + 2 * greater(work.others.end - first_key, 0);
+  LANEWISE_NO_UNROLL
+  for (int first = 0; first < count; first += kThreads / Head::kHeadLanes) {
+    const int own = first + thread_id() / Head::kHeadLanes, index = lesser(own, count - 1);
+    const bool is_query = index < work.owned, is_value = !is_query && (index - work.owned) % 2;
+    const int key = first_key + (index - work.owned) / 2;
+    const Row row = is_query ? work.row_at(work.first + index) : Row{key - first_new, work.kv_head};
+    const HeadRows from = is_query ? params.q : is_value ? step.new_v : step.new_k;
+    uint16_t* cached = address_of(is_value ? HeadRows{params.v} : HeadRows{params.k}, 0, key, work.kv_head);
+    Head(params.head_size)
+        .prepare(step, address_of(from, work.batch, row.token, row.head),
+                 is_query ? step.query_norm.weight : step.key_norm.weight, work.batch, row.token, is_value,
+                 [&](int channel, const Vector16& vector) {
+                   if (own >= count) return;
+                   if (is_query) {
+                     *shared_at<Vector16>(tile.base + tile.place(index, channel / kVectorElements)) = vector;
+                   } else {
+                     store_global(cached + channel, vector);
+                   }
+                 });
+  }
+  sync_block_and_global();
+}
+
+template <class T, int kChannels>
+__global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, step_kernel(kChannels)>::kThreads),
+                                   (Tiling<kChannels, step_kernel(kChannels)>::kBlocks))
+    attention_step(Problem problem, Partials partials, StepOperands step) {
+  using Shape = Tiling<kChannels, step_kernel(kChannels)>;
+  AttentionParams& params = problem.params;
+  params.cache = {};  // Already so. Saying it here removes the code for pages and packed sequences.
+  params.query_offsets = {};
+  if (kVendor == Vendor::kNvidia) {
+    locate_cache<Reading::kSpeculative>(problem, step);
+    const SpeculativeRowWork speculative(params, problem.grid, Shape::kRows, Shape::kKeys);
+    prefetch_keys<Shape::kThreads>(params, speculative, 3 * Shape::kKeys / 2);
+    if (thread_id() == 0 && step.query_norm.weight) {
+      prefetch(step.query_norm.weight, 2 * params.head_size);
+      prefetch(step.key_norm.weight, 2 * params.head_size);
+    }
+    if (thread_id() == 0 && params.sinks.data)
+      prefetch(params.sinks.address(speculative.kv_head * problem.grid.gqa_group));
+  }
+  // Rows and channels that do not exist stay zero.
+  const auto tile = Shape::query_tile();
+  for (uint32_t at = thread_id() * kVectorBytes; at < tile.kBytes; at += Shape::kThreads * kVectorBytes)
+    *shared_at<Vector16>(tile.base + at) = {};
+  sync_block();
+  pdl_wait_and_trigger();
+  locate_cache<Reading::kAfterWait>(problem, step);
+  const RowWork work(params, problem.grid, Shape::kRows, Shape::kKeys);
+  prepare_heads<T, kChannels, Shape::kThreads>(params, step, work, tile);
+  attend_tile<T, kChannels, Shape::kKind, /*kHasMasks=*/false>(problem, work, partials, [] {});
+}
+
+}  // namespace attention
+
+Status step_attention(const StepAttentionParams& step, const gpu::Context& context) {
+  using namespace attention;
+  const AttentionParams& params = step.attention;
+  const Plan plan = plan_for(step_kernel(channels_for(params.head_size)), params, kVendor, context.device);
+  const Problem problem{
+      params, {plan.tiles, plan.splits, params.query_heads / params.kv_heads}, ScoreScale(params), {}};
+  const Partials partials = allocate_partials(params, plan.splits, context);
+  const StepOperands operands{params.k,      params.v, step.place, step.lengths,      step.query_norm,
+                              step.key_norm, step.cos, step.sin,   step.second_angles};
+  LANEWISE_TRY(with_element_type(params.dtype, [&](auto type) {
+    return with_channels(params.head_size, [&](auto channels) {
+      return launch<attention_step<decltype(type), decltype(channels)::value>>(
+          context, plan.blocks, plan.shape.threads(), plan.shape.shared_bytes(), problem, partials, operands);
+    });
+  }));
+  return merge_partials(params, partials, plan.splits, context);
+}
+
+}  // namespace lanewise

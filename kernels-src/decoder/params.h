@@ -1,0 +1,98 @@
+// A decoder layer's decode step, as few launches. docs/architecture.md draws how the ops fit together.
+#pragma once
+
+#include "attention/params.h"
+#include "moe/params.h"
+
+namespace lanewise {
+
+inline constexpr int kMaxStepRows = 8, kMaxNormalizedWidth = 16384;
+inline constexpr int kMaxRoutedExperts = 512, kMaxRoutedTopK = 16;
+
+// x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset). A null weight means no norm.
+struct Norm {
+  const void* weight = nullptr;  // In x's dtype, and 16-byte aligned on a GPU.
+  float epsilon = 0.0f, weight_offset = 0.0f;
+};
+
+struct StepProduct {
+  Weights weights;  // One matrix, with K contiguous.
+  Floats bias;
+  void* out;  // [rows, N], contiguous.
+};
+
+// Up to three matrices of one format and one K, times the same rows.
+struct StepProjectionParams {
+  DType dtype;
+  const void* x;  // [rows, K], contiguous and 16-byte aligned.
+  int rows;       // From 1 to kMaxStepRows.
+  Norm norm;
+  StepProduct products[3];
+  int count;
+  // The two products are a SwiGLU's gate and up, with equal strides and no bias. Only the first has an `out`.
+  bool gated;
+  Residual residual;  // Only with one product.
+};
+
+// Norm, softmax router, experts and residual.
+struct RoutedExpertsParams {
+  ExpertsParams experts;  // Of at most kMaxStepRows tokens.
+  // What `experts` reads as x, ids and weights. The router writes them.
+  void* normalized;
+  int32_t* ids;
+  float* weights;
+  Norm norm;
+  Residual residual;  // Its data is the input too.
+  Weights router;     // Dense [E, hidden], with hidden contiguous.
+  Floats router_bias;
+  bool renormalize;
+  int32_t* counter;  // Holds 0 before and after. A GPU's blocks count on it to find which of them is last.
+};
+
+// Where a layer's cache is. It is read on the device, so a captured graph can follow a cache that moves.
+struct CachePlace {
+  int64_t address;   // Of [2, batch, kv_heads, capacity, head_size]: keys, then values.
+  int64_t capacity;  // In tokens.
+  int64_t first;     // The position of the token at index 0.
+};
+
+// Normalizes and rotates the heads of q and k, appends k and v, and attends causally.
+struct StepAttentionParams {
+  // Its k and v are the new tokens'. `keys` is a hint of how many the cache holds: no result depends on it.
+  AttentionParams attention;
+  const CachePlace* place;
+  const int64_t* lengths;     // The tokens so far, padding included, and then each sequence's left padding.
+  Norm query_norm, key_norm;  // Both or neither. They need contiguous q and k.
+  HeadRows cos, sin;          // As in RotaryParams. Null for no rotary.
+  int second_angles;
+};
+
+// One sequence's keys and values, with the new ones last.
+struct CachedSequence {
+  HeadRows k, v;
+  int keys;  // 0 if the lengths do not fit the cache. Nothing is then read or written.
+
+  LANEWISE_INLINE CachedSequence(const AttentionParams& params, CachePlace place, int64_t length,
+                                 int64_t padding, int batch) {
+    const int64_t start = greater<int64_t>(padding - place.first, 0),
+                  end = length - place.first + params.queries;
+    keys = start + params.queries <= end && end <= place.capacity ? static_cast<int>(end - start) : 0;
+    const int64_t head_stride = place.capacity * params.head_size,
+                  batch_stride = params.kv_heads * head_stride;
+    const auto rows_of = [&](int64_t sequence) {
+      const int64_t offset = (sequence * batch_stride + start * params.head_size) * size_of(params.dtype);
+      return HeadRows{reinterpret_cast<void*>(place.address + offset), 0, params.head_size, head_stride};
+    };
+    k = rows_of(batch);
+    v = rows_of(params.batch + batch);
+  }
+};
+
+Status step_projection(const StepProjectionParams& params, const cpu::Context& context);
+Status step_projection(const StepProjectionParams& params, const gpu::Context& context);
+Status routed_experts(const RoutedExpertsParams& params, const cpu::Context& context);
+Status routed_experts(const RoutedExpertsParams& params, const gpu::Context& context);
+Status step_attention(const StepAttentionParams& params, const cpu::Context& context);
+Status step_attention(const StepAttentionParams& params, const gpu::Context& context);
+
+}  // namespace lanewise

@@ -1,0 +1,243 @@
+// The fused ops of a decode step. Only our own layers call them, so they take just the layouts that those
+// give.
+#include "decoder/params.h"
+#include "ops/attention.h"
+#include "ops/experts.h"
+
+namespace lanewise::binding {
+namespace {
+
+Norm norm_of(Call& call, const char* name, const Tensor& tensor, double epsilon, double offset,
+             const Argument& x) {
+  const Argument weight = call.argument(name, tensor);
+  call.check_same_dtype(weight, x);
+  call.check_shape(weight, {x.size(-1)}, "[width]");
+  call.bounded(x, x.size(-1), "channels", kMaxNormalizedWidth);
+  return {contiguous(call, weight, weight_alignment(call, weight)), call.finite("epsilon", epsilon),
+          call.finite("weight_offset", offset)};
+}
+
+int step_rows(const Call& call, const Argument& x) {
+  call.check(x.dims() > 0 && !x.empty(), x, " must not be empty");
+  return call.bounded(x, row_count(x), "rows", kMaxStepRows);
+}
+
+Weights matrix_of(Call& call, const Tensor& data, const OptionalTensor& scales, const Argument& x) {
+  const WeightArgument weight(call, kWeightNames, data, scales, WeightArgument::kSingle, x);
+  check_features(call, x, weight.k, weight.argument());
+  call.check(!weight.empty(), weight.argument(), " must not be empty");
+  const Weights weights = weight.for_kernel(call);
+  call.check(weights.format != WeightFormat::kDenseTransposed, weight.argument(), " must not be transposed");
+  return weights;
+}
+
+// One call of step_projection.
+class Projections {
+ public:
+  Projections(const char* op, const Tensor& x) : call(op, "x", x), x(call.argument("x", x)) {
+    params.dtype = call.activation_dtype(this->x);
+    params.rows = step_rows(call, this->x);
+    params.x = contiguous(call, this->x, kVectorBytes);
+  }
+
+  StepProduct& add(const Tensor& data, const OptionalTensor& scales, const OptionalTensor& bias) {
+    StepProduct& product = params.products[params.count++];
+    product.weights = matrix_of(call, data, scales, x);
+    call.check(product.weights.format == params.products[0].weights.format,
+               "the weights must all be dense, or all MXFP4");
+    product.bias = floats(call, "bias", bias, {product.weights.n}, "[N]");
+    return product;
+  }
+
+  Tensor output_of(StepProduct& product) {
+    Tensor out = call.empty(x.shape_with(1, {product.weights.n}), x.dtype);
+    product.out = output_data(out);
+    return out;
+  }
+
+  void launch() {
+    call.launch([&](const auto& context) { return step_projection(params, context); });
+  }
+
+  Call call;
+  const Argument x;
+  StepProjectionParams params{};
+};
+
+std::tuple<Tensor, Tensor, Tensor> project_qkv(Tensor x, Tensor norm, double epsilon, double offset,
+                                               Tensor q_weight, OptionalTensor q_scales,
+                                               OptionalTensor q_bias, Tensor k_weight,
+                                               OptionalTensor k_scales, OptionalTensor k_bias,
+                                               Tensor v_weight, OptionalTensor v_scales,
+                                               OptionalTensor v_bias) {
+  Projections op("project_qkv", x);
+  op.params.norm = norm_of(op.call, "norm", norm, epsilon, offset, op.x);
+  const Tensor q = op.output_of(op.add(q_weight, q_scales, q_bias));
+  const Tensor k = op.output_of(op.add(k_weight, k_scales, k_bias));
+  const Tensor v = op.output_of(op.add(v_weight, v_scales, v_bias));
+  op.launch();
+  return {q, k, v};
+}
+
+Tensor project_gated(Tensor x, Tensor norm, double epsilon, double offset, Tensor gate_weight,
+                     OptionalTensor gate_scales, Tensor up_weight, OptionalTensor up_scales) {
+  Projections op("project_gated", x);
+  op.params.norm = norm_of(op.call, "norm", norm, epsilon, offset, op.x);
+  const Tensor out = op.output_of(op.add(gate_weight, gate_scales, std::nullopt));
+  const Weights &gate = op.params.products[0].weights,
+                &up = op.add(up_weight, up_scales, std::nullopt).weights;
+  op.call.check(
+      up.n == gate.n && up.row_stride == gate.row_stride && up.scale_row_stride == gate.scale_row_stride,
+      "gate and up must have one shape and the same strides");
+  op.params.gated = true;
+  op.launch();
+  return out;
+}
+
+Tensor project_residual(Tensor x, Tensor weight, OptionalTensor scales, OptionalTensor bias,
+                        Tensor residual_tensor, double scale) {
+  Projections op("project_residual", x);
+  const Tensor out = op.output_of(op.add(weight, scales, bias));
+  const Argument residual = op.call.argument("residual", residual_tensor);
+  op.call.check_same_dtype(residual, op.x);
+  op.call.check_shape(residual, out.sizes(), "[..., N]");
+  op.params.residual = {contiguous(op.call, residual, kVectorBytes), op.call.finite("scale", scale)};
+  op.launch();
+  return out;
+}
+
+// A contiguous tensor that the kernel reads, or writes, where it is.
+Argument in_place(const Call& call, const char* name, const Tensor& tensor, TorchDType dtype, Sizes shape,
+                  const char* meaning) {
+  const Argument argument = call.argument(name, tensor);
+  call.check_dtype(argument, dtype);
+  call.check_shape(argument, shape, meaning);
+  call.check(tensor.is_contiguous(), argument, " must be contiguous");
+  return argument;
+}
+
+Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset, Tensor router,
+                     OptionalTensor router_bias, int64_t top_k, bool renormalize, Tensor counter,
+                     Tensor gate_up, OptionalTensor gate_up_scales, Tensor down, OptionalTensor down_scales,
+                     OptionalTensor gate_up_bias, OptionalTensor down_bias, std::string activation,
+                     std::optional<double> limit, double alpha, bool interleaved, double scale) {
+  Call call("routed_experts", "x", x_tensor);
+  const Argument x = call.argument("x", x_tensor);
+  const int64_t tokens = step_rows(call, x);
+  RoutedExpertsParams params{};
+  params.norm = norm_of(call, "norm", norm, epsilon, offset, x);
+  params.residual = {contiguous(call, x, kVectorBytes), call.finite("scale", scale)};
+  params.router = matrix_of(call, router, std::nullopt, x);
+  const int count =
+      call.bounded(call.argument("router", router), params.router.n, "experts", kMaxRoutedExperts);
+  const int most = lesser(count, kMaxRoutedTopK);
+  call.check(top_k >= 1 && top_k <= most, "top_k is ", top_k, ", but must be from 1 to ", most);
+  params.router_bias = floats(call, "router_bias", router_bias, {count}, "[E]");
+  params.renormalize = renormalize;
+  params.counter = output_data<int32_t>(in_place(call, "counter", counter, torch_int32(), {1}, "[1]").tensor);
+
+  const Tensor normalized = call.empty({tokens, x.size(-1)}, x.dtype),
+               ids = call.empty({tokens, top_k}, torch_int32());
+  const Tensor weights = call.empty({tokens, top_k}, torch_dtype(DType::kF32)),
+               out = call.empty(x.sizes, x.dtype);
+  const std::optional<ExpertsParams> layer =
+      experts_params(call, Argument("x", normalized),
+                     {ids, weights, gate_up, gate_up_scales, down, down_scales, gate_up_bias, down_bias,
+                      activation, limit, alpha, interleaved});
+  call.check(layer && layer->down.experts == count, "the router's ", count,
+             " experts must be those of gate_up and down");
+  params.experts = *layer;
+  params.experts.out = output_data(out);
+  params.normalized = output_data(normalized);
+  params.ids = output_data<int32_t>(ids);
+  params.weights = output_data<float>(weights);
+  call.launch([&](const auto& context) { return routed_experts(params, context); });
+  return out;
+}
+
+// [batch or 1, tokens, head_size or half of it]
+HeadRows angles_of(Call& call, const Argument& angles, const Argument& q) {
+  call.check_same_dtype(angles, q);
+  const int64_t size = q.size(3);
+  call.check(size % 16 == 0 && angles.dims() == 3 && (angles.size(0) == q.size(0) || angles.size(0) == 1) &&
+                 angles.size(1) == q.size(1) && (angles.size(2) == size || angles.size(2) == size / 2),
+             angles, " must have shape [batch or 1, tokens, head_size or half of it] for ", q,
+             ", whose head size 16 must divide");
+  const Argument rows = aligned_rows(call, angles, 2, kVectorBytes);
+  return {const_cast<void*>(rows.data()), stride_of(rows, 0, 0), stride_of(rows, 1, 0), 0};
+}
+
+// `place` must describe `cache`, or the cache that has taken its place by the time that a graph is replayed.
+Tensor attend(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Tensor cache, Tensor place, Tensor lengths,
+              int64_t most_keys, std::optional<double> scale, double softcap, OptionalTensor sinks,
+              int64_t window_left, OptionalTensor q_norm, OptionalTensor k_norm, double epsilon,
+              double offset, OptionalTensor cos, OptionalTensor sin) {
+  Call call("step_attention", "q", q_tensor);
+  const Qkv qkv{call.argument("q", q_tensor), call.argument("k", k_tensor), call.argument("v", v_tensor)};
+  const auto& [q, k, v] = qkv;
+  check_batched(call, q);
+  call.check_shape(k, {q.size(0), q.size(1), kAnySize, q.size(3)}, "[batch, tokens, kv_heads, head_size]");
+  call.check(!q.empty(), q, " must not be empty");
+  StepAttentionParams step{};
+  step.attention = describe_softmax(call, qkv, {sinks, scale, true, window_left, 0, softcap});
+  AttentionParams& params = step.attention;
+  params.keys = static_cast<int>(clamped<int64_t>(most_keys, 1, kMaxAttentionTokens));
+  const Argument buffer =
+      in_place(call, "cache", cache, q.dtype, {2, q.size(0), k.size(2), kAnySize, q.size(3)},
+               "[2, batch, kv_heads, capacity, head_size]");
+  call.check(is_aligned(output_data(cache), kVectorBytes), buffer, " must be 16-byte aligned");
+  step.place =
+      static_cast<const CachePlace*>(in_place(call, "place", place, torch_int64(), {3}, "[3]").data());
+  step.lengths = static_cast<const int64_t*>(
+      in_place(call, "lengths", lengths, torch_int64(), {1 + q.size(0)}, "[1 + batch]").data());
+  call.check(!q_norm == !k_norm && !cos == !sin, "q_norm goes with k_norm, and cos with sin");
+  if (q_norm) {
+    call.check(q_tensor.is_contiguous() && k_tensor.is_contiguous(),
+               "q and k must be contiguous to be normalized");
+    step.query_norm = norm_of(call, "q_norm", *q_norm, epsilon, offset, q);
+    step.key_norm = norm_of(call, "k_norm", *k_norm, epsilon, offset, k);
+  }
+  if (cos) {
+    const Argument cosines = call.argument("cos", *cos), sines = call.argument("sin", *sin);
+    call.check_shape(sines, cosines.sizes, "cos.shape");
+    step.cos = angles_of(call, cosines, q);
+    step.sin = angles_of(call, sines, q);
+    step.second_angles = static_cast<int>(cosines.size(2) - q.size(3) / 2);
+  }
+  const Tensor out = call.empty(q.sizes, q.dtype);
+  params.q = input_rows(call, q);
+  params.k = input_rows(call, k);
+  params.v = input_rows(call, v);
+  params.out = output_rows(out, q);
+  call.launch([&](const auto& context) { return step_attention(step, context); });
+  return out;
+}
+
+const std::string kNormalized = "(Tensor x, Tensor norm, float epsilon, float weight_offset, ";
+
+const Registration kOps = {
+    {"project_qkv" + kNormalized +
+         "Tensor q_weight, Tensor? q_scales, Tensor? q_bias, Tensor k_weight, Tensor? k_scales, Tensor? "
+         "k_bias, "
+         "Tensor v_weight, Tensor? v_scales, Tensor? v_bias) -> (Tensor, Tensor, Tensor)",
+     TORCH_BOX(&project_qkv)},
+    {"project_gated" + kNormalized +
+         "Tensor gate, Tensor? gate_scales, Tensor up, Tensor? up_scales) -> Tensor",
+     TORCH_BOX(&project_gated)},
+    {"project_residual(Tensor x, Tensor weight, Tensor? scales, Tensor? bias, Tensor residual, float scale) "
+     "-> Tensor",
+     TORCH_BOX(&project_residual)},
+    {"routed_experts" + kNormalized +
+         "Tensor router, Tensor? router_bias, int top_k, bool renormalize, Tensor(a!) counter, " +
+         kExpertsSchema + ", float scale) -> Tensor",
+     TORCH_BOX(&route_and_run)},
+    {"step_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) cache, Tensor place, Tensor lengths, int "
+     "most_keys, "
+     "float? scale, float softcap, Tensor? sinks, int window_left, Tensor? q_norm, Tensor? k_norm, float "
+     "epsilon, "
+     "float weight_offset, Tensor? cos, Tensor? sin) -> Tensor",
+     TORCH_BOX(&attend)},
+};
+
+}  // namespace
+}  // namespace lanewise::binding
