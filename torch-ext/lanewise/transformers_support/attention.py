@@ -13,6 +13,7 @@ from ..functional.attention import flash_attn_func
 from ..functional.dispatch import wants_gradient
 from ..functional.tokenwise import takes_dtype
 from .lazy_mask import UNBOUNDED, Mask
+from .step_mask import NotReplayableError, Softmax, StepMask
 
 _MAX_HEAD_SIZE = 256
 # Keywords that ask the attention function for work which the model does itself under "eager" and "sdpa".
@@ -93,7 +94,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | Mask | None,
+    attention_mask: Tensor | Mask | StepMask | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     **options: Any,
@@ -106,6 +107,8 @@ def attend(
         if options.get(keyword) is not None:
             _refuse(feature)
     options.update(dropout=dropout, scaling=scaling)
+    if isinstance(attention_mask, StepMask):
+        return attention_mask.step.attend(query, key, value, attention_mask, _softmax_of_step(options)), None
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     mask = _with_documents(
@@ -118,6 +121,13 @@ def attend(
     if what:
         _refuse(what)
     return _run_kernel(query, key, value, mask, options), None
+
+
+def _softmax_of_step(options: dict[str, Any]) -> Softmax:
+    for name in ("dropout", "output_attentions", "head_mask", "sinks", "position_bias", "cu_seq_lens_q"):
+        if isinstance(options.get(name), Tensor) or options.get(name):
+            raise NotReplayableError(f"its attention takes {name}")
+    return Softmax(options["scaling"], options.get("softcap") or 0.0, options.get("s_aux"))
 
 
 def _run_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ..functional.dispatch import wants_gradient
 from ..functional.experts import expert_matmul, moe_experts
 from ..functional.tokenwise import takes_dtype
-from ..modules.gating import GPT_OSS_ALPHA, gating_of, limit_and_alpha
-from .internals import eager_experts_of
+from ..modules.gating import GPT_OSS_ALPHA, Gating, gating_of, limit_and_alpha
+from ..modules.packed import is_packed
+from .internals import eager_experts_of, implementation_of
 
 
 class _Weights(NamedTuple):
@@ -89,26 +90,35 @@ def _weights_for_kernels(experts: Any, hidden_states: Tensor, can_fall_back: boo
             f'experts_implementation="lanewise" does not support {type(experts).__name__}, because {reason}. '
             'Use "grouped_mm" or "eager".'
         )
-    weights = _Weights(
-        experts.gate_up_proj if experts.has_gate else experts.up_proj,
-        down,
+    weights = _weights_of(experts, down)
+    # The kernels give no gradient for the weights, nor for an adapter that is added to them.
+    return None if can_fall_back and wants_gradient(*weights) else weights
+
+
+def _weights_of(experts: Any, down: Tensor) -> _Weights:
+    first = experts.gate_up_proj if experts.has_gate else experts.up_proj
+    return _Weights(
+        first.mT if experts.is_transposed else first,
+        down.mT if experts.is_transposed else down,
         experts.gate_up_proj_bias if experts.has_bias else None,
         experts.down_proj_bias if experts.has_bias else None,
     )
-    # The kernels give no gradient for the weights, nor for an adapter that is added to them.
-    return None if can_fall_back and wants_gradient(*weights) else weights
+
+
+def _gating(experts: nn.Module) -> Gating | None:
+    limit, alpha = limit_and_alpha(experts)
+    if not (form := _form(experts, limit is not None)):
+        return None
+    activation, clamps, interleaved = form
+    alpha = alpha if activation == "gpt_oss" else GPT_OSS_ALPHA
+    return Gating(activation, limit if clamps else None, alpha, interleaved)
 
 
 def _run_kernels(
     experts: Any, weights: _Weights, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     first, down = weights.first, weights.down
-    if experts.is_transposed:
-        first, down = first.mT, down.mT
-
-    limit, alpha = limit_and_alpha(experts)
-    if form := _form(experts, limit is not None):
-        activation, clamps, interleaved = form
+    if (gating := _gating(experts)) is not None:
         return moe_experts(
             hidden_states,
             top_k_index,
@@ -117,10 +127,10 @@ def _run_kernels(
             down,
             gate_up_bias=weights.first_bias,
             down_bias=weights.down_bias,
-            activation=activation,
-            limit=limit if clamps else None,
-            alpha=alpha if activation == "gpt_oss" else GPT_OSS_ALPHA,
-            interleaved=interleaved,
+            activation=gating.activation,
+            limit=gating.limit,
+            alpha=gating.alpha,
+            interleaved=gating.interleaved,
         ).to(hidden_states.dtype)
 
     # Any other activation is the module's own, between two of our matmuls.
@@ -128,3 +138,17 @@ def _run_kernels(
     inner = activate(expert_matmul(hidden_states, top_k_index, first).flatten(0, 1))
     outputs = expert_matmul(inner.unflatten(0, top_k_index.shape), top_k_index, down)
     return (outputs * top_k_weights[..., None].float()).sum(1).to(hidden_states.dtype)
+
+
+def operands_of(experts: Any) -> tuple[Any, ...] | None:
+    """The weights and activation as the op `moe_experts` takes them, if the module runs just that op."""
+    names = ("gate_up_proj", "down_proj")
+    if is_packed(experts):
+        weights = [getattr(experts, f"{name}_{part}") for name in names for part in ("blocks", "scales")]
+        biases = [getattr(experts, f"{name}_bias") for name in names]
+        return *weights, *biases, experts.activation, experts.limit, experts.alpha, experts.interleaved
+    is_ours = implementation_of(vars(experts).get("config"), "experts") == "lanewise"
+    if not is_ours or why_not_served(experts, getattr(experts, "down_proj", None)):
+        return None
+    gating, (first, down, *biases) = _gating(experts), _weights_of(experts, experts.down_proj)
+    return None if gating is None else (first, None, down, None, *biases, *gating)

@@ -54,3 +54,22 @@ def attention_being_loaded(caller: FrameType) -> str | None:
     """The `attn_implementation` that the user gave, if `caller` is transformers loading us for it."""
     is_loader = caller.f_code.co_name == "load_and_register_attn_kernel"
     return caller.f_locals.get("attn_implementation") if is_loader else None
+
+
+def cache_keyword(forward: Callable[..., Any]) -> str:
+    """transformers renamed it within the versions that we support."""
+    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
+
+
+def pad_token_of(generation_config: Any) -> Any:
+    return generation_config._pad_token_tensor
+
+
+def prefill(model: Any, input_ids: Any, generation_config: Any, kwargs: dict[str, Any]) -> Any:
+    is_first = not generation_config.is_assistant
+    return model._prefill(input_ids, generation_config, kwargs, is_first_iteration=is_first)
+
+
+def kwargs_after(model: Any, outputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`generate`'s inputs to the model, one token on."""
+    return model._update_model_kwargs_for_generation(outputs, kwargs, is_encoder_decoder=False)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .lazy_mask import UNBOUNDED, Mask
+from .step_mask import StepMask
 
 
 def make_mask(
@@ -21,15 +22,17 @@ def make_mask(
     q_length: int,
     kv_length: int,
     mask_function: Callable[..., Any],
-    q_offset: int | Tensor = 0,
+    q_offset: int | Tensor | StepMask = 0,
     kv_offset: int = 0,
     attention_mask: Tensor | Mask | None = None,
     **options: Any,
-) -> Mask:
+) -> Mask | StepMask:
     """The function for `transformers.AttentionMaskInterface`."""
     # From the submodule, because torch 2.11 cannot trace an import from transformers' lazy top level.
     from transformers.masking_utils import bidirectional_mask_function, prepare_padding_mask, sdpa_mask
 
+    if isinstance(q_offset, StepMask):
+        return StepMask(q_offset.step, _plain_window(options))
     if isinstance(attention_mask, Mask):  # `generate` makes it ahead of the model, for a static cache.
         return attention_mask
 

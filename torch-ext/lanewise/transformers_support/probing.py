@@ -24,7 +24,7 @@ def agree(function: Callable[..., Any], arguments: tuple[Any, ...], expected: An
     try:
         with torch.no_grad():
             observed = function(*arguments)
-    except (RuntimeError, TypeError, ValueError, IndexError):  # It expects other arguments.
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):  # It expects other arguments.
         return False
     if isinstance(expected, tuple):
         is_alike = isinstance(observed, tuple) and len(observed) == len(expected)

@@ -25,6 +25,7 @@ _SOFTMAX_ROUTERS = (
 )
 # transformers files it under the layer name "SoftmaxTopKRouter" too, though it scores with a sigmoid.
 _SIGMOID_ROUTER = "LagunaTopKRouter"
+_GRANITE_ROUTER = "GraniteMoeTopKRouter"  # It gives f32 logits, so only a fused layer stands in for it.
 _ROUTERS = (*_SOFTMAX_ROUTERS, _SIGMOID_ROUTER)
 
 
@@ -48,6 +49,13 @@ def known_router(module: Any) -> str | None:
     for ancestor in type(module).__mro__:
         if ancestor.__name__ in _ROUTERS and getattr(ancestor, "forward", None) is type(module).forward:
             return ancestor.__name__
+    return None
+
+
+def renormalizes(router: Any) -> bool | None:
+    """Whether a softmax router's chosen weights sum to 1. None for any other module."""
+    if known_router(router) in _SOFTMAX_ROUTERS or type(router).__name__ == _GRANITE_ROUTER:
+        return getattr(router, "norm_topk_prob", True)
     return None
 
 

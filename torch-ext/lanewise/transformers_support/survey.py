@@ -14,6 +14,7 @@ from . import internals, patching
 from .attention import unserved_heads
 from .experts import why_not_served
 from .fused_loss import LOSS
+from .layer_forms import form_of_layer, is_decoder_layer
 from .names import is_ours
 from .norms import form_of_norm, run_norm
 from .packing.packable import why_left_dense
@@ -88,7 +89,25 @@ def describe_model(model: nn.Module) -> dict[str, Any]:
         "fused_loss": any(LOSS in patching.kinds_on(module) for module in model.modules()),
         "packed": packed_names(model),
         "unpackable": why_left_dense(model),
+        "why_not_replayed": _why_not_replayed(model),
+        "unfused": {name: form for name, form in _layer_forms(model) if isinstance(form, str)},
     }
+
+
+def _why_not_replayed(model: nn.Module) -> str | None:
+    generator: Any = next((each for each in outermost_pretrained(model) if each.can_generate()), None)
+    if generator is None:
+        return "it has no generate"
+
+    from .generation import why_not_replayed
+
+    return why_not_replayed(generator)
+
+
+def _layer_forms(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for name, module in model.named_modules():
+        if is_decoder_layer(module):
+            yield name, form_of_layer(module) if patching.kinds_on(module) else _NOT_SWITCHED
 
 
 def _why_unpatched(layer: Layer) -> str | None:

@@ -8,12 +8,14 @@ from torch import nn
 
 from . import internals, patching, survey
 from .attention import StockAttention
+from .decoder_layers import run_decoder_layer
 from .fused_loss import causal_lm_loss
+from .layer_forms import is_decoder_layer
 from .names import NAME, is_ours, register_attention, register_experts
 from .pretrained import is_pretrained, outermost_pretrained
 
 _PARTS = ("attn", "experts")
-_SETTER = "setter"
+_SETTER, _DECODER_LAYER = "setter", "decoder layer"
 
 
 def switch(model: Any) -> None:
@@ -60,8 +62,11 @@ class _Setter:
 
 def _registered_setter() -> _Setter:
     """Runs on unpickling, since this process may not have registered the names in the model's config."""
+    from . import generation
+
     register_attention(NAME)
     register_experts()
+    generation.register()
     return _Setter()
 
 
@@ -100,9 +105,16 @@ def _give_fallbacks(model: Any) -> None:
 
 
 def _serve_layers(model: nn.Module) -> None:
+    from . import generation
+
     # Outer models come first, so each layer ends with the fallback of the innermost model that holds it.
     for submodel in filter(is_pretrained, model.modules()):
         _give_fallbacks(submodel)
+        generation.serve(submodel)
+    for module in filter(is_decoder_layer, model.modules()):
+        patching.remove(module, _DECODER_LAYER)
+        if not patching.has_foreign_forward(module):
+            patching.replace(module, _DECODER_LAYER, run_decoder_layer)
     for layer in survey.patchable_layers(model):
         patching.remove(layer.module, layer.kind)
         if not layer.why_not:
@@ -122,7 +134,7 @@ def _config_if_fed_directly(block: nn.Module, default: Any) -> Any:
 
 def _switch_back(model: nn.Module) -> None:
     for module in _with_kernel_functions(model):
-        patching.remove(module, _SETTER, *survey.PATCHED_KINDS)
+        patching.remove(module, _SETTER, _DECODER_LAYER, *survey.PATCHED_KINDS)
         patching.forget(module)
 
 

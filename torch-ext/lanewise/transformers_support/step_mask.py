@@ -1,0 +1,30 @@
+"""What a model gets in place of its attention mask during a decode step of ours."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class NotReplayableError(RuntimeError):
+    """The step needs something that a graph cannot hold. The message says what, for `describe`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StepMask:
+    """It leads each layer to the step, whose lengths are on the GPU. Using it as a tensor raises."""
+
+    step: Any
+    window: tuple[int, int] | None = None  # None unless the mask is a plain window.
+    ndim = 2
+
+    def to(self, *_: Any, **__: Any) -> StepMask:
+        return self
+
+
+class Softmax(NamedTuple):
+    scale: float | None
+    softcap: float
+    sinks: Tensor | None
