@@ -13,10 +13,16 @@ from tools.config import ROOT
 
 SUFFIXES = (".h", ".cpp", ".cuh", ".cu")
 # What a family may include of another. All may include arch/ and formats/.
-BORROWED = {"moe": ("linear/", "select/order.h")}
+BORROWED = {
+    "moe": ("linear/", "select/order.h"),
+    "decoder": ("attention/", "linear/", "moe/", "select/order.h", "tokenwise/"),
+}
 # A decoder's header, and every translation unit that an edit to it may rebuild.
 DECODERS = {
-    "formats/mxfp4/{nvidia,rdna3,scale_bands}.cuh": "linear/gpu/{gemm,gemm_hopper,gemv,linear}.cu",
+    "formats/mxfp4/{nvidia,rdna3,scale_bands}.cuh": (
+        "{linear/gpu/gemm,linear/gpu/gemm_hopper,linear/gpu/gemv,linear/gpu/linear,"
+        "decoder/gpu/projections}.cu"
+    ),
     "formats/mxfp4/{decode_simd}.h": "linear/cpu/{linear}.cpp",
     "formats/mxfp4/{tables}.h": "{linear/cpu/linear,quant/cpu}.cpp",
     "formats/q4_0/{nvidia,rdna3}.cuh": "linear/gpu/{q4_0}.cu",

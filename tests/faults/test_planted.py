@@ -49,8 +49,8 @@ ON_A_GPU = {
         "moe/gpu/route.cu", "grad_score * params.scale", "grad_score",
         "ops/test_moe_route.py"),
     "no_barrier_before_sums_are_overwritten": Fault(
-        "linear/gpu/gemv.cu", "projection.size_k);\n      sync_block();", "projection.size_k);",
-        "ops/test_mxfp4_matmul.py"),
+        "linear/gpu/gemv.cuh", "size_k, fusion);\n      sync_block();", "size_k, fusion);",
+        "ops/test_mxfp4_matmul.py", only_in="linear/gpu/gemv.cu"),
     "no_barrier_before_bins_are_read": Fault(
         "select/gpu/topk.cu", "own_bins() = starts;\n    sync_block();", "own_bins() = starts;",
         "ops/test_topk.py"),
