@@ -19,7 +19,7 @@ CASTING = [
     name
     for name in calls.ALL
     if re.search("matmul|attn|experts|int8|indexer|sparse|hyper", name)
-    and not re.search("append|gated", name)
+    and not re.search("append|gated|routed", name)
 ]
 
 
@@ -161,7 +161,8 @@ def test_backward_never_expands_a_weight(gpu, tokens):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in calls.ALL if not name.endswith(("quantize", "gguf", *calls.SAMPLING))]
+    "name",
+    [name for name in calls.ALL if not name.endswith(("quantize", "gguf", *calls.SAMPLING, *calls.DECODER))],
 )
 def test_a_tangent_is_refused_and_never_dropped(native, name):
     call = good_call(native, name)

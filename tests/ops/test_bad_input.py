@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from tests.support import calls
+from tests.support import calls, layouts
 from tests.support.calls import function_name, good_call
 
 
@@ -306,6 +306,60 @@ REFUSALS = {
         ({"post": double}, "post (float64|must be bfloat16, float16 or float32"),
         ({"comb": narrowed(3)}, "comb (|[..., streams, streams] = [3, 4, 4]"),
     ],
+    "project_qkv": [
+        ({"x": huge(9, 288)}, "x (|9 rows, but the limit is 8"),
+        ({"x": huge(0, 288)}, "x (|must not be empty"),
+        ({"x": huge(1, 16416), "norm": huge(16416)}, "x (|16416 channels, but the limit is 16384"),
+        (dict.fromkeys(["x", "norm"], narrowed(256)), "x (|last dimension of 288"),
+        ({"norm": half}, "norm (float16|must be bfloat16, as x is"),
+        ({"norm": drop_one}, "norm (|[width] = [288]"),
+        ({"epsilon": math.nan}, "epsilon is|nan|finite"),
+        ({"k_scales": drop_one}, "weight.blocks (|weight.scales (uint8 [6, 9])"),
+        ({"v_weight": torch.zeros(7, 288).bfloat16(), "v_scales": None}, "all be dense, or all MXFP4"),
+        ({"v_bias": drop_one}, "bias (|[N] = [7]"),
+    ],
+    "project_gated": [
+        ({"up": drop_one}, "gate and up must have one shape and the same strides"),
+        ({"up": layouts.embedded}, "the same strides"),
+        ({"gate": lambda gate: gate[:16].T.contiguous().T}, "weight (|must not be transposed"),
+        ({"gate": huge(0, 288)}, "weight (|must not be empty"),
+    ],
+    "project_residual": [
+        ({"x": double}, "x (float64|must be bfloat16"),
+        ({"weight": half}, "weight (float16|must be bfloat16, as x is"),
+        ({"residual": half}, "residual (float16|must be bfloat16, as x is"),
+        ({"residual": drop_one}, "residual (|[..., N] = [3, 21]"),
+        ({"scale": math.inf}, "scale is inf|finite"),
+    ],
+    "routed_experts": [
+        ({"x": huge(9, 64)}, "x (|9 rows, but the limit is 8"),
+        ({"router": huge(513, 64)}, "router (|513 experts, but the limit is 512"),
+        ({"router": drop_one, "router_bias": drop_one}, "the router's 5 experts must be those of gate_up"),
+        ({"router": huge(20, 64), "top_k": 17}, "top_k is 17, but must be from 1 to 16"),
+        ({"top_k": 7}, "top_k is 7, but must be from 1 to 6"),
+        ({"top_k": 0}, "top_k is 0, but must be from 1 to 6"),
+        ({"router_bias": drop_one}, "router_bias (|[E] = [6]"),
+        ({"counter": lambda counter: counter.long()}, "counter (int64|must be int32"),
+        ({"counter": drop_one}, "counter (int32 [0])|[1]"),
+        ({"activation": "gelu"}, 'activation is "gelu"|"swiglu" or "gpt_oss"'),
+    ],
+    "step_attention": [
+        ({"q": lambda q: q[:, :, :3]}, "q (|whole number of heads"),
+        ({"q": lambda q: q.mT.contiguous().mT}, "q and k must be contiguous to be normalized"),
+        ({"k": lambda k: k[:, 1:]}, "k (|[batch, tokens, kv_heads, head_size] = [2, 3, *, 64]"),
+        ({"cache": half}, "cache (float16|must be bfloat16"),
+        ({"cache": drop_one}, "cache (|[2, batch, kv_heads, capacity, head_size] = [2, 2, 2, *, 64]"),
+        ({"cache": lambda cache: cache[:, :, :, 1:]}, "cache (|must be contiguous"),
+        ({"cache": layouts.offset_by_one}, "cache (|16-byte aligned"),
+        ({"place": drop_one}, "place (int64 [2])|[3]"),
+        ({"lengths": lambda lengths: lengths.int()}, "lengths (int32|must be int64"),
+        ({"lengths": drop_one}, "lengths (|[1 + batch] = [3]"),
+        ({"k_norm": None}, "q_norm goes with k_norm"),
+        ({"sin": None}, "cos with sin"),
+        ({"sin": drop_one}, "sin (|cos.shape"),
+        (dict.fromkeys(["cos", "sin"], narrowed(16)), "cos (|head_size or half of it"),
+        ({"window_left": -2}, "window_size holds -2"),
+    ],
     "expert_matmul": [
         ({"x": drop_a_dimension}, "x (bfloat16 [64]) must have shape [T, K] or [T, top_k, K]"),
         ({"x": huge(3, 3, 64)}, "ids (int32 [3, 2])|[3, 3]"),
@@ -343,6 +397,7 @@ def test_refusals(native, name, changes, message):
     [
         *("flash_attn_func", "mxfp4_matmul", "q4_0_matmul", "moe_experts", "expert_matmul"),
         *("indexer_scores", "sparse_attention", "hyper_connection_expand"),
+        *("project_gated", "project_residual", "routed_experts", "step_attention"),
     ],
 )
 def test_only_the_cpu_takes_f32_activations(target, name):

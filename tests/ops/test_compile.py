@@ -35,7 +35,7 @@ class OurOps(TorchDispatchMode):
 @each_op
 def test_opcheck_with_transposed_inputs(native, name):
     with OurOps() as seen:
-        with_gradients(good_call(native, name).mapped(layouts.reversed_dimensions), name)
+        with_gradients(good_call(native, name).relaid(layouts.reversed_dimensions), name)
     assert len(seen.calls) == 1 + (name in calls.GRADIENTS)
     # The schema check compares inputs with allclose, which has no float8. test_execution.py compares them.
     checks = ["test_faketensor"] + ["test_schema"] * (name != "fp8_attention")
@@ -43,7 +43,7 @@ def test_opcheck_with_transposed_inputs(native, name):
         torch.library.opcheck(op, arguments, test_utils=checks)
 
 
-@each_op
+@pytest.mark.parametrize("name", [name for name in calls.ALL if name not in calls.DECODER])
 def test_one_dynamic_graph_equals_eager(native, name):
     function = good_call(native, name).function
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -20,7 +20,7 @@ each_size = pytest.mark.parametrize("tokens", [1, 5, 150])
 @each_size
 def test_results_are_the_same_bits_on_any_number_of_threads(target, name, tokens):
     call, threads = good_call(target, name, tokens), torch.get_num_threads()
-    if name.endswith(":append"):
+    if name in calls.APPENDING:
         call()
     inputs = [tensor.clone() for tensor in call.tensors()]
     results = []
@@ -35,7 +35,8 @@ def test_results_are_the_same_bits_on_any_number_of_threads(target, name, tokens
     assert_same(call.tensors(), inputs)
 
 
-@each_op
+# Those two tie one tensor's strides to another's, and have such tests of their own.
+@pytest.mark.parametrize("name", sorted(set(calls.ALL) - {"project_gated", "step_attention"}))
 @pytest.mark.parametrize("tokens", [3, 40])
 def test_any_stride_may_reach_past_32_bits(target, name, tokens):
     call = good_call(target, name, tokens).mapped(torch.Tensor.contiguous)
@@ -73,7 +74,7 @@ def test_calls_from_two_threads_on_two_streams(gpu, name):
 def test_inference_mode(native, name):
     expected = (call := good_call(native, name))()
     with torch.inference_mode():
-        assert_same(call.mapped(layouts.offset_by_one)(), expected)
+        assert_same(call.relaid(layouts.offset_by_one)(), expected)
 
 
 @pytest.mark.parametrize("name", sorted(set(calls.ALL) - {"vocab_ce_loss"}))  # It copies rows of hidden.
@@ -115,8 +116,9 @@ def test_graph_replay_follows_changed_inputs(gpu, name, tokens):
     with_gradients(call, name)
     graph, result = captured(lambda: with_gradients(call, name))
     for _ in range(2):
-        for tensor, fresh in zip(call.tensors(), good_call(gpu, name, tokens).tensors(), strict=True):
-            tensor.copy_(fresh)
+        fresh = good_call(gpu, name, tokens)  # Kept, since one of its tensors may hold another's address.
+        for tensor, values in zip(call.tensors(), fresh.tensors(), strict=True):
+            tensor.copy_(values)
         graph.replay()
         assert_same(result, with_gradients(call, name))
 
@@ -139,7 +141,7 @@ def test_work_goes_on_the_current_stream_without_a_sync(gpu, name):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@each_op
+@pytest.mark.parametrize("name", sorted(set(calls.ALL) - {"step_attention"}))  # Its `place` is an address.
 def test_inputs_on_another_gpu_run_there(gpu, name):
     call = good_call(gpu, name)
     assert_same(call.mapped(lambda tensor: tensor.to("cuda:1"))(), call())

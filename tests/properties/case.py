@@ -33,14 +33,14 @@ def for_any_case(check):
 
 class Case:
     def __init__(self, target, data):
-        self._target, self._data = target, data
+        self.target, self._data = target, data  # Ops that `target` calls get their tensors as they are.
         self._written = []
         torch.manual_seed(self.pick(range(2**16)))
         self.dtype = self.pick(list(target.dtypes.values()))
         self.index_dtype = self.pick([torch.int32, torch.int64])
 
     def __getattr__(self, name):
-        return getattr(self._target, name)
+        return getattr(self.target, name)
 
     def pick(self, choices):
         return self._data.draw(st.sampled_from(choices))
@@ -71,7 +71,7 @@ class Case:
 
     @property
     def lanewise(self):
-        return _Ops(self._target.lanewise, self._laid_out)
+        return _Ops(self.target.lanewise, self._laid_out)
 
     def _laid_out(self, tensor):
         if not tensor.dim() or any(tensor is each for each in self._written):

@@ -14,6 +14,7 @@ import torch
 
 from tests.rdna3 import emulator
 from tests.rdna3.counts import Launch, lane_operations
+from tests.support import decoder
 from tests.support.targets import HALF_DTYPES, Target
 from tests.support.weights import random_mxfp4, random_q4_0, random_weight
 
@@ -131,6 +132,49 @@ def _experts(lanewise, dtype, *, tokens, hidden, inner, top_k, backward=False, *
     return Call(run, _named("gate_up", gate_up) | _named("down", down), len(ids.unique()) / EXPERTS)
 
 
+def _norm(dtype, tokens, hidden):
+    return HOST.randn(tokens, hidden, dtype=dtype), HOST.randn(hidden, dtype=dtype), 1e-5, 0.0
+
+
+def _project_qkv(lanewise, dtype, *, m, k, sizes):
+    q, key, v = (_mxfp4(n, k) for n in sizes)
+    run = partial(
+        lanewise.functional.decoder.project_qkv, *_norm(dtype, m, k), *q, None, *key, None, *v, None
+    )
+    return Call(run, _named("q", q) | _named("k", key) | _named("v", v))
+
+
+def _project_gated(lanewise, dtype, *, n, k):
+    gate, up = _mxfp4(n, k), _mxfp4(n, k)
+    run = partial(lanewise.functional.decoder.project_gated, *_norm(dtype, 1, k), *gate, *up)
+    return Call(run, _named("gate", gate) | _named("up", up))
+
+
+def _project_residual(lanewise, dtype):
+    arguments = decoder.residual_arguments(HOST, dtype, "dense", 1, 4096, 256)
+    return Call(
+        partial(lanewise.functional.decoder.project_residual, **arguments), {"weight": arguments["weight"]}
+    )
+
+
+def _routed_experts(lanewise, dtype, *, tokens, hidden, inner, top_k):
+    gate_up, down = _mxfp4(EXPERTS, 2 * inner, hidden), _mxfp4(EXPERTS, hidden, inner)
+    router = torch.zeros(EXPERTS, hidden, dtype=dtype)  # So that every token takes the first experts.
+    run = partial(
+        lanewise.functional.decoder.routed_experts,
+        *(*_norm(dtype, tokens, hidden), router, None, top_k, True, HOST.tensor([0])),
+        *(*gate_up, *down, None, None, "swiglu", None, 1.0, False, 1.0),
+    )
+    return Call(run, _named("gate_up", gate_up) | _named("down", down), top_k / EXPERTS)
+
+
+def _step_attention(lanewise, dtype, *, head_size):
+    arguments = decoder.attention_arguments(
+        HOST, dtype, 1, (8, 1), head_size, 1024, norm=True, angles=(1, head_size)
+    )
+    return Call(partial(lanewise.functional.decoder.step_attention, **arguments))
+
+
 def _route(lanewise, dtype):
     logits = HOST.randn(8, 128, dtype=dtype).requires_grad_()
     return Call(lambda: lanewise.moe_route(logits, 4)[1].sum().backward())
@@ -227,6 +271,7 @@ def _attention_workloads(head_size: int, tokens: int, masks: list[str]) -> tuple
             None, queries=1, keys=4096, mask="bool mask"
         ),
         f"attention decode, D {head_size}, paged": paged(None, queries=1),
+        f"attention decode, D {head_size}, fused": _workload(_step_attention, None, head_size=head_size),
     }
     return prefill, decode
 
@@ -250,10 +295,19 @@ ONE_TOKEN = {
     **{f"mxfp4 matmul, 1 token, {n} x {k}": _workload(_matmul, None, m=1, n=n, k=k) for n, k in MATRICES},
     "gpt-oss experts, 1 token": _workload(_experts, None, tokens=1, **GPT_OSS),
     "deepseek-v4 experts, 1 token": _workload(_experts, None, tokens=1, **DEEPSEEK_V4),
+    "fused qkv, 1 token": _workload(_project_qkv, None, m=1, k=2880, sizes=(4096, 512, 512)),
+    "fused gate and up, 1 token": _workload(_project_gated, None, n=3072, k=4096),
+    "fused qwen3 experts, 1 token": _workload(
+        _routed_experts, None, tokens=1, hidden=2048, inner=768, top_k=8
+    ),
 }
 FEW_TOKENS = {
     f"experts, {tokens} tokens": _workload(_experts, None, tokens=tokens, **GPT_OSS | {"inner": 256})
     for tokens in range(2, 9)
+} | {
+    "fused qkv, 8 tokens": _workload(_project_qkv, m=8, k=2880, sizes=(256, 32, 32)),
+    "fused experts, 8 tokens": _workload(_routed_experts, tokens=8, hidden=2048, inner=64, top_k=4),
+    "fused dense residual, 1 token": _workload(_project_residual),
 }
 OTHERS = {
     **_DECODE,

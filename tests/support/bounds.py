@@ -61,6 +61,10 @@ def plus(estimate, bias):
     return Estimate(estimate.value + bias, estimate.slack + sum_error(1) * bias.abs())
 
 
+def times(a, b):
+    return Estimate(a.value * b.value, a.slack * (b.value.abs() + b.slack) + a.value.abs() * b.slack)
+
+
 def rounded(estimate, dtype):
     value, slack = estimate
     return Estimate(value, slack + rounding_error(value.abs() + slack, dtype))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils import _pytree as pytree
 
+from . import decoder
 from .attention import packed_qkv, random_qkv
 from .masks import additive, random_keep
 from .moe import GPT_OSS, Layer, random_ids
@@ -25,6 +26,10 @@ class Call:
 
     def mapped(self, function):
         return Call(self.function, pytree.tree_map_only(torch.Tensor, function, self.arguments))
+
+    def relaid(self, layout):
+        """Leaves a call of `step_attention` alone: it refuses a cache in any other layout."""
+        return self if "place" in self.arguments else self.mapped(layout)
 
     def replacing(self, old, new):
         return self.mapped(lambda tensor: new if tensor is old else tensor)
@@ -172,6 +177,41 @@ def _expand(target, dtype, tokens):
     }
 
 
+def _step_rows(tokens):
+    return (tokens - 1) % 8 + 1
+
+
+def _projection(arguments, weight_format, *sizes):
+    return lambda target, dtype, tokens: arguments(
+        target, dtype, weight_format, _step_rows(tokens), 288, *sizes
+    )
+
+
+def _routed(weight_format):
+    return lambda target, dtype, tokens: decoder.experts_arguments(
+        target, dtype, weight_format, _step_rows(tokens), 2, 6, 64, 32, torch.float32, **GPT_OSS
+    )
+
+
+def _step_attention(target, dtype, tokens):
+    """Its second run writes what its first did. `place` holds the address of this very cache."""
+    options = {"norm": True, "angles": (2, 64), "sinks": target.randn(4, dtype=torch.float32)}
+    paddings, length = (0, torch.randint(20, ()).item()), 380 if tokens < 40 else 30
+    arguments = decoder.attention_arguments(
+        target, dtype, _step_rows(tokens), (4, 2), 64, length, paddings, **options
+    )
+    arguments["cache"].nan_to_num_()
+    return arguments
+
+
+_DECODER = {
+    "project_qkv": _projection(decoder.qkv_arguments, "mxfp4", (21, 7, 7), torch.float32),
+    "project_gated": _projection(decoder.gated_arguments, "dense", 21),
+    "project_residual": _projection(decoder.residual_arguments, "dense", 21, torch.float32),
+    "routed_experts": _routed("transposed"),
+    "routed_experts:mxfp4": _routed("mxfp4"),
+    "step_attention": _step_attention,
+}
 # A key is a function's name, with a weight format or a form of the call after a colon where it has several.
 _ARGUMENTS = {
     "flash_attn_func": _attention,
@@ -211,8 +251,11 @@ _ARGUMENTS = {
     "mxfp4_from_gguf": lambda target, dtype, tokens: {
         "raw": target.randint(0, 256, tokens, 34, dtype=torch.uint8)
     },
+    **_DECODER,
 }
 ALL = list(_ARGUMENTS)
+DECODER = tuple(_DECODER)  # Only our own layers call them, and never under autograd or torch.compile.
+APPENDING = ("flash_attn_with_kvcache:append", "step_attention")
 SAMPLING = ("sample", "greedy")  # They are not public, and give only integers.
 
 # The arguments that each op gives a gradient for.
@@ -235,7 +278,10 @@ def function_name(name):
 
 
 def good_call(target, name, tokens=3, dtype=torch.bfloat16):
-    module = target.lanewise.functional.sampling if name in SAMPLING else target.lanewise
+    internal = target.lanewise.functional
+    module = (
+        internal.sampling if name in SAMPLING else internal.decoder if name in DECODER else target.lanewise
+    )
     return Call(getattr(module, function_name(name)), _ARGUMENTS[name](target, dtype, tokens))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 import torch.nn.functional as F
 
-from .bounds import FUNCTION_ERROR, Estimate, assert_within, plus, product, rounded, spread, sum_error
+from .bounds import FUNCTION_ERROR, Estimate, assert_within, plus, product, rounded, spread, sum_error, times
 from .weights import expert_count, expert_of, random_weight, values_of
 
 GPT_OSS = {"activation": "gpt_oss", "limit": 7.0, "interleaved": True}
@@ -140,7 +140,7 @@ class Layer:
                 value, slack = value + bias_value[:, 0], slack + bias_slack[:, 0]
             grad_weights.value[tokens, slots], grad_weights.slack[tokens, slots] = value, slack
 
-            halves = [_times(through(slope, gate, up), grad_hidden) for slope in self._slopes()]
+            halves = [times(through(slope, gate, up), grad_hidden) for slope in self._slopes()]
             value, slack = (self._join(*parts) for parts in zip(*halves, strict=True))
             # The routing weight may be applied before this rounding or after it.
             early = rounded(Estimate(value * weights, slack * weights.abs()), hidden_dtype)
@@ -169,8 +169,11 @@ class Layer:
     def _join(self, gate, up):
         return torch.stack([gate, up], -1 if self.options.get("interleaved") else -2).flatten(1)
 
+    def _project(self, tokens, matrix):
+        return product(self.x[tokens].double(), matrix)
+
     def _gate_and_up(self, expert, tokens):
-        rows = product(self.x[tokens].double(), values_of(expert_of(self.gate_up, expert)).T)
+        rows = self._project(tokens, values_of(expert_of(self.gate_up, expert)).T)
         value, slack = plus(rows, None if self.gate_up_bias is None else self.gate_up_bias[expert])
         return map(Estimate, self._split(value), self._split(slack))
 
@@ -180,11 +183,7 @@ class Layer:
         return plus(rows, None if self.down_bias is None else self.down_bias[expert])
 
 
-def _times(a, b):
-    return Estimate(a.value * b.value, a.slack * (b.value.abs() + b.slack) + a.value.abs() * b.slack)
-
-
 def _dot_rows(a, b):
-    terms, errors = _times(a, b)
+    terms, errors = times(a, b)
     slack = spread(errors, errors.new_ones(errors.shape[1], 1))[:, 0]
     return terms.sum(1), slack + sum_error(terms.shape[1]) * terms.abs().sum(1)

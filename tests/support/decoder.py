@@ -1,0 +1,344 @@
+"""The fused ops of a decode step: their arguments, by the schemas' names, and their results in float64."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from .attention import attention, random_qkv
+from .bounds import (
+    FUNCTION_ERROR,
+    Estimate,
+    assert_same,
+    assert_within,
+    plus,
+    product,
+    rdna3_error,
+    rounded,
+    rounding_error,
+    sum_error,
+    times,
+)
+from .matmul import mxfp4_product
+from .moe import Layer, activate, summed_over_slots, through
+from .routing import best
+from .weights import random_weight, values_of
+
+SLICE = 256  # A GPU normalizes this many channels at a time, and corrects their scale in the epilogue.
+
+
+def run(target, name, arguments):
+    return getattr(target.lanewise.functional.decoder, name)(**arguments)
+
+
+def _unless_fused(target, estimate, dtype):
+    """The CPU calls the plain kernels in turn, so it rounds what passes between them."""
+    return estimate if target.runs_gpu_kernels else rounded(estimate, dtype)
+
+
+def _after_rounding(estimate, dtype):
+    """Tighter than `rounded`: the slack is zero where all that the estimate allows rounds to one value."""
+    is_finite = estimate.value.isfinite()
+    slack = estimate.slack.where(is_finite, 0)
+    value, low, high = ((estimate.value + side * slack).to(dtype).double() for side in (0, -1, 1))
+    return Estimate(value, torch.maximum(high - value, value - low).where(is_finite, 0))
+
+
+def _normalized(x, weight, arguments):
+    x = x.double()
+    rms = (x.square().mean(-1, keepdim=True) + arguments["epsilon"]).sqrt()
+    value = x / rms * (weight.double() + arguments["weight_offset"])
+    return Estimate(value, (sum_error(len(weight)) + FUNCTION_ERROR) * value.abs())
+
+
+def _plus_residual(target, estimate, residual, scale):
+    value, slack = _unless_fused(target, estimate, residual.dtype)
+    return plus(Estimate(value * scale, (slack + sum_error(1) * value.abs()) * abs(scale)), residual)
+
+
+def _parts(weight):
+    return weight if isinstance(weight, tuple) else (weight, None)
+
+
+def _whole(data, scales):
+    return data if scales is None else (data, scales)
+
+
+def _norm_arguments(target, dtype, rows, k, offset):
+    """Each row, and each slice of a row, has its own size, so that no scale can pass for another."""
+    sizes = 2.0 ** target.randint(-2, 3, rows, -(-k // SLICE)).float().repeat_interleave(SLICE, 1)[:, :k]
+    x = (target.randn(rows, k, dtype=torch.float32) * sizes).to(dtype)
+    return {"x": x, "norm": target.randn(k, dtype=dtype), "epsilon": 1e-5, "weight_offset": offset}
+
+
+# ---- Projections
+
+
+def qkv_arguments(target, dtype, weight_format, rows, k, sizes, bias=None, offset=0.0):
+    """`sizes` holds each matrix's N, and `bias` is the dtype of the biases."""
+    arguments = _norm_arguments(target, dtype, rows, k, offset)
+    for name, n in zip("qkv", sizes, strict=True):
+        data, scales = _parts(random_weight(target, weight_format, dtype, n, k))
+        arguments |= {f"{name}_weight": data, f"{name}_scales": scales}
+        arguments[f"{name}_bias"] = bias and target.randn(n, dtype=bias)
+    return arguments
+
+
+def gated_arguments(target, dtype, weight_format, rows, k, n, offset=0.0):
+    arguments = _norm_arguments(target, dtype, rows, k, offset)
+    for name in ("gate", "up"):
+        arguments[name], arguments[f"{name}_scales"] = _parts(
+            random_weight(target, weight_format, dtype, n, k)
+        )
+    return arguments
+
+
+def residual_arguments(target, dtype, weight_format, rows, k, n, bias=None, scale=1.0):
+    weight, scales = _parts(random_weight(target, weight_format, dtype, n, k))
+    return {
+        "x": target.randn(rows, k, dtype=dtype),
+        "weight": weight,
+        "scales": scales,
+        "bias": bias and target.randn(n, dtype=bias),
+        "residual": target.randn(rows, n, dtype=dtype),
+        "scale": scale,
+    }
+
+
+def _normalized_product(target, arguments, data, scales):
+    x = arguments["x"]
+    value, errors = rounded(_normalized(x, arguments["norm"], arguments), x.dtype)
+    # A slice that holds a row's whole norm has its subnormals this much higher than the row would.
+    errors = errors + rounding_error(torch.zeros_like(value), x.dtype) * math.sqrt(x.shape[-1] / SLICE)
+    value, slack = product(value, values_of(_whole(data, scales)).T, errors)
+    return Estimate(value, slack + target.is_rdna3 * rdna3_error(value, SLICE))
+
+
+def check_qkv(target, arguments):
+    outputs = run(target, "project_qkv", arguments)
+    for name, out in zip("qkv", outputs, strict=True):
+        data, scales, bias = (arguments[f"{name}_{part}"] for part in ("weight", "scales", "bias"))
+        assert out.dtype == arguments["x"].dtype
+        assert_within(out, plus(_normalized_product(target, arguments, data, scales), bias))
+    return outputs
+
+
+def check_gated(target, arguments):
+    out, dtype = run(target, "project_gated", arguments), arguments["x"].dtype
+    gate, up = (
+        _normalized_product(target, arguments, arguments[name], arguments[f"{name}_scales"])
+        for name in ("gate", "up")
+    )
+    assert out.dtype == dtype
+    assert_within(out, through(activate, *(_unless_fused(target, side, dtype) for side in (gate, up))))
+    return out
+
+
+def check_residual(target, arguments):
+    out, matrix = run(target, "project_residual", arguments), _whole(arguments["weight"], arguments["scales"])
+    sums = plus(mxfp4_product(target, arguments["x"], values_of(matrix).T), arguments["bias"])
+    assert out.dtype == arguments["x"].dtype
+    assert_within(out, _plus_residual(target, sums, arguments["residual"], arguments["scale"]))
+    return out
+
+
+# ---- Experts
+
+
+def experts_arguments(
+    target, dtype, weight_format, tokens, top_k, experts, hidden, inner, bias=None, offset=0.0, **options
+):
+    """The router is made to give each token's top k a clear lead, since its choices are not an output."""
+    arguments = _norm_arguments(target, dtype, tokens, hidden, offset)
+    layer = Layer.random(target, dtype, weight_format, tokens, top_k, experts, hidden, inner, bias)
+    router_bias = bias and target.randn(experts, dtype=bias)
+    logits = -2 * torch.rand(tokens, experts, device=target.device).double()
+    logits.scatter_add_(1, layer.ids.long(), torch.full_like(logits, 3))
+    rows = _normalized(arguments["x"], arguments["norm"], arguments).value.cpu()
+    router = (logits if bias is None else logits - router_bias).T.cpu() @ rows.pinverse().T
+    for name in ("gate_up", "down"):
+        arguments[name], arguments[f"{name}_scales"] = _parts(getattr(layer, name))
+        arguments[f"{name}_bias"] = getattr(layer, f"{name}_bias")
+    defaults = {"activation": "swiglu", "limit": None, "alpha": 1.702, "interleaved": False}
+    return {
+        **arguments,
+        "router": router.to(target.device, dtype),
+        "router_bias": router_bias,
+        "top_k": top_k,
+        "renormalize": True,
+        "counter": target.tensor([0]),
+        "scale": 1.0,
+        **defaults,
+        **options,
+    }
+
+
+@dataclass
+class _LayerOfInexactRows(Layer):
+    x_slack: torch.Tensor | None = None
+
+    def _project(self, tokens, matrix):
+        return product(self.x[tokens], matrix, self.x_slack[tokens])
+
+
+def _route(target, arguments, rows):
+    """Gives the ids, and an estimate of their weights. Logits are rounded, as a model's own are."""
+    dtype, top_k = arguments["x"].dtype, arguments["top_k"]
+    value, slack = _unless_fused(target, rows, dtype)
+    logits = plus(
+        product(value, arguments["router"].double().T, slack * (value != 0)), arguments["router_bias"]
+    )
+    logits, slack = _after_rounding(logits, dtype)
+    ids = best(logits, top_k)
+    is_chosen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, ids, True)
+    least_favourable = best(logits + slack.where(~is_chosen, -slack), top_k)
+    assert torch.equal(least_favourable.sort().values, ids.sort().values), "rounding could change the choice"
+
+    if arguments["renormalize"]:
+        logits, slack = logits.masked_fill(~is_chosen, -math.inf), slack * is_chosen
+    weights = logits.softmax(-1)
+    drift = (slack + (weights * slack.exp()).sum(-1, keepdim=True).log()).expm1()
+    error = drift + 4 * FUNCTION_ERROR + sum_error(logits.shape[1])
+    return ids, Estimate(weights.gather(1, ids), (weights * error).gather(1, ids))
+
+
+def check_experts(target, arguments):
+    out, x = run(target, "routed_experts", arguments), arguments["x"]
+    rows = _normalized(x, arguments["norm"], arguments)
+    ids, weights = _route(target, arguments, rows)
+    # Each slot is a token of its own, so that its weight's slack can be applied to it.
+    value, slack = (part.repeat_interleave(ids.shape[1], 0) for part in _after_rounding(rows, x.dtype))
+    layer = _LayerOfInexactRows(
+        *(value, ids.reshape(-1, 1), torch.ones_like(value[:, :1])),
+        *(_whole(arguments[name], arguments[f"{name}_scales"]) for name in ("gate_up", "down")),
+        *(arguments["gate_up_bias"], arguments["down_bias"]),
+        options={name: arguments[name] for name in ("activation", "limit", "alpha", "interleaved")},
+        x_slack=slack,
+    )
+    slots = Estimate(
+        *(part.unflatten(0, ids.shape) for part in layer.estimate(target.between_products(x.dtype)))
+    )
+    sums = summed_over_slots(times(slots, Estimate(*(part[..., None] for part in weights))))
+    assert out.dtype == x.dtype
+    assert_within(out, _plus_residual(target, sums, x, arguments["scale"]))
+    assert arguments["counter"].item() == 0
+    return out
+
+
+# ---- Attention
+
+
+def place_of(cache, first=0):
+    return torch.tensor([cache.data_ptr(), cache.shape[3], first], device=cache.device)
+
+
+def attention_arguments(
+    target,
+    dtype,
+    tokens,
+    heads,
+    head_size,
+    length,
+    paddings=(0,),
+    first=0,
+    spare=3,
+    norm=False,
+    angles=None,
+    **options,
+):
+    """Every slot that no new token may see holds NaN.
+
+    `heads` is (query heads, KV heads), `length` counts earlier tokens, and `angles` is cos's (batch, width).
+    """
+    batch, window = len(paddings), options.get("window_left", -1)
+    q, k, v = random_qkv(target, dtype, batch, tokens, tokens, *heads, head_size)
+    cache = target.randn(2, batch, heads[1], length - first + tokens + spare, head_size, dtype=dtype)
+    cache[:, :, :, length - first :] = math.nan
+    for sequence, padding in enumerate(paddings):
+        earliest = max(first, padding, length - window if window >= 0 else 0)
+        cache[:, sequence, :, : earliest - first] = math.nan
+    q_norm, k_norm = target.randn(2, head_size, dtype=dtype) if norm else (None, None)
+    turns = angles and target.randn(angles[0], tokens, angles[1], dtype=torch.float32, std=3)
+    return {
+        "q": q,
+        "k": k,
+        "v": v,
+        "cache": cache,
+        "place": place_of(cache, first),
+        "lengths": target.tensor([length, *paddings], torch.int64),
+        "most_keys": cache.shape[3],
+        "scale": None,
+        "softcap": 0.0,
+        "sinks": None,
+        "window_left": -1,
+        "q_norm": q_norm,
+        "k_norm": k_norm,
+        "epsilon": 1e-5,
+        "weight_offset": 0.0,
+        "cos": angles and turns.cos().to(dtype),
+        "sin": angles and turns.sin().to(dtype),
+        **options,
+    }
+
+
+def _prepared(target, arguments, name):
+    heads, weight = arguments[name], arguments[f"{name}_norm"]
+    value, slack = heads.double(), torch.zeros_like(heads, dtype=torch.float64)
+    if weight is not None:
+        value, slack = _unless_fused(target, _normalized(heads, weight, arguments), heads.dtype)
+    if arguments["cos"] is None:
+        return Estimate(value, slack)
+    cos, sin = (
+        angles.double().repeat(1, 1, heads.shape[3] // angles.shape[2])[:, :, None]
+        for angles in (arguments["cos"], arguments["sin"])
+    )
+    a, b = value.chunk(2, -1)
+    slack = slack + sum_error(2) * value.abs()
+    return Estimate(
+        value * cos + torch.cat([-b, a], -1) * sin, slack * cos.abs() + slack.roll(a.shape[3], -1) * sin.abs()
+    )
+
+
+def _prepared_queries(target, arguments):
+    """The op shows no query, but treats keys alike. So this passes them as keys, and reads the cache."""
+    q = arguments["q"]
+    if arguments["q_norm"] is None and arguments["cos"] is None:
+        return q
+    cache = q.new_empty(2, *q.transpose(1, 2).shape)
+    changes = {"k": q, "v": q, "k_norm": arguments["q_norm"], "cache": cache, "place": place_of(cache)}
+    run(target, "step_attention", arguments | changes | {"lengths": 0 * arguments["lengths"], "most_keys": 1})
+    queries = cache[0].transpose(1, 2)
+    assert_within(queries, _prepared(target, arguments, "q"))
+    return queries
+
+
+def assert_attended(target, arguments, expected_cache, out):
+    """`expected_cache` starts as a copy of the cache from before the call."""
+    cache, tokens = arguments["cache"], out.shape[1]
+    (length, *paddings), first = arguments["lengths"].tolist(), arguments["place"][2].item()
+    new, window = slice(length - first, length - first + tokens), arguments["window_left"]
+    assert_within(cache[0, :, :, new].transpose(1, 2), _prepared(target, arguments, "k"))
+    expected_cache[0, :, :, new] = cache[0, :, :, new]
+    expected_cache[1, :, :, new] = arguments["v"].transpose(1, 2)
+    assert_same(cache, expected_cache)
+
+    q = _prepared_queries(target, arguments)
+    options = {
+        "softmax_scale": arguments["scale"],
+        "softcap": arguments["softcap"],
+        "s_aux": arguments["sinks"],
+    }
+    assert out.dtype == q.dtype
+    for sequence, padding in enumerate(paddings):
+        earliest = max(first, padding, length - window if window >= 0 else 0)
+        k, v = cache[:, sequence, None, :, earliest - first : new.stop].transpose(2, 3)
+        dtype = target.between_products(q.dtype)
+        expected, _ = attention(q[sequence, None], k, v, dtype, window_size=(window, 0), **options)
+        assert_within(out[sequence, None], expected)
+
+
+def check_attention(target, arguments):
+    before = arguments["cache"].clone()
+    out = run(target, "step_attention", arguments)
+    assert_attended(target, arguments, before, out)
+    return out
