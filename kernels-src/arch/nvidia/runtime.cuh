@@ -79,6 +79,11 @@ Status launch(const Context& context, int64_t blocks, int threads, int shared_by
 LANEWISE_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#ifdef LANEWISE_PDL_STALL  // For tests/faults/test_pdl.py: gives the next kernel this many cycles' lead.
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  for (const long long start = clock64(); clock64() - start < LANEWISE_PDL_STALL;)
+    asm volatile("" ::: "memory");
+#endif
 #endif
 }
 
