@@ -153,7 +153,9 @@ template <class T, bool kIsMxfp4>
 __global__ void __launch_bounds__(kResidentWarps* kLanes)
     fused_gemv(LANEWISE_IN_PLACE FusedProjection fused) {
   const int block = blockIdx.x, part = (block >= fused.first_blocks[1]) + (block >= fused.first_blocks[2]);
-  const Projection& projection = fused.parts[part];
+  Projection projection = fused.parts[part];
+  // Already so. Saying it here removes the code for experts, which would make RDNA3 spill.
+  projection.groups = {projection.groups.rows, kGemvInputs, 1, 1};
   const int first = fused.first_blocks[part];
   const SegmentQueue queue(projection, block - first, fused.first_blocks[part + 1] - first);
   if (kVendor == Vendor::kNvidia) prefetch_segment<kIsMxfp4>(fused, projection, SegmentQueue(queue).pop());
