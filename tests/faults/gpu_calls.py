@@ -47,6 +47,11 @@ def matmul_that_reuses_its_stages(dtype):
     native_build().mxfp4_matmul(GPU.randn(600, 640, dtype=dtype), random_mxfp4(GPU, 4096, 640))
 
 
+def dense_matmul(dtype):
+    x, weight = GPU.randn(3, 640, dtype=dtype), GPU.randn(40, 640, dtype=dtype)
+    native_build().functional.tokenwise.dense_matmul(x, weight, None)
+
+
 def sparse_lists(dtype):
     for queries, listed in [(1, 1600), (1, 7000), (150, 130)]:
         q, kv = GPU.randn(1, queries, 64, 512, dtype=dtype), GPU.randn(1, 900, 512, dtype=dtype)
@@ -89,6 +94,7 @@ CALLS = {
     },
     "matmul that reuses its stages": matmul_that_reuses_its_stages,
     "attention that reuses its stages": attention_that_reuses_its_stages,
+    "dense matmul": dense_matmul,
     "sparse lists": sparse_lists,
     "loss without its products": loss_without_its_products,
 }

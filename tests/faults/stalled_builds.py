@@ -12,8 +12,8 @@ import torch
 from tests.packaging import shell
 
 STALL = {"CUDAFLAGS": "-DLANEWISE_PDL_STALL=100000"}
-# Each moves a wait down, past a kernel's first loads. The norm then reads its input early, and the merge reads
-# the splits that attention has yet to write.
+# Each moves a wait down, past a kernel's first loads. The norm then reads its input early, and the merge
+# reads the splits that attention has yet to write.
 EARLY_READS = {
     "tokenwise/tokenwise.cu": [
         ("  pdl_wait_and_trigger();\n  if (row >= params.rows) return;", "  if (row >= params.rows) return;"),
