@@ -52,7 +52,7 @@ ON_A_GPU = {
         "linear/gpu/gemv.cuh", "size_k, fusion);\n      sync_block();", "size_k, fusion);",
         "ops/test_mxfp4_matmul.py", only_in="linear/gpu/gemv.cu"),
     "router_counter_not_reset": Fault(
-        "decoder/gpu/router.cu", "*params_.counter = 0;", "*params_.counter = 1;",
+        "decoder/gpu/router.cu", ".counter = 0;", ".counter = 1;",
         "ops/test_decoder_experts.py"),
     "no_barrier_before_bins_are_read": Fault(
         "select/gpu/topk.cu", "own_bins() = starts;\n    sync_block();", "own_bins() = starts;",
