@@ -16,8 +16,13 @@ LANEWISE_DEVICE void sync_warp() { __syncwarp(); }
 // A barrier after which the block also sees its own writes to global memory.
 LANEWISE_DEVICE void sync_block_and_global() { __syncthreads(); }
 
-// Orders this thread's accesses to global memory, as every other block sees them.
-LANEWISE_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+// Adds 1 to a counter that blocks share, and gives what it held. Once a barrier has passed this on, the block
+// sees all that the earlier arrivals wrote before theirs.
+LANEWISE_DEVICE int arrive(int32_t* counter) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return before;
+}
 
 LANEWISE_DEVICE uint32_t ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 LANEWISE_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
@@ -42,6 +47,8 @@ template <int kMask, class Value>
 LANEWISE_DEVICE Value shuffle_xor(Value value) {
   return __shfl_xor_sync(kAllLanes, value, kMask);
 }
+
+LANEWISE_DEVICE uint32_t max_of_lanes(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
 
 LANEWISE_DEVICE float fast_exp2(float x) {
   float y;

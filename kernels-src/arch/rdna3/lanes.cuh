@@ -32,7 +32,9 @@ LANEWISE_DEVICE void sync_block_and_global() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-LANEWISE_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
+LANEWISE_DEVICE int arrive(int32_t* counter) {
+  return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
+}
 
 LANEWISE_DEVICE uint32_t ballot(bool condition) { return __builtin_amdgcn_ballot_w32(condition); }
 LANEWISE_DEVICE bool any_lane(bool condition) { return ballot(condition) != 0; }
@@ -61,6 +63,12 @@ LANEWISE_DEVICE Value shuffle_xor(Value value) {
     constexpr int kRowXmask = 0x160;
     return bit_cast<Value>(__builtin_amdgcn_update_dpp(0, bits, kRowXmask + kMask, 0xF, 0xF, true));
   }
+}
+
+template <int kWidth = kLanes>
+LANEWISE_DEVICE uint32_t max_of_lanes(uint32_t value) {
+  if constexpr (kWidth > 1) return max_of_lanes<kWidth / 2>(greater(value, shuffle_xor<kWidth / 2>(value)));
+  return value;
 }
 
 // Each byte of `selector` picks one of the eight in (low, high); 0x0C gives zero.
