@@ -43,8 +43,10 @@ class Projections {
   StepProduct& add(const Tensor& data, const OptionalTensor& scales, const OptionalTensor& bias) {
     StepProduct& product = params.products[params.count++];
     product.weights = matrix_of(call, data, scales, x);
-    call.check(product.weights.format == params.products[0].weights.format,
-               "the weights must all be dense, or all MXFP4");
+    const Weights &own = product.weights, &first = params.products[0].weights;
+    call.check(own.format == first.format, "the weights must all be dense, or all MXFP4");
+    call.check(own.row_stride == first.row_stride && own.scale_row_stride == first.scale_row_stride,
+               "the weights must have the same strides");
     product.bias = floats(call, "bias", bias, {product.weights.n}, "[N]");
     return product;
   }
@@ -86,9 +88,7 @@ Tensor project_gated(Tensor x, Tensor norm, double epsilon, double offset, Tenso
   const Tensor out = op.output_of(op.add(gate_weight, gate_scales, std::nullopt));
   const Weights &gate = op.params.products[0].weights,
                 &up = op.add(up_weight, up_scales, std::nullopt).weights;
-  op.call.check(
-      up.n == gate.n && up.row_stride == gate.row_stride && up.scale_row_stride == gate.scale_row_stride,
-      "gate and up must have one shape and the same strides");
+  op.call.check(up.n == gate.n, "gate and up must have one shape");
   op.params.gated = true;
   op.launch();
   return out;

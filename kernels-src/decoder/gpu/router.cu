@@ -34,7 +34,6 @@ struct RouterShared {
   float warp_sums[kMaxRouterWarps][kSums];
   uint32_t chosen[kMaxRouted];  // [token, slot]
   int warp_groups[kMaxRouterWarps], arrivals;
-  uint32_t choices[kMaxStepRows][kMaxRoutedExperts];
 };
 
 struct RouterScratch {
@@ -133,20 +132,21 @@ class Router {
                         scaled(input(k), scale, load(params_.norm.weight, k), params_.norm.weight_offset));
   }
 
-  // Lane l alone touches experts l, l + 32 and so on, and ends with slot l.
+  // Lane l holds experts l, l + 32 and so on, and ends with slot l.
   LANEWISE_DEVICE void route(int token) {
-    uint32_t* choices = shared_.choices[token];
-#pragma unroll 4
-    for (int expert = lane_id(); expert < experts_; expert += kLanes)
-      choices[expert] = *static_cast<volatile uint32_t*>(scratch_.choices + token * experts_ + expert);
-    uint32_t own = 0, last = ~0u;
+    constexpr int kOwn = kMaxRoutedExperts / kLanes;
+    const volatile uint32_t* row = scratch_.choices + token * experts_ + lane_id();
+    uint32_t choices[kOwn];
+    LANEWISE_UNROLL
+    for (int i = 0; i < kOwn; ++i) choices[i] = i * kLanes < experts_ - lane_id() ? row[i * kLanes] : 0;
+    uint32_t own = 0, last = 0;
     LANEWISE_NO_UNROLL
     for (int slot = 0; slot < top_k_; ++slot) {
-      uint32_t best = 0;
-#pragma unroll 4
-      for (int expert = lane_id(); expert < experts_; expert += kLanes)
-        best = choices[expert] < last ? greater(best, choices[expert]) : best;
-      last = max_of_lanes(best);
+      // The subtraction wraps, which puts the choices below `last` above those already taken.
+      uint32_t best[4] = {};
+      LANEWISE_UNROLL
+      for (int i = 0; i < kOwn; ++i) best[i % 4] = greater(best[i % 4], choices[i] - last);
+      last += max_of_lanes(greater(greater(best[0], best[1]), greater(best[2], best[3])));
       if (slot == lane_id()) own = last;
     }
     const bool has_slot = lane_id() < top_k_;
@@ -154,14 +154,14 @@ class Router {
                 score = has_slot ? fast_exp(Choice::logit(own) - top) : 0.0f;
     float sum = params_.renormalize ? score : 0.0f;
     LANEWISE_NO_UNROLL
-    for (int expert = lane_id(); !params_.renormalize && expert < experts_; expert += kLanes)
-      sum += fast_exp(Choice::logit(choices[expert]) - top);
+    for (int i = 0; !params_.renormalize && i < experts_ - lane_id(); i += kLanes)
+      sum += fast_exp(Choice::logit(row[i]) - top);
     sum = reduce_lanes(sum, Sum{});
     if (!has_slot) return;
-    const int row = token * top_k_ + lane_id();
-    shared_.chosen[row] = own;
-    params_.ids[row] = Choice::expert(own);
-    params_.weights[row] = score * fast_reciprocal(sum);
+    const int at = token * top_k_ + lane_id();
+    shared_.chosen[at] = own;
+    params_.ids[at] = Choice::expert(own);
+    params_.weights[at] = score * fast_reciprocal(sum);
   }
 
   // A thread takes a row. An expert has at most one row of each token, so its rows make one group.

@@ -3,23 +3,11 @@
 
 namespace lanewise::linear_gpu {
 
-// Prefetches a warp's first MXFP4 slices into L2.
-LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segment, int first_k) {
-  constexpr int kSlices = 2;
-  if (first_k >= projection.size_k) return;
-  const int rows = lesser(rows_of(projection, segment), kSlices * kSliceRows);
-  for (int row = lane_id(); row < rows; row += kLanes) {
-    const RowCursor cursor(projection, segment, row, first_k / mxfp4::kBlockSize);
-    prefetch(cursor.data);
-    if (warp_id() % 4 == 0) prefetch(cursor.scales);
-  }
-}
-
 template <class T, bool kIsMxfp4>
 __global__ void __launch_bounds__(kResidentWarps* kLanes) linear_gemv(Projection projection) {
   if (!projection.follows_own_kernel) {
     if (kIsMxfp4 && kVendor == Vendor::kNvidia && !projection.groups.ids.data) {
-      prefetch_slices(projection, SegmentQueue(projection).pop(), warp_id() * kSliceK);
+      prefetch_slices<kIsMxfp4>(projection, SegmentQueue(projection).pop(), warp_id() * kSliceK);
     }
     pdl_wait_and_trigger();
   }

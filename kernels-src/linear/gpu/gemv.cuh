@@ -112,7 +112,30 @@ class SliceReader {
   int rows_left_, vectors_left_;
 };
 
+// Prefetches a warp's first slices into L2: two of MXFP4, or a dense one. Odd rows lie the gaps further on.
+template <bool kIsMxfp4>
+LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segment, int first_k,
+                                     int64_t data_gap = 0, int64_t scale_gap = 0) {
+  const int row = kIsMxfp4 ? lane_id() : lane_id() / 2,
+            k = first_k + (kIsMxfp4 ? 0 : lane_id() % 2 * kSliceK / 2);
+  if (k >= projection.size_k || row >= rows_of(projection, segment)) return;
+  const RowCursor cursor(projection, segment, row, k / (kIsMxfp4 ? mxfp4::kBlockSize : kVectorElements));
+  prefetch(cursor.data + row % 2 * data_gap);
+  if (!kIsMxfp4) prefetch(cursor.data + row % 2 * data_gap + kSliceK / 2);
+  if (kIsMxfp4 && warp_id() % 4 == 0) prefetch(cursor.scales + row % 2 * scale_gap);
+}
+
+// When a segment starts to load its weights. Inputs are needed first, but weights that may be read ahead of
+// the PDL wait can overlap the previous kernel.
+enum class WeightsStart { kBeforeInputs, kBesideInputs, kAfterPrologue };
+
 struct Unfused {
+  template <bool kIsMxfp4>
+  LANEWISE_DEVICE WeightsStart weights_start(const Projection& projection) const {
+    const bool is_beside = kIsMxfp4 && kVendor == Vendor::kNvidia && !projection.follows_own_kernel;
+    return is_beside ? WeightsStart::kBesideInputs : WeightsStart::kBeforeInputs;
+  }
+
   // May change where a SliceReader reads.
   template <class Reader>
   LANEWISE_DEVICE void aim(Reader&) const {}
@@ -168,10 +191,8 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
     LANEWISE_UNROLL
     for (Slice& slice : slices) reader.read(slice);
   };
-  // If the PDL wait is already over, load the inputs first, since they are needed first. Otherwise the
-  // weights' loads overlap the previous kernel.
-  const bool inputs_first = kIsMxfp4 && kVendor == Vendor::kNvidia && !projection.follows_own_kernel;
-  if (!inputs_first) start_weights();
+  const WeightsStart when = fusion.template weights_start<kIsMxfp4>(projection);
+  if (when == WeightsStart::kBeforeInputs) start_weights();
 
   pdl_wait_and_trigger();
   Product product;
@@ -179,9 +200,10 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
       [&](int member) { return projection.x + shuffle(input, member) * projection.x_stride + first_k; },
       count, projection.size_k - first_k, warp_id() * kWarpBytes,
       [&] {
-        if (inputs_first) start_weights();
+        if (when == WeightsStart::kBesideInputs) start_weights();
       },
       fusion.template prologue<Product>(first_k));
+  if (when == WeightsStart::kAfterPrologue) start_weights();
 
   float* sums = shared_at<float>(warp_id() * kWarpBytes);
   LANEWISE_NO_UNROLL
@@ -200,19 +222,27 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
 template <class Fusion>
 LANEWISE_DEVICE void reduce_segment(const Projection& projection, Segment segment, int first_slice,
                                     int busy_warps, bool is_last, const Fusion& fusion) {
-  const uint32_t count = segment.group.count;
-  for (uint32_t i = threadIdx.x; i < segment.tiles * count * kSlicePairs; i += blockDim.x) {
-    const int tile = segment.first_tile + i / kSlicePairs / count;
-    const int row = projection.groups.row(segment.group, i / kSlicePairs % count);
+  // A thread finds its input by a mask, since the rest of the block waits on every instruction here.
+  const uint32_t count = segment.group.count, input_bits = 32 - __clz(count - 1);
+  for (uint32_t own = threadIdx.x; own < segment.tiles * kSlicePairs << input_bits; own += blockDim.x) {
+    const uint32_t pair = own % kSlicePairs, input = own / kSlicePairs & ((1 << input_bits) - 1),
+                   tile = own / kSlicePairs >> input_bits;
+    if (input >= count) continue;
+    const int row = projection.groups.row(segment.group, input);
     const typename Fusion::Finisher finish(fusion, projection, segment.group.expert,
-                                           tile * kSlicePairs + i % kSlicePairs, row);
-    const auto part = [&](int warp) -> float2& { return shared_at<float2>(warp * kWarpBytes)[i]; };
+                                           (segment.first_tile + tile) * kSlicePairs + pair, row);
+    const auto part = [&](int warp) -> float2& {
+      return shared_at<float2>(warp * kWarpBytes)[(tile * count + input) * kSlicePairs + pair];
+    };
     float2 total = first_slice == 0 ? make_float2(0.0f, 0.0f) : part(blockDim.x / kLanes);
-    LANEWISE_UNROLL
-    for (int warp = 0; warp < kGemvWarps; ++warp) {
-      const float2 sums = warp < busy_warps ? part(warp) : make_float2(0.0f, 0.0f);
-      const float factor = warp < busy_warps ? fusion.factor(first_slice + warp, row) : 1.0f;
-      total = make_float2(total.x + sums.x * factor, total.y + sums.y * factor);
+    LANEWISE_NO_UNROLL
+    for (int first = 0; first < busy_warps; first += 4) {
+      LANEWISE_UNROLL
+      for (int warp = first; warp < first + 4; ++warp) {
+        const float2 sums = warp < busy_warps ? part(warp) : make_float2(0.0f, 0.0f);
+        const float factor = warp < busy_warps ? fusion.factor(first_slice + warp, row) : 1.0f;
+        total = make_float2(total.x + sums.x * factor, total.y + sums.y * factor);
+      }
     }
     if (is_last) {
       finish(total);
