@@ -35,25 +35,20 @@ struct Statistics {
   float rms[kSliceInputs][kSlices + 1];
 };
 
-template <class T, class Product>
+template <class T>
 class SliceNorm {
  public:
   LANEWISE_DEVICE SliceNorm(const FusedProjection& fused, int first_k) : fused_(fused), first_k_(first_k) {
-    LANEWISE_UNROLL
-    for (int i = 0; i < Product::kLaneVectors; ++i) {
-      const int k = first_k + Product::input_k(i);
-      const uint16_t* weight = static_cast<const uint16_t*>(fused.norm.weight);
-      weights_[i] = is_on() && k < fused.common.size_k ? load_global<Vector16>(weight + k) : Vector16{};
-    }
+    const int k = first_k + lane_id() * kVectorElements;
+    const uint16_t* weight = static_cast<const uint16_t*>(fused.norm.weight);
+    weights_ = is_on() && k < fused.common.size_k ? load_global<Vector16>(weight + k) : Vector16{};
   }
 
   LANEWISE_DEVICE bool is_on() const { return fused_.norm.weight != nullptr; }
 
-  LANEWISE_DEVICE void operator()(Vector16 (&x)[Product::kLaneVectors], int input) const {
-    float squares = 0.0f;
-    LANEWISE_UNROLL
-    for (const Vector16& vector : x) squares += sum_of_squares(widened<T>(vector));
-    squares = reduce_lanes<Product::kInputLanes>(squares, Sum{});
+  LANEWISE_DEVICE void operator()(Vector16& vector, int input) const {
+    const F32x8 x = widened<T>(vector);
+    const float squares = reduce_lanes(sum_of_squares(x), Sum{});
     const float mean = squares / kSliceK + greater(fused_.norm.epsilon, 1e-30f),
                 scale = kIsBF16<T> ? 1.0f : rsqrtf(mean);
     // The epilogue reads four slices at a time, so the last slice also clears the three after it.
@@ -62,15 +57,13 @@ class SliceNorm {
     if (lane_id() < (first_k_ + kSliceK < fused_.common.size_k ? 1 : 4))
       statistics.squares[input][slice + lane_id()] = lane_id() == 0 ? squares : 0.0f;
     if (!kIsBF16<T> && lane_id() == 0) statistics.rms[input][slice] = mean * scale;
-    LANEWISE_UNROLL
-    for (int i = 0; i < Product::kLaneVectors; ++i)
-      x[i] = narrowed<T>(scaled(widened<T>(x[i]), scale, widened<T>(weights_[i]), fused_.norm.weight_offset));
+    vector = narrowed<T>(scaled(x, scale, widened<T>(weights_), fused_.norm.weight_offset));
   }
 
  private:
   const FusedProjection& fused_;
   int first_k_;
-  Vector16 weights_[Product::kLaneVectors];
+  Vector16 weights_;
 };
 
 // The hooks of gemv.cuh.
@@ -90,10 +83,7 @@ struct Fusion {
     reader.shift_odd_rows(fused.up_gap, fused.up_scale_gap);
   }
 
-  template <class Product>
-  LANEWISE_DEVICE SliceNorm<T, Product> prologue(int first_k) const {
-    return {fused, first_k};
-  }
+  LANEWISE_DEVICE SliceNorm<T> prologue(int first_k) const { return {fused, first_k}; }
 
   LANEWISE_DEVICE const Statistics& statistics() const { return *shared_at<Statistics>(fused.statistics); }
 

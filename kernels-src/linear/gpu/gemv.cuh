@@ -140,16 +140,13 @@ struct Unfused {
   template <class Reader>
   LANEWISE_DEVICE void aim(Reader&) const {}
 
-  // What changes a warp's slice of each input, as SliceProduct::load_inputs takes it.
+  // Changes each input before it is multiplied. The warp calls it together, with vector l of the slice in
+  // lane l.
   struct Prologue {
     LANEWISE_DEVICE bool is_on() const { return false; }
-    template <class Vectors>
-    LANEWISE_DEVICE void operator()(Vectors&, int) const {}
+    LANEWISE_DEVICE void operator()(Vector16&, int) const {}
   };
-  template <class Product>
-  LANEWISE_DEVICE Prologue prologue(int) const {
-    return {};
-  }
+  LANEWISE_DEVICE Prologue prologue(int) const { return {}; }
 
   // Multiplies the sums of one slice of K.
   LANEWISE_DEVICE float factor(int, int) const { return 1.0f; }
@@ -202,7 +199,7 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
       [&] {
         if (when == WeightsStart::kBesideInputs) start_weights();
       },
-      fusion.template prologue<Product>(first_k));
+      fusion.prologue(first_k));
   if (when == WeightsStart::kAfterPrologue) start_weights();
 
   float* sums = shared_at<float>(warp_id() * kWarpBytes);

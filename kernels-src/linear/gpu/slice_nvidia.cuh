@@ -12,11 +12,6 @@ class SliceProduct {
  public:
   using Slice = WeightSlice<kIsMxfp4, 4>;
 
-  // As a prologue sees an input: each group of kInputLanes holds the slice, and input_k(i) is a lane's vector
-  // i.
-  static constexpr int kInputLanes = kLanes, kLaneVectors = 1;
-  LANEWISE_DEVICE static int input_k(int) { return lane_id() * kVectorElements; }
-
   // address(i) is where the slice's K starts in input i, and `size_k` elements exist from there. The inputs
   // pass through the warp's 4 KiB of shared memory at `staging`, because loading them straight into fragments
   // would waste most of each 32-byte sector. meanwhile() runs while they are in flight.
@@ -36,7 +31,7 @@ class SliceProduct {
     wait_for_copies<0>();
 #pragma unroll 2
     for (int i = 0; prologue.is_on() && i < count; ++i)
-      prologue(*shared_at<Vector16[kLaneVectors]>(offset(i, lane_id())), i);
+      prologue(*shared_at<Vector16>(offset(i, lane_id())), i);
     sync_warp();
     const int input = lesser(lane_id() / 4, count - 1);
     LANEWISE_UNROLL

@@ -13,23 +13,20 @@ class SliceProduct {
  public:
   using Slice = WeightSlice<kIsMxfp4, 8>;
 
-  // How a prologue gets an input: spread over the whole warp.
-  static constexpr int kInputLanes = kLanes, kLaneVectors = 1;
-  LANEWISE_DEVICE static int input_k(int) { return kVectorElements * lane_id(); }
-
   // Four lanes need each vector. One loads and prepares it, and shares it through the warp's `staging`.
   template <class Address, class Meanwhile, class Prologue>
   LANEWISE_DEVICE void load_inputs(Address address, int count, int size_k, uint32_t staging,
                                    Meanwhile meanwhile, const Prologue& prologue) {
     meanwhile();
+    const int k = lane_id() * kVectorElements;
     Vector16* staged = shared_at<Vector16>(staging);
     LANEWISE_UNROLL
     for (int input = 0; input < kSliceInputs; ++input) {
       if (input >= count) continue;
       const uint16_t* from = address(input);
-      Vector16 own[] = {input_k(0) < size_k ? load_streaming(from + input_k(0)) : Vector16{}};
+      Vector16 own = k < size_k ? load_streaming(from + k) : Vector16{};
       if (prologue.is_on()) prologue(own, input);
-      staged[lane_id()] = kIsMxfp4 ? evens_then_odds(own[0]) : own[0];
+      staged[lane_id()] = kIsMxfp4 ? evens_then_odds(own) : own;
       sync_warp();
       LANEWISE_UNROLL
       for (int i = 0; i < 4; ++i)
