@@ -108,7 +108,8 @@ def attend(
             _refuse(feature)
     options.update(dropout=dropout, scaling=scaling)
     if isinstance(attention_mask, StepMask):
-        return attention_mask.step.attend(query, key, value, attention_mask, _softmax_of_step(options)), None
+        softmax = _softmax_of_step(query, options)
+        return attention_mask.step.attend(query, key, value, attention_mask, softmax), None
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     mask = _with_documents(
@@ -123,7 +124,9 @@ def attend(
     return _run_kernel(query, key, value, mask, options), None
 
 
-def _softmax_of_step(options: dict[str, Any]) -> Softmax:
+def _softmax_of_step(query: Tensor, options: dict[str, Any]) -> Softmax:
+    if query.shape[-1] % 8 or query.shape[-1] > _MAX_HEAD_SIZE:
+        raise NotReplayableError(f"the kernel does not take a head size of {query.shape[-1]}")
     for name in ("dropout", "output_attentions", "head_mask", "sinks", "position_bias", "cu_seq_lens_q"):
         if isinstance(options.get(name), Tensor) or options.get(name):
             raise NotReplayableError(f"its attention takes {name}")

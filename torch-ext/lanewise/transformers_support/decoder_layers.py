@@ -17,11 +17,16 @@ from .step_mask import Softmax, StepMask
 
 def run_decoder_layer(layer: Any, *args: Any, **kwargs: Any) -> Any:
     mask = kwargs.get("attention_mask")
-    if isinstance(mask, StepMask) and len(args) == 1:
+    if isinstance(mask, StepMask) and len(args) == 1 and not _has_more_tensors(kwargs):
         x, angles = args[0], kwargs.get("position_embeddings")
         if x.shape[:-1].numel() <= decoder.MOST_ROWS and (form := _form(layer, x, angles, mask.step.fusions)):
             return _mlp(layer, form, _attention(layer, form, x, mask, angles), mask.step.counter)
     return type(layer).forward(layer, *args, **kwargs)
+
+
+def _has_more_tensors(kwargs: dict[str, Any]) -> bool:
+    """The probe that recognized the layer gave it none."""
+    return any(isinstance(value, Tensor) for name, value in kwargs.items() if name != "position_ids")
 
 
 def _form(layer: Any, x: Tensor, angles: Any, known: dict[int, Any]) -> LayerForm | None:

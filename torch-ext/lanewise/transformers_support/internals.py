@@ -8,6 +8,11 @@ from typing import Any, Callable
 
 from torch import nn
 
+# Methods of `GenerationMixin` that we wrap.
+SAMPLING_LOOP, ASSISTED_LOOP = "_sample", "_assisted_decoding"
+WANTS_COMPILING = "_valid_auto_compile_criteria"
+OUTPUT_HOOKS = "transformers.utils.output_capturing"  # Its hooks are idle unless a call asks for outputs.
+
 
 def implementation_of(config: Any, part: str) -> str | None:
     """`part` is "attn" or "experts", here and below."""
@@ -59,6 +64,10 @@ def attention_being_loaded(caller: FrameType) -> str | None:
 def cache_keyword(forward: Callable[..., Any]) -> str:
     """transformers renamed it within the versions that we support."""
     return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
+
+
+def is_given_by_caller(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
 
 
 def pad_token_of(generation_config: Any) -> Any:

@@ -83,10 +83,14 @@ def _why_attention_is_unfit(attention: Any, form: LayerForm) -> str | None:
         return "its attention has other parts than four projections, QK norms and sinks"
     if not _are_projections(attention, *_QKV) or not _are_projections(attention, "o_proj"):
         return "its attention's projections have adapters, or are not all alike"
+    if attention.k_proj.out_features != attention.v_proj.out_features:
+        return "its keys and values differ in size"
     size = getattr(attention, "head_dim", 1)
     norms = [getattr(attention, name) for name in head_norms]
     if size % 16 or not all(_is_norm(norm, size) for norm in norms):
         return "16 does not divide its head size, or its QK norms span more than a head"
+    if attention.q_proj.out_features % attention.k_proj.out_features or attention.k_proj.out_features % size:
+        return "its projections are not whole groups of heads"
     return "its QK norms differ" if len({norm_of(norm)[1:] for norm in norms}) > 1 else None
 
 

@@ -108,6 +108,8 @@ def _layer_forms(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, module in model.named_modules():
         if is_decoder_layer(module):
             yield name, form_of_layer(module) if patching.kinds_on(module) else _NOT_SWITCHED
+        elif type(module).__name__.endswith("DecoderLayer"):
+            yield name, "its parts are not those of Llama's layer"
 
 
 def _why_unpatched(layer: Layer) -> str | None:

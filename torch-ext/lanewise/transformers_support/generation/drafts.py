@@ -10,14 +10,14 @@ from .session import Session, open_session
 _current: ContextVar[Session | None] = ContextVar("lanewise_drafts", default=None)
 
 
-def assisted_decoding(original: Callable[..., Any], model: Any, input_ids: Any, **options: Any) -> Any:
-    session = open_session(model, options["generation_config"], options)
+def assisted_decoding(original: Callable[..., Any], model: Any, /, *args: Any, **options: Any) -> Any:
+    session = open_session(model, args, options)
     if session is None:
-        return original(model, input_ids, **options)
+        return original(model, *args, **options)
     token = _current.set(session)
     try:
         with session:
-            return original(model, input_ids, **options)
+            return original(model, *args, **options)
     finally:
         _current.reset(token)
 

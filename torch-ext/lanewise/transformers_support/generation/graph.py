@@ -2,59 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import threading
+from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ..step_mask import NotReplayableError
+from .audit import Audit
 
 capturing = threading.RLock()
 
-_aten = torch.ops.aten
 _TOLERANCE = 2**-6  # Of the largest logit. Our kernels repeat their bits, but a model's own may not.
 
 
-class _Audit(TorchDispatchMode):
-    """Stops at an op that a graph cannot hold. A capture that fails instead can leave torch unusable."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise NotReplayableError(f"its step draws random numbers, in {op}; call model.eval()")
-        result = op(*args, **(kwargs or {}))
-        leaves = tree_leaves((args, kwargs, result))
-        if op is _aten.index.Tensor or op.overloadpacket in (_aten.index_put, _aten.index_put_):
-            syncs = any(index is not None and index.dtype == torch.bool for index in args[1])
-        else:
-            syncs = torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
-        devices = {leaf.device for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()}
-        uploads = op is _aten.lift_fresh.default and result.is_cuda
-        if syncs or uploads or len(devices) > 1:
-            raise NotReplayableError(f"its step passes data between the host and the device, in {op}")
-        return result
-
-
-def audited(run: Callable[[], Tensor]) -> Tensor:
-    with _Audit():
-        return run()
-
-
 class Graph:
-    def __init__(self, run: Callable[[], Tensor], stream: torch.cuda.Stream, pool: Any) -> None:
-        self._graph = torch.cuda.CUDAGraph()
+    def __init__(self, run: Callable[[], Tensor], stream: torch.cuda.Stream, sibling: Graph | None) -> None:
+        """It shares the memory of `sibling`. torch cannot reuse a pool once its last graph is gone."""
+        self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
         current = torch.cuda.current_stream(stream.device)
         stream.wait_stream(current)
         try:
             with capturing, torch.cuda.stream(stream):
-                expected = audited(run)  # On this stream, because hipBLASLt must be warmed up on it.
-                self._graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
+                with Audit():
+                    expected = run()  # On this stream, because hipBLASLt must be warmed up on it.
+                with _capture(self._graph, sibling._graph.pool() if sibling else None):
                     self._output = run()
-                finally:
-                    self._graph.capture_end()
         finally:
             current.wait_stream(stream)
         self._output.fill_(torch.nan)
@@ -65,6 +41,20 @@ class Graph:
             )
 
     def replay(self) -> Tensor:
-        """The result lasts until the next replay of any graph of the pool."""
+        """The result lasts until the next replay of this graph or a sibling."""
         self._graph.replay()
         return self._output
+
+
+@contextlib.contextmanager
+def _capture(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    """`torch.cuda.graph` would also wait for the whole device, and empty the allocator's cache."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # Collecting another graph would break the capture.
+            gc.disable()
+            stack.callback(gc.enable)
+        # It makes tensors for the random generator, which every later capture in the process writes to.
+        with torch.inference_mode(False):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+        stack.callback(graph.capture_end)
+        yield

@@ -105,7 +105,7 @@ class KvBuffers:
     def release(self) -> None:
         """Leaves the cache tensors of its own, with no spare room."""
         for i, layer in enumerate(self._cache.layers):
-            if self._buffers[i]:
+            if self._buffers[i] and layer.is_initialized:
                 layer.keys, layer.values, self._buffers[i] = layer.keys.clone(), layer.values.clone(), None
 
 

@@ -18,17 +18,18 @@ from .stopping import Stopping
 from .tokens import TokenChooser
 
 
-def sample(original: Callable[..., Any], model: Any, input_ids: Tensor, *args: Any, **options: Any) -> Any:
-    session = None if args else open_session(model, options["generation_config"], options)
+def sample(original: Callable[..., Any], model: Any, /, *args: Any, **options: Any) -> Any:
+    session = open_session(model, args, options)
     if session is None:
-        return original(model, input_ids, *args, **options)
+        return original(model, *args, **options)
     with session:
-        return _decode(session, input_ids, **options)
+        return _decode(session, *args, **options)
 
 
 def _decode(
     session: Session,
     input_ids: Tensor,
+    /,
     logits_processor: Any,
     stopping_criteria: Any,
     generation_config: Any,
@@ -59,20 +60,27 @@ def _decode(
         input_ids = torch.cat([input_ids, stopping.padded(chooser.valid(tokens))[:, None]], -1)
         stopping.start(input_ids, tokens, scores)
 
+        if session.has_own_rules:
+            session.notice_changes()
         # The first step may have to be captured, which must not hold the first token back.
-        ahead = session.start(next_inputs()) if session.is_replaying and not stopping.is_last else None
+        inputs = next_inputs() if session.is_replaying and stopping.may_go_on else None
+        is_ahead = inputs is not None and session.start(inputs)
         on_host = stopping.finish()
         if streamer is not None:
             streamer.put(on_host)
         if stopping.is_over:
             break
-        outputs = session.commit() if ahead and session.is_current() else None
-        if outputs is None:
-            outputs = session.forward(**next_inputs(), return_dict=True)
+        if session.has_own_streamer:
+            session.notice_changes()
+        if is_ahead and session.is_replaying:
+            outputs = session.commit()
+        else:
+            inputs = inputs or next_inputs()
+            outputs = session.commit() if session.start(inputs) else model(**inputs, return_dict=True)
 
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:
         return input_ids
-    cache: Any = {session.cache_name: session.cache}
-    return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=raw_logits, **cache)  # type: ignore[arg-type]
+    fields: dict[str, Any] = {"sequences": input_ids, session.cache_name: kwargs[session.cache_name]}
+    return GenerateDecoderOnlyOutput(**fields, scores=scores, logits=raw_logits)

@@ -18,7 +18,7 @@ _NO_NORMS, _NO_ANGLES = (None, None, 0.0, 0.0), (None, None)
 class _Layer(DynamicLayer):
     def __init__(self, is_sliding: bool) -> None:
         super().__init__()
-        self.is_sliding = is_sliding
+        self.is_sliding, self.is_initialized = is_sliding, True
 
     def get_seq_length(self) -> NoReturn:
         raise NotReplayableError("it reads the cache's length on the host")
@@ -52,7 +52,8 @@ class Step(Cache):
         noted_key, noted_value, index = self._noted
         if key is not noted_key or value is not noted_value:
             raise NotReplayableError("a layer attends to other keys than those that it caches")
-        return self.append_and_attend(index, *(x.transpose(1, 2) for x in (query, key, value)), mask, softmax)  # type: ignore[call-arg]
+        q, k, v = (each.transpose(1, 2) for each in (query, key, value))
+        return self.append_and_attend(index, q, k, v, mask, softmax)
 
     def append_and_attend(
         self,

@@ -30,21 +30,26 @@ _WARPERS = {
 class TokenChooser:
     def __init__(self, processors: Any, samples: bool, keeps_scores: bool) -> None:
         self._samples, self._keeps_scores = samples, keeps_scores
-        self._processors, self._options = LogitsProcessorList(processors), {}
+        self._processors: Any = LogitsProcessorList(processors)
+        self._warpers: dict[str, Any] = {}
         if not samples or keeps_scores:  # The kernel does not write the warped scores out.
             return
         for warper, option in reversed(_WARPERS.items()):
             if self._processors and type(self._processors[-1]) is warper and _is_plain(self._processors[-1]):
-                self._options[option] = getattr(self._processors.pop(), option)
+                self._warpers[option] = self._processors.pop()
 
     def choose(self, input_ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens, with -1 for a row that has no distribution, and the scores that they came from."""
-        if self._processors or self._keeps_scores or logits.dtype == torch.float64:
+        if self._processors or self._keeps_scores:
             logits = self._processors(input_ids, logits.to(torch.float32, copy=True))
+        # The kernels take no f64.
+        taken = logits.float() if logits.dtype == torch.float64 else logits
         if not self._samples:
-            return greedy(logits), logits
+            return greedy(taken), logits
+        # Read at each step, since the caller may hold a warper and change it.
+        options = {option: getattr(warper, option) for option, warper in self._warpers.items()}
         with capturing:  # torch refuses to draw while another thread captures.
-            return sample(logits, **self._options), logits
+            return sample(taken, **options), logits
 
     def valid(self, tokens: Tensor) -> Tensor:
         return tokens.clamp(min=0) if self._samples else tokens
