@@ -91,7 +91,8 @@ class Session:
         self.is_replaying, ids = False, inputs.get("input_ids")
         if self._has_given_up:
             return False
-        if inputs.get(self.cache_name) is not self._cache:
+        cache: Any = inputs.get(self.cache_name)
+        if cache is not self._cache:
             self._store.why_not = "it put another cache in the place of the call's"
         elif ids is not None and ids.shape[1] <= _MOST_TOKENS and self._cache.get_seq_length():
             try:
