@@ -72,8 +72,12 @@ def python_problems(package: Path) -> Iterator[str]:
         except SyntaxError as error:
             yield f"{path.name} is not Python 3.9: {error.msg}"
     ever = {file for path, tree in trees.items() for file in _own_files(path, ast.walk(tree))}
-    at_load = {file for path, tree in trees.items() for file in _own_files(path, _run_at_load(tree))}
-    for path in sorted(trees.keys() - (ever - at_load)):
+    at_load: set[Path] = set()
+    reached = (trees.keys() - ever) | {package / "__init__.py"}
+    while reached := (reached & trees.keys()) - at_load:
+        at_load |= reached
+        reached = {file for path in reached for file in _own_files(path, _run_at_load(trees[path]))}
+    for path in sorted(at_load):
         for module in _outside_modules(_run_at_load(trees[path])):
             if module.partition(".")[0] not in {"torch", *sys.stdlib_module_names}:
                 yield f"{path.name} imports {module}, which is neither torch nor the standard library"
@@ -99,9 +103,11 @@ def _own_files(path: Path, nodes: Iterator[ast.AST]) -> Iterator[Path]:
     """The files that relative imports in `path` may name."""
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.level > 0:
-            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-            yield base.with_suffix(".py")
-            yield from (base / f"{alias.name}.py" for alias in node.names)
+            for alias in node.names:
+                module = path.parents[node.level - 1]
+                for part in filter(None, [*(node.module or "").split("."), alias.name]):
+                    module /= part
+                    yield from (module.with_suffix(".py"), module / "__init__.py")
 
 
 def _link_problems(library: Path, runtime: str) -> Iterator[str]:

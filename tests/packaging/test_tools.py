@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.packaging import shell
-from tools import sources, target
+from tools import checks, config, sources, target
 
 
 @pytest.mark.parametrize(
@@ -68,3 +68,23 @@ def test_a_new_or_edited_source_is_noticed_until_the_refresh(tmp_path):
 def test_run_refuses_an_unknown_command_before_installing_anything():
     output = shell.tool("run", "tset", fails=True)
     assert "no command tset" in output and "Installing" not in output
+
+
+def test_the_package_imports_only_torch_at_load():
+    assert list(checks.python_problems(config.ROOT / "torch-ext/lanewise")) == []
+
+
+@pytest.mark.parametrize(
+    ("entry", "problems"),
+    [("def late():\n    from . import sub", 0), ("from . import sub", 1), ("from .sub.other import x", 1)],
+)
+def test_a_subpackage_may_import_more_only_if_it_loads_late(tmp_path, entry, problems):
+    (tmp_path / "sub").mkdir()
+    files = {
+        "sub/__init__": "from . import inner, other",
+        "sub/inner": "import transformers",
+        "sub/other": "x = 1",
+    }
+    for name, text in {"__init__": entry, **files}.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    assert len(list(checks.python_problems(tmp_path))) == problems
