@@ -21,6 +21,8 @@ class Switched(Pair):
 
     def __init__(self, target, monkeypatch, kind, packed, settings):
         super().__init__(target, kind, DECODER | SETTINGS.get(kind, {}) | settings)
+        for ours, eager in zip(self.ours.buffers(), self.eager.buffers(), strict=True):
+            eager.copy_(ours)  # Sixteen bits round the rotary's frequencies, which tells in a long text.
         if packed:
             self.pack()
         self.lanewise.register_transformers(model=self.ours)

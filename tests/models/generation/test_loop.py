@@ -218,6 +218,8 @@ def test_prompt_lookup(pair, most):
 @pytest.mark.parametrize("assistant", ["itself", "eager", "another"])
 def test_an_assistant(native, switch, pair, assistant):
     """The first two draft well, and the last does not."""
+    if assistant == "eager" and transformers.__version__.startswith("5.17."):
+        pytest.skip("its eager attention fails in an assistant that slides")
     model = (
         switch(native).ours if assistant == "another" else pair.ours if assistant == "itself" else pair.eager
     )
