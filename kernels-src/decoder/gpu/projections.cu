@@ -155,6 +155,7 @@ __global__ void __launch_bounds__(kResidentWarps* kLanes)
   // These are set here, so that the compiler drops the code for experts.
   projection.groups = {projection.groups.rows, kGemvInputs, 1, 1};
   projection.rows_per_input = 1;
+  projection.bias = {};
   projection.activation.interleaved = false;
 
   const SegmentQueue queue(projection, block - part.first_block, part.blocks);

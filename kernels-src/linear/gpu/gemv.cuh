@@ -201,6 +201,11 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
       },
       fusion.prologue(first_k));
   if (when == WeightsStart::kAfterPrologue) start_weights();
+  // The whole block would wait for the bias, in the epilogue.
+  if (kIsMxfp4 && projection.bias.data && thread_id() < segment.tiles) {
+    const int column = projection.stored_index((segment.first_tile + thread_id()) * kSlicePairs, 0);
+    prefetch(projection.bias.address(int64_t{segment.group.expert} * projection.size_n + column));
+  }
 
   float* sums = shared_at<float>(warp_id() * kWarpBytes);
   LANEWISE_NO_UNROLL
@@ -232,8 +237,9 @@ LANEWISE_DEVICE void reduce_segment(const Projection& projection, Segment segmen
       return shared_at<float2>(warp * kWarpBytes)[(tile * count + input) * kSlicePairs + pair];
     };
     float2 total = first_slice == 0 ? make_float2(0.0f, 0.0f) : part(blockDim.x / kLanes);
-    LANEWISE_NO_UNROLL
-    for (int first = 0; first < busy_warps; first += 4) {
+    LANEWISE_UNROLL
+    for (int first = 0; first < kGemvWarps; first += 4) {
+      if (first >= busy_warps) break;
       LANEWISE_UNROLL
       for (int warp = first; warp < first + 4; ++warp) {
         const float2 sums = warp < busy_warps ? part(warp) : make_float2(0.0f, 0.0f);
