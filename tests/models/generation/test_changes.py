@@ -76,6 +76,27 @@ def test_a_new_object_at_an_old_address_is_a_change(cpu, switch):
     assert all(fingerprints.count(each) == 1 for each in fingerprints)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        *CHANGES.values(),
+        lambda model: setattr(down(model), "added", None),
+        lambda model: vars(down(model)).update(renamed=vars(down(model)).pop("in_features") + 1),
+        lambda model: down(model).register_forward_hook(print),
+        lambda model: model.config.layer_types.reverse(),
+        lambda model: model.train(),
+    ],
+    ids=[*CHANGES, "added", "renamed", "hook", "config", "mode"],
+)
+def test_the_check_at_each_step_sees_what_the_fingerprint_does(cpu, switch, change):
+    pair = switch(cpu, "qwen3")
+    watch = pair.module("watch").Watch
+    before = watch(pair.ours)
+    assert before.is_untouched() and watch(pair.ours).fingerprint == before.fingerprint
+    change(pair.ours)
+    assert not before.is_untouched() and watch(pair.ours).fingerprint != before.fingerprint
+
+
 def test_moving_and_packing(pair):
     pair.check_greedy()
     dtype = pair.ours.dtype
