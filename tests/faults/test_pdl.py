@@ -21,7 +21,14 @@ from tests.support import calls
 from tools import compilers, installed
 
 POISONS = (0xFF, 0x00)  # NaN or -1, and then zero, which differs where -1 and NaN might be ignored.
-NOT_ON_A_GPU = {"adamw_runs", "adamw_step", "sum_of_squares", "checksum_table", "refuse_gradient"}
+NO_GPU_KERNEL = {
+    "adamw_runs",
+    "adamw_step",
+    "sum_of_squares",
+    "checksum_table",
+    "refuse_gradient",
+    "gpu_paths",
+}
 
 
 def needs_pdl(test):
@@ -111,7 +118,7 @@ class Races(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name = op._schema.name.partition("::")[2]
-        if "lanewise" in op.namespace and name not in NOT_ON_A_GPU and tensors_in(args):
+        if "lanewise" in op.namespace and name not in NO_GPU_KERNEL and tensors_in(args):
             self.seen.add(name)
             stalled = partial(getattr(self._ops, name).default, **kwargs or {})
             if not is_unmoved_by_a_race(stalled, args, self._writer):
@@ -175,5 +182,5 @@ def test_no_op_reads_early(gpu, dtype, races):
     ops = {
         name.removeprefix(prefix) for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix)
     }
-    schemas = [getattr(gpu.lanewise._ops.ops, name).default._schema for name in ops - NOT_ON_A_GPU - seen]
+    schemas = [getattr(gpu.lanewise._ops.ops, name).default._schema for name in ops - NO_GPU_KERNEL - seen]
     assert [schema.name for schema in schemas if "Tensor" in str(schema)] == []
