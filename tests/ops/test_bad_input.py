@@ -316,10 +316,11 @@ REFUSALS = {
         ({"epsilon": math.nan}, "epsilon is|nan|finite"),
         ({"k_scales": drop_one}, "weight.blocks (|weight.scales (uint8 [6, 9])"),
         ({"v_weight": torch.zeros(7, 288).bfloat16(), "v_scales": None}, "all be dense, or all MXFP4"),
+        ({"v_scales": layouts.embedded}, "the weights must have the same strides"),
         ({"v_bias": drop_one}, "bias (|[N] = [7]"),
     ],
     "project_gated": [
-        ({"up": drop_one}, "gate and up must have one shape and the same strides"),
+        ({"up": drop_one}, "gate and up must have one shape"),
         ({"up": layouts.embedded}, "the same strides"),
         ({"gate": lambda gate: gate[:16].T.contiguous().T}, "weight (|must not be transposed"),
         ({"gate": huge(0, 288)}, "weight (|must not be empty"),

@@ -112,7 +112,7 @@ def test_zeros_nan_and_infinity_stay_in_their_rows(target, dtype, weight_format)
 def calls(target, weight_format):
     options = target, torch.bfloat16, weight_format, 6, 288
     return {
-        "project_qkv": qkv_arguments(*options, (19, 5, 5), torch.float32),
+        "project_qkv": qkv_arguments(*options, (19, 19, 19), torch.float32),
         "project_gated": gated_arguments(*options, 19),
         "project_residual": residual_arguments(*options, 19, torch.float32),
     }
@@ -150,11 +150,14 @@ def test_gate_and_up_may_be_one_tensor_in_either_order(target, weight_format):
 
 
 @each_format
-def test_gate_and_up_with_strides_past_32_bits(target, weight_format):
-    arguments = calls(target, weight_format)["project_gated"]
-    names = [name for name in arguments if name.startswith(("gate", "up")) and arguments[name] is not None]
-    spread = arguments | {name: layouts.far_apart(arguments[name], 0) for name in names}
-    assert_same(*(decoder.run(target, "project_gated", each) for each in (spread, arguments)))
+@pytest.mark.parametrize("name", ["project_qkv", "project_gated"])
+def test_matrices_that_share_a_stride_past_32_bits(target, weight_format, name):
+    arguments = calls(target, weight_format)[name]
+    matrices = {
+        key: value for key, value in arguments.items() if key != "x" and getattr(value, "ndim", 0) > 1
+    }
+    spread = arguments | {key: layouts.far_apart(value, 0) for key, value in matrices.items()}
+    assert_same(decoder.run(target, name, spread), decoder.run(target, name, arguments))
 
 
 @each_format
