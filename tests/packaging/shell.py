@@ -1,6 +1,7 @@
 """Runs commands the way a user would, each in a new process."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -52,10 +53,11 @@ def quick_tests(condition=""):
 
 
 def passing_tests(*arguments, env):
-    """Returns pytest's summary."""
-    summary = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, env=env).splitlines()[-1]
-    assert " passed" in summary
-    return summary
+    """Returns pytest's summary, after which a library may still print as it exits."""
+    output = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments, env=env)
+    summary = re.search(r"^\d+ passed.*", output, re.MULTILINE)
+    assert summary, output[-8000:]
+    return summary[0]
 
 
 def copy_sources(destination):
