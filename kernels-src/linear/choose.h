@@ -11,18 +11,10 @@
 namespace lanewise::linear_gpu {
 
 // Which dimension of this product is contiguous in the weights. The backward pass exchanges K and N.
-enum class Layout { kDenseKMajor, kDenseNMajor, kMxfp4KMajor, kMxfp4NMajor };
+enum class Orientation { kKMajor, kNMajor };
 
-constexpr bool is_mxfp4(Layout layout) {
-  return layout == Layout::kMxfp4KMajor || layout == Layout::kMxfp4NMajor;
-}
-constexpr bool is_k_major(Layout layout) {
-  return layout == Layout::kDenseKMajor || layout == Layout::kMxfp4KMajor;
-}
-
-constexpr Layout layout_of(WeightFormat format, bool backward) {
-  if (format == WeightFormat::kMxfp4) return backward ? Layout::kMxfp4NMajor : Layout::kMxfp4KMajor;
-  return (format == WeightFormat::kDense) != backward ? Layout::kDenseKMajor : Layout::kDenseNMajor;
+constexpr Orientation orientation_of(const Weights& weights, bool backward) {
+  return weights.is_transposed == backward ? Orientation::kKMajor : Orientation::kNMajor;
 }
 
 enum class Kernel { kGemv, kNarrowTile, kWideTile, kHopperNarrowTile, kHopperWideTile };
@@ -70,15 +62,20 @@ struct TileShape {
 
 inline constexpr int kKiB = 1024;
 
-constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, Layout layout) {
-  const bool mxfp4_k_major = layout == Layout::kMxfp4KMajor, wide = kernel == Kernel::kWideTile;
-  if (kernel == Kernel::kHopperWideTile) return {8, 128, mxfp4_k_major ? 128 : 64, 4, 1, 227 * kKiB};
+constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, bool is_packed, Orientation orientation) {
+  const bool packs_k = is_packed && orientation == Orientation::kKMajor, wide = kernel == Kernel::kWideTile;
+  if (kernel == Kernel::kHopperWideTile) return {8, 128, packs_k ? 128 : 64, 4, 1, 227 * kKiB};
   if (kernel == Kernel::kHopperNarrowTile) return {8, 64, 128, 4, 1, 227 * kKiB};
   // Below 64 inputs, decoding would take more of RDNA3's time than WMMA does.
-  if (vendor == gpu::Vendor::kRdna3) return {8, wide ? 128 : 64, mxfp4_k_major ? 64 : 32, 2, 2, 48 * kKiB};
-  if (wide) return {4, 128, 64, is_mxfp4(layout) ? 4 : 3, 2, 96 * kKiB};
-  return is_mxfp4(layout) ? TileShape{4, 32, mxfp4_k_major ? 128 : 64, 4, 3, 64 * kKiB}
-                          : TileShape{4, 32, 64, 4, 2, 80 * kKiB};
+  if (vendor == gpu::Vendor::kRdna3) return {8, wide ? 128 : 64, packs_k ? 64 : 32, 2, 2, 48 * kKiB};
+  if (wide) return {4, 128, 64, is_packed ? 4 : 3, 2, 96 * kKiB};
+  return is_packed ? TileShape{4, 32, packs_k ? 128 : 64, 4, 3, 64 * kKiB}
+                   : TileShape{4, 32, 64, 4, 2, 80 * kKiB};
+}
+
+// Whether Hopper's kernels for these weights can sum their own splits of K, in a cluster.
+LANEWISE_INLINE constexpr bool can_add_splits(bool is_packed, Orientation orientation) {
+  return is_packed && orientation == Orientation::kKMajor;
 }
 
 // Q4_0 weights pass through registers on their way to shared memory, so a third stage would not help.
@@ -91,11 +88,16 @@ constexpr TileShape q4_0_tile_shape(gpu::Vendor vendor, bool int4_inputs) {
 
 struct Workload {
   DType dtype;
-  Layout layout;
+  bool is_packed;  // The weights are codes and scales.
+  Orientation orientation;
   int rows;
   int experts;  // 0 when rows name none.
   int rows_per_token;
 };
+
+constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, const Workload& work) {
+  return tile_shape(vendor, kernel, work.is_packed, work.orientation);
+}
 
 struct Plan {
   Kernel kernel;
@@ -112,24 +114,21 @@ inline Kernel choose_kernel(const Workload& work, gpu::Vendor vendor, const gpu:
   const int64_t typical = work.experts > 1 ? lesser<int64_t>(ceil_div(2 * int64_t{work.rows}, work.experts),
                                                              work.rows / work.rows_per_token)
                                            : work.rows;
-  if (is_k_major(work.layout) && typical <= kGemvInputs) return Kernel::kGemv;
+  const bool is_k_major = work.orientation == Orientation::kKMajor;
+  if (is_k_major && typical <= kGemvInputs) return Kernel::kGemv;
   if (device.has_wgmma && work.dtype == DType::kBF16) {
-    const bool fills_narrow = typical > tile_shape(vendor, Kernel::kNarrowTile, work.layout).inputs;
+    const bool fills_narrow = typical > tile_shape(vendor, Kernel::kNarrowTile, work).inputs;
     // Many small groups do better on the portable kernel, which fits three blocks on an SM.
-    if (work.layout == Layout::kMxfp4KMajor && typical <= 64 && (fills_narrow || work.experts == 0))
+    if (work.is_packed && is_k_major && typical <= 64 && (fills_narrow || work.experts == 0))
       return Kernel::kHopperNarrowTile;
     if (fills_narrow) return Kernel::kHopperWideTile;
   }
   return typical <= 64 ? Kernel::kNarrowTile : Kernel::kWideTile;
 }
 
-inline int group_capacity(Kernel kernel, Layout layout, gpu::Vendor vendor) {
-  return kernel == Kernel::kGemv ? kGemvInputs : tile_shape(vendor, kernel, layout).inputs;
-}
-
 inline Plan choose(const Workload& work, gpu::Vendor vendor, const gpu::Device& device) {
   const Kernel kernel = choose_kernel(work, vendor, device);
-  const int capacity = group_capacity(kernel, work.layout, vendor);
+  const int capacity = kernel == Kernel::kGemv ? kGemvInputs : tile_shape(vendor, kernel, work).inputs;
   if (work.experts == 0) return {kernel, capacity, ceil_div(work.rows, capacity)};
   if (!sorting_pays(work.rows / work.rows_per_token, work.rows_per_token)) return {kernel, 1, work.rows};
   // Each expert in use may end in a partly filled group.

@@ -10,17 +10,17 @@ inline constexpr int kMaxExperts = 4096;
 inline constexpr int64_t kMaxLinearRows = int64_t{1} << 30;
 inline constexpr int64_t kMaxLinearFeatures = int64_t{1} << 24;
 
-enum class WeightFormat : int32_t {
-  kDense,            // The activations' dtype, with k contiguous.
-  kDenseTransposed,  // The same with n contiguous; n is a multiple of 8.
-  kMxfp4,            // Two codes a byte along k, and a scale byte for each 32.
+enum class WeightFormat : uint8_t {
+  kDense,  // The activations' dtype.
+  kMxfp4,  // Two codes a byte along k, and a scale byte for each 32.
 };
 
 // [experts, n, k], with n and k above 0. A stored row runs along the contiguous dimension, and on a GPU it
 // starts on a 16-byte boundary. Scales have no alignment. Strides count bytes, and may be 0.
 struct Weights {
   WeightFormat format;
-  int experts, n, k;  // k is a multiple of 8, or of 32 for MXFP4.
+  bool is_transposed;  // n is contiguous, not k, and is a multiple of 8. Only for dense weights.
+  int experts, n, k;   // k is a multiple of 8, or of 32 for MXFP4.
   const uint8_t* data;
   int64_t expert_stride, row_stride;
   const uint8_t* scales;

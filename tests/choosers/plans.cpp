@@ -42,16 +42,18 @@ Choice attention_backward_plan(Card card, int head_size) {
   return {true, wgmma, false, shape.warps * gpu::kLanes, shape.shared_bytes, 1, 1};
 }
 
-Choice linear_plan(Card card, int layout, int tokens, int top_k, int experts, int size_n, int size_k) {
+Choice linear_plan(Card card, int is_packed, int is_k_major, int tokens, int top_k, int experts, int size_n,
+                   int size_k) {
   using namespace linear_gpu;
-  const Workload work{DType::kBF16, static_cast<Layout>(layout), tokens * top_k, experts, top_k};
+  const Orientation orientation = is_k_major ? Orientation::kKMajor : Orientation::kNMajor;
+  const Workload work{DType::kBF16, is_packed != 0, orientation, tokens * top_k, experts, top_k};
   const Plan plan = choose(work, card.vendor(), card.device());
   if (plan.kernel == Kernel::kGemv) {
     const GemvShape shape = gemv_shape(card.vendor(), size_k);
     const int blocks = card.sm_count * shape.blocks_per_sm;
     return {true, false, true, shape.warps * gpu::kLanes, shape.shared_bytes, 1, blocks};
   }
-  const TileShape shape = tile_shape(card.vendor(), plan.kernel, work.layout);
+  const TileShape shape = tile_shape(card.vendor(), plan.kernel, work);
   const int splits = choose_split_k(shape, plan.max_groups, size_n, size_k, card.device());
   const int blocks = static_cast<int>(plan.max_groups * ceil_div(size_n, shape.outputs()) * splits);
   return {true, is_hopper(plan.kernel), false, shape.threads(), shape.shared_bytes, splits, blocks};

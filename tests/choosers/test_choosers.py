@@ -10,7 +10,7 @@ from tools import compilers, config, target
 from tools.errors import output_of
 
 KIB = 1024
-MXFP4_K_MAJOR = 2  # Of the four in linear_gpu::Layout.
+PACKED_K_MAJOR = (True, True)  # linear_plan's is_packed and is_k_major.
 
 
 def structure(*names):
@@ -65,8 +65,9 @@ def test_every_attention_shape_fits(plans, card):
 def test_every_linear_shape_fits(plans, card):
     routings = [(1, 0), (1, 16), (4, 32), (8, 128)]
     sizes = [(33, 32), (5760, 2880), (4096, 3584), (14336, 4096), (4096, 28672)]
-    for layout, tokens, routing, size in itertools.product(range(4), [1, 8, 9, 64, 4096], routings, sizes):
-        case = (layout, tokens, *routing, *size)
+    layouts = itertools.product([False, True], repeat=2)
+    for layout, tokens, routing, size in itertools.product(layouts, [1, 8, 9, 64, 4096], routings, sizes):
+        case = (*layout, tokens, *routing, *size)
         assert_launches(card, plans.linear_plan(card, *case), case)
     for int4_inputs in (0, 1):
         assert_launches(card, plans.q4_0_plan(card, int4_inputs), int4_inputs)
@@ -75,7 +76,7 @@ def test_every_linear_shape_fits(plans, card):
 @each_card
 def test_one_token_occupies_every_sm(plans, card):
     attention = plans.attention_forward_plan(card, 1, 1, 32768, 128, 0)
-    matmul = plans.linear_plan(card, MXFP4_K_MAJOR, 1, 1, 0, 14336, 4096)
+    matmul = plans.linear_plan(card, *PACKED_K_MAJOR, 1, 1, 0, 14336, 4096)
     for choice in (attention, matmul):
         assert choice.is_decode and not choice.needs_wgmma
         assert card.sm_count <= choice.blocks <= 16 * card.sm_count
@@ -92,11 +93,11 @@ def test_hopper_uses_wgmma_for_prefill(plans):
     card = CARDS["hopper"]
     assert plans.attention_forward_plan(card, 1, 4096, 4096, 128, 0).needs_wgmma
     assert plans.attention_backward_plan(card, 128).needs_wgmma
-    assert plans.linear_plan(card, MXFP4_K_MAJOR, 512, 1, 0, 14336, 4096).needs_wgmma
+    assert plans.linear_plan(card, *PACKED_K_MAJOR, 512, 1, 0, 14336, 4096).needs_wgmma
 
 
 @pytest.mark.parametrize("card", [CARDS["gfx1100"], CARDS["gfx1151"]], ids=["gfx1100", "gfx1151"])
 def test_gemv_keeps_four_waves_on_each_simd_at_any_k(plans, card):
     for size_k in range(32, 32769, 32):
-        choice = plans.linear_plan(card, MXFP4_K_MAJOR, 1, 1, 0, 4096, size_k)
+        choice = plans.linear_plan(card, *PACKED_K_MAJOR, 1, 1, 0, 4096, size_k)
         assert choice.blocks // card.sm_count * choice.threads // 32 >= 16, size_k

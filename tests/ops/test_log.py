@@ -35,7 +35,7 @@ for launch in launches:
 """
 GPU_KERNELS = [
     ("mxfp4_quantize", "mxfp4::quantize_words"),
-    ("mxfp4_matmul", "linear_gpu::linear_gemv<BF16, true>"),
+    ("mxfp4_matmul", "linear_gpu::linear_gemv<BF16, Mxfp4>"),
     ("flash_attn_func", "attention::attention_tile<F16, 64, (attention::Kernel)0>"),
 ]
 

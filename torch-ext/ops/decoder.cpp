@@ -27,7 +27,7 @@ Weights matrix_of(Call& call, const Tensor& data, const OptionalTensor& scales, 
   check_features(call, x, weight.k, weight.argument());
   call.check(!weight.empty(), weight.argument(), " must not be empty");
   const Weights weights = weight.for_kernel(call);
-  call.check(weights.format != WeightFormat::kDenseTransposed, weight.argument(), " must not be transposed");
+  call.check(!weights.is_transposed, weight.argument(), " must not be transposed");
   return weights;
 }
 

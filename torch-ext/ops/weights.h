@@ -78,7 +78,8 @@ class WeightArgument {
       locate(aligned_rows(call, *scales_, row_dim_ + 1, 1), k / mxfp4::kBlockSize, weights.scales,
              weights.scale_expert_stride, weights.scale_row_stride);
     } else if (const std::optional<Argument> transposed = readable_transpose(call)) {
-      weights.format = WeightFormat::kDenseTransposed;
+      weights.format = WeightFormat::kDense;
+      weights.is_transposed = true;
       locate(*transposed, n, weights.data, weights.expert_stride, weights.row_stride);
     } else {
       weights.format = WeightFormat::kDense;

@@ -6,6 +6,7 @@
 // first divided by the RMS of their own 256 of K.
 #include "arch/values.cuh"
 #include "decoder/params.h"
+#include "linear/gpu/formats.cuh"
 #include "linear/gpu/gemv.cuh"
 
 namespace lanewise::linear_gpu {
@@ -73,9 +74,10 @@ struct Fusion {
   const FusedProjection::Part& part;
 
   // A dense slice and the prologue do not fit NVIDIA's registers together.
-  template <bool kIsMxfp4>
+  template <class Format>
   LANEWISE_DEVICE WeightsStart weights_start(const Projection&) const {
-    return kIsMxfp4 || kVendor == Vendor::kRdna3 ? WeightsStart::kBesideInputs : WeightsStart::kAfterPrologue;
+    return kIsPacked<Format> || kVendor == Vendor::kRdna3 ? WeightsStart::kBesideInputs
+                                                          : WeightsStart::kAfterPrologue;
   }
 
   template <class Reader>
@@ -142,7 +144,7 @@ struct Fusion {
   };
 };
 
-template <class T, bool kIsMxfp4>
+template <class T, class Format>
 __global__ void __launch_bounds__(kResidentWarps* kLanes)
     fused_gemv(LANEWISE_IN_PLACE FusedProjection fused) {
   const int block = blockIdx.x;
@@ -162,13 +164,13 @@ __global__ void __launch_bounds__(kResidentWarps* kLanes)
   if (kVendor == Vendor::kNvidia) {
     const Segment first = SegmentQueue(queue).pop();
     const int k = warp_id() * kSliceK;
-    prefetch_slices<kIsMxfp4>(projection, first, k, fused.up_gap, fused.up_scale_gap);
+    prefetch_slices<Format>(projection, first, k, fused.up_gap, fused.up_scale_gap);
     if (part.bias.data && thread_id() < first.tiles)
       prefetch(part.bias.address((first.first_tile + thread_id()) * kSliceRows));
     if (const int own = k + lane_id() * kVectorElements; fused.norm.weight && own < projection.size_k)
       prefetch(static_cast<const uint16_t*>(fused.norm.weight) + own);
   }
-  multiply_segments<T, kIsMxfp4>(projection, queue, Fusion<T>{fused, part});
+  multiply_segments<T, Format>(projection, queue, Fusion<T>{fused, part});
 }
 
 // Gives each part blocks in proportion to its tiles, in one wave if there is room for that. Returns them all.
@@ -217,13 +219,12 @@ Status step_projection(const StepProjectionParams& params, const gpu::Context& c
   const GemvShape shape = gemv_shape(kVendor, fused.common.size_k);
   const int blocks = share_blocks(fused.parts, context.device.sm_count * shape.blocks_per_sm);
   fused.statistics = shape.shared_bytes;
+  const int shared_bytes = shape.shared_bytes + (params.norm.weight ? sizeof(Statistics) : 0);
   return with_element_type(params.dtype, [&](auto type) {
-    using T = decltype(type);
-    const auto run = fused.common.weights.format == WeightFormat::kMxfp4
-                         ? launch<fused_gemv<T, true>, FusedProjection>
-                         : launch<fused_gemv<T, false>, FusedProjection>;
-    return run(context, blocks, shape.warps * kLanes,
-               shape.shared_bytes + (params.norm.weight ? sizeof(Statistics) : 0), fused);
+    return with_format(fused.common.weights.format, [&](auto format) {
+      return launch<fused_gemv<decltype(type), decltype(format)>>(context, blocks, shape.warps * kLanes,
+                                                                  shared_bytes, fused);
+    });
   });
 }
 

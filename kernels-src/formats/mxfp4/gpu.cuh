@@ -1,18 +1,28 @@
-// The MXFP4 decoders of the GEMM kernel. Each vendor defines the same names.
-//
-// Mxfp4KMajorDecoder and Mxfp4NMajorDecoder turn a warp's 32 output rows of a stage into A fragments, 32 of K
-// at a time: decode(use) calls use(fragments, k), where fragments[i][j] starts at k + 16 i and at row 16 j.
-//
-// Before that, each lane loads kScales scale bytes. Its scale i belongs to stored row scale_row(i) and, if
-// K-major, to block scale_block(i). The constructor takes both the bytes and their factors from ScaleBands.
-//
-// Mxfp4InputOrder is the order along K in which the K-major decoder yields weights.
+// MXFP4 weights, read in the checkpoint's own layout. formats/gpu.cuh has the contract.
 #pragma once
-
-#include "formats/mxfp4/scale_bands.cuh"
 
 #if defined(__HIP__)
 #include "formats/mxfp4/rdna3.cuh"
 #else
 #include "formats/mxfp4/nvidia.cuh"
 #endif
+
+namespace lanewise::gpu {
+
+struct Mxfp4 {
+  static constexpr int kBits = 4, kBlockSize = mxfp4::kBlockSize, kScaleBytes = 1;
+
+  LANEWISE_DEVICE static uint32_t load_scale(const uint8_t* at) { return load_byte(at); }
+
+  template <class T>
+  using ScaleBands = Mxfp4ScaleBands<T>;
+  template <class T>
+  using SliceDecoder = Mxfp4SliceDecoder<T>;
+  template <class T, int kTileK, bool kFeedsWgmma>
+  using KMajorDecoder = Mxfp4KMajorDecoder<T, kTileK, kFeedsWgmma>;
+  template <class T, int kTileK>
+  using NMajorDecoder = Mxfp4NMajorDecoder<T, kTileK>;
+  using InputOrder = Mxfp4InputOrder;
+};
+
+}  // namespace lanewise::gpu

@@ -1,8 +1,9 @@
-// Decodes MXFP4 to mma fragments on NVIDIA, from the checkpoint's own layout. gpu.cuh has the contract. As in
-// arch/nvidia/tiles.cuh, g is lane / 4 and t is lane % 4.
+// Decodes MXFP4 to mma fragments on NVIDIA. formats/gpu.cuh has the contract. As in arch/nvidia/tiles.cuh, g
+// is lane / 4 and t is lane % 4.
 #pragma once
 
-#include "arch/nvidia/tiles.cuh"
+#include "formats/gpu.cuh"
+#include "formats/mxfp4/scale_bands.cuh"
 
 namespace lanewise::gpu {
 
@@ -36,12 +37,6 @@ LANEWISE_DEVICE uint32_t fold_scales(uint32_t low, uint32_t high) {
   return low * 0x80u + high * 0x800000u + 0x3F003F00u;
 }
 
-// Permutes eight inputs to match spread_codes: pair j holds inputs j and j + 4.
-LANEWISE_DEVICE Vector16 pair_four_apart(Vector16 x) {
-  return {{__byte_perm(x.word[0], x.word[2], 0x5410), __byte_perm(x.word[0], x.word[2], 0x7632),
-           __byte_perm(x.word[1], x.word[3], 0x5410), __byte_perm(x.word[1], x.word[3], 0x7632)}};
-}
-
 template <class T>
 LANEWISE_DEVICE Vector16 scale_pairs(Vector16 pairs, uint32_t factors) {
   LANEWISE_UNROLL
@@ -55,11 +50,44 @@ LANEWISE_DEVICE Vector16 decode_codes(uint32_t codes, uint32_t factors) {
   return scale_pairs<T>(scale_pairs<T>(spread_codes<T>(codes), kUndoSpread<T>), factors);
 }
 
+// A lane has two blocks in each of its two rows.
+template <class T>
+struct Mxfp4SliceDecoder {
+  // Matches spread_codes: pair j holds inputs j and j + 4.
+  LANEWISE_DEVICE static Vector16 arrange(Vector16 x) {
+    return {{__byte_perm(x.word[0], x.word[2], 0x5410), __byte_perm(x.word[0], x.word[2], 0x7632),
+             __byte_perm(x.word[1], x.word[3], 0x5410), __byte_perm(x.word[1], x.word[3], 0x7632)}};
+  }
+
+  template <class Slice, class Rescale, class Use>
+  LANEWISE_DEVICE static void decode(const Slice& slice, Rescale rescale, Use use) {
+    if (kIsBF16<T> && !any_lane(largest(slice.scales) > kMaxFoldedScale)) {
+      use([&](int row, int i) {
+        const uint32_t scale = slice.scales[2 * row + i / 4];
+        return scale_pairs<T>(spread_codes<T>(slice.vectors[row][i / 4].word[i % 4]),
+                              fold_scales(scale, scale));
+      });
+    } else {
+      Mxfp4ScaleBands<T>::for_each(slice.scales, rescale, [&](const float (&factors)[4]) {
+        use([&](int row, int i) {
+          const float factor = factors[2 * row + i / 4];
+          // Without `opaque`, the spread codes are hoisted out of the loop over bands, and spill.
+          return decode_codes<T>(opaque(slice.vectors[row][i / 4].word[i % 4]), pack<T>(factor, factor));
+        });
+      });
+      rescale(Mxfp4ScaleBands<T>::kUnit);
+    }
+  }
+
+ private:
+  LANEWISE_DEVICE static uint32_t largest(const uint32_t (&scales)[4]) {
+    return greater(greater(scales[0], scales[1]), greater(scales[2], scales[3]));
+  }
+};
+
 // Lane t decodes word t of a block, and its pair j goes where the fragment expects word t of vector j.
 // vector() permutes a block of 32 inputs in the same way.
 struct Mxfp4InputOrder {
-  static constexpr bool kIsNatural = false;
-
   LANEWISE_DEVICE static Vector16 vector(const uint32_t* block, int j) {
     Vector16 vector;
     LANEWISE_UNROLL

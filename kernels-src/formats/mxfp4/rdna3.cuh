@@ -1,8 +1,9 @@
-// Decodes MXFP4 to WMMA fragments on RDNA3. gpu.cuh has the contract. One v_perm looks up four codes at once
-// in a table of eight bytes.
+// Decodes MXFP4 for dot2 and WMMA on RDNA3. formats/gpu.cuh has the contract. One v_perm looks up four codes
+// at once in a table of eight bytes.
 #pragma once
 
-#include "arch/rdna3/tiles.cuh"
+#include "formats/gpu.cuh"
+#include "formats/mxfp4/scale_bands.cuh"
 
 namespace lanewise::gpu {
 
@@ -42,9 +43,27 @@ struct MagnitudeTable {
   }
 };
 
-struct Mxfp4InputOrder {
-  static constexpr bool kIsNatural = true;
+// A lane has one block in each of its rows.
+template <class T>
+struct Mxfp4SliceDecoder {
+  // The even inputs and then the odd, as the low nibbles are decoded before the high.
+  LANEWISE_DEVICE static Vector16 arrange(Vector16 x) {
+    return {{pick_bytes(x.word[0], x.word[1], kLowHalves), pick_bytes(x.word[2], x.word[3], kLowHalves),
+             pick_bytes(x.word[0], x.word[1], kHighHalves), pick_bytes(x.word[2], x.word[3], kHighHalves)}};
+  }
+
+  LANEWISE_DEVICE static float decode(const Vector16 (&codes)[1], uint32_t scale, Vector16 (&weights)[4]) {
+    const MagnitudeTable<T> table(1.0f);
+    LANEWISE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      table.decode(codes[0].word[i], weights[i].word);
+      table.decode(codes[0].word[i] >> 4, weights[i].word + 2);
+    }
+    return mxfp4::scale_value(scale);
+  }
 };
+
+using Mxfp4InputOrder = NaturalOrder;
 
 template <class T, int kTileK, bool kFeedsWgmma>
 struct Mxfp4KMajorDecoder {

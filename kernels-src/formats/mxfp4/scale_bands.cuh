@@ -15,7 +15,7 @@
 namespace lanewise::gpu {
 
 template <class T>
-struct ScaleBands {
+struct Mxfp4ScaleBands {
   // The caller multiplies its finished sums by this.
   static constexpr float kUnit = kIsBF16<T> ? 1.0f : 0x1p-10f;
 

@@ -15,8 +15,7 @@ Matrices Matrices::forward(const Weights& w, DType dtype, Floats bias) {
   const Encoding dense = dtype == DType::kF32    ? Encoding::kF32
                          : dtype == DType::kBF16 ? Encoding::kBF16
                                                  : Encoding::kF16;
-  Matrices matrices{dense,  w.experts,       w.k,         w.n, w.format != WeightFormat::kDenseTransposed,
-                    w.data, w.expert_stride, w.row_stride};
+  Matrices matrices{dense, w.experts, w.k, w.n, !w.is_transposed, w.data, w.expert_stride, w.row_stride};
   matrices.bias = bias;
   if (w.format == WeightFormat::kMxfp4) {
     matrices.encoding = Encoding::kMxfp4;

@@ -1,4 +1,5 @@
 // The GEMM kernel on the portable multiply: mma.sync or WMMA.
+#include "linear/gpu/formats.cuh"
 #include "linear/gpu/gemm.cuh"
 #include "linear/gpu/gemm_stages.cuh"
 
@@ -6,15 +7,15 @@ namespace lanewise::linear_gpu {
 
 using namespace gpu;
 
-template <class T, Kernel kKernel, Layout kLayout>
-class Mainloop : public Stages<T, kKernel, kLayout> {
-  using Base = Stages<T, kKernel, kLayout>;
+template <class T, Kernel kKernel, class Format, Orientation kOrientation>
+class Mainloop : public Stages<T, kKernel, Format, kOrientation> {
+  using Base = Stages<T, kKernel, Format, kOrientation>;
   using InputTile = typename Base::InputTile;
 
   // RDNA3's narrow tile is often mostly empty, and an idle WMMA costs as much as a busy one.
   static constexpr bool kSkipsEmptyTiles = kVendor == Vendor::kRdna3 && kKernel == Kernel::kNarrowTile;
-  // Not for MXFP4, where ptxas 13.0 miscompiles the copies.
-  static constexpr bool kReadsWeightsOnce = kKernel == Kernel::kNarrowTile && !is_mxfp4(kLayout);
+  // Not for packed weights, where ptxas 13.0 miscompiles the copies.
+  static constexpr bool kReadsWeightsOnce = kKernel == Kernel::kNarrowTile && !kIsPacked<Format>;
 
  public:
   using Outputs = typename Base::Reader;
@@ -55,23 +56,31 @@ class Mainloop : public Stages<T, kKernel, kLayout> {
   int count_;
 };
 
-template <class T, Kernel kKernel, Layout kLayout>
-__global__ void LANEWISE_BLOCKS_OF((Mainloop<T, kKernel, kLayout>::kThreads),
-                                   (Mainloop<T, kKernel, kLayout>::kBlocksPerSm))
+template <class T, Kernel kKernel, class Format, Orientation kOrientation>
+__global__ void LANEWISE_BLOCKS_OF((Mainloop<T, kKernel, Format, kOrientation>::kThreads),
+                                   (Mainloop<T, kKernel, Format, kOrientation>::kBlocksPerSm))
     linear_gemm(Projection projection) {
-  multiply_tile<Mainloop<T, kKernel, kLayout>>(projection);
+  multiply_tile<Mainloop<T, kKernel, Format, kOrientation>>(projection);
 }
 
-template <class T, Kernel kKernel, Layout kLayout>
-constexpr Launch kLaunch = launch_tiles<Mainloop<T, kKernel, kLayout>, linear_gemm<T, kKernel, kLayout>>;
+template <class T, Kernel kKernel, class Format, Orientation kOrientation>
+constexpr Launch kLaunch =
+    launch_tiles<Mainloop<T, kKernel, Format, kOrientation>, linear_gemm<T, kKernel, Format, kOrientation>>;
 
-Launch gemm_launch(DType dtype, Layout layout, Kernel kernel) {
-  return with_element_type(dtype, [&](auto type) {
-    return with_layout(layout, [&](auto constant) {
+template <class T, Kernel kKernel, class Format>
+Launch oriented_launch(Orientation orientation) {
+  return orientation == Orientation::kKMajor ? kLaunch<T, kKernel, Format, Orientation::kKMajor>
+                                             : kLaunch<T, kKernel, Format, Orientation::kNMajor>;
+}
+
+Launch gemm_launch(const Projection& projection, Kernel kernel) {
+  return with_element_type(projection.dtype, [&](auto type) {
+    return with_format(projection.weights.format, [&](auto format) {
       using T = decltype(type);
-      constexpr Layout kLayout = decltype(constant)::value;
-      return kernel == Kernel::kWideTile ? kLaunch<T, Kernel::kWideTile, kLayout>
-                                         : kLaunch<T, Kernel::kNarrowTile, kLayout>;
+      using Format = decltype(format);
+      return kernel == Kernel::kWideTile
+                 ? oriented_launch<T, Kernel::kWideTile, Format>(projection.orientation)
+                 : oriented_launch<T, Kernel::kNarrowTile, Format>(projection.orientation);
     });
   });
 }

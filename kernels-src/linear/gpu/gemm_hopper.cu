@@ -6,6 +6,7 @@
 
 #include "arch/hopper/tensor_map.cuh"
 #include "arch/hopper/wgmma.cuh"
+#include "linear/gpu/formats.cuh"
 #include "linear/gpu/gemm.cuh"
 #include "linear/gpu/gemm_stages.cuh"
 #include "linear/gpu/split_k_cluster.cuh"
@@ -14,9 +15,9 @@ namespace lanewise::linear_gpu {
 
 using namespace gpu;
 
-template <Kernel kKernel, Layout kLayout>
-struct HopperTiles : Stages<BF16, kKernel, kLayout> {
-  using Base = Stages<BF16, kKernel, kLayout>;
+template <Kernel kKernel, class Format, Orientation kOrientation>
+struct HopperTiles : Stages<BF16, kKernel, Format, kOrientation> {
+  using Base = Stages<BF16, kKernel, Format, kOrientation>;
   using Ring = StageRing<Base::kStages>;
 
   static constexpr int kBlockThreads = kWarpgroupThreads + Base::kThreads;
@@ -93,7 +94,7 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
       }
       wgmma::wait<0>(sums);
       ring.mark_empty(iteration - 1);
-      if constexpr (kLayout == Layout::kMxfp4KMajor) {
+      if constexpr (can_add_splits(kIsPacked<Format>, kOrientation)) {
         if (projection.adds_own_splits) return write_cluster_sums<Base>(projection, block, warp, sums);
       }
       if (projection.out_dtype == DType::kF32)
@@ -103,11 +104,11 @@ struct HopperTiles : Stages<BF16, kKernel, kLayout> {
   }
 };
 
-template <Kernel kKernel, Layout kLayout>
-__global__ void __launch_bounds__((HopperTiles<kKernel, kLayout>::kBlockThreads), 1)
+template <Kernel kKernel, class Format, Orientation kOrientation>
+__global__ void __launch_bounds__((HopperTiles<kKernel, Format, kOrientation>::kBlockThreads), 1)
     linear_gemm_hopper(Projection projection, const __grid_constant__ TensorMap input_map, uint32_t tiles) {
 #if LANEWISE_HAS_WGMMA
-  using Tiles = HopperTiles<kKernel, kLayout>;
+  using Tiles = HopperTiles<kKernel, Format, kOrientation>;
   const typename Tiles::Ring ring{Tiles::kRing};
   if (thread_id() == 0) {
     if (input_map.is_usable) input_map.prefetch();
@@ -135,10 +136,10 @@ TensorMap map_inputs(const Projection& projection, int tile_inputs) {
                              tile_inputs);
 }
 
-template <Kernel kKernel, Layout kLayout>
+template <Kernel kKernel, class Format, Orientation kOrientation>
 Status launch_hopper_tiles(const Projection& given, const Context& context) {
-  using Tiles = HopperTiles<kKernel, kLayout>;
-  constexpr auto kFunction = linear_gemm_hopper<kKernel, kLayout>;
+  using Tiles = HopperTiles<kKernel, Format, kOrientation>;
+  constexpr auto kFunction = linear_gemm_hopper<kKernel, Format, kOrientation>;
   Projection projection = given;
   if (projection.adds_own_splits) {
     static const auto resident = [&] {
@@ -163,11 +164,17 @@ Status launch_hopper_tiles(const Projection& given, const Context& context) {
                                     static_cast<uint32_t>(tiles));
 }
 
-Launch hopper_gemm_launch(Layout layout, Kernel kernel) {
-  if (kernel == Kernel::kHopperNarrowTile)
-    return launch_hopper_tiles<Kernel::kHopperNarrowTile, Layout::kMxfp4KMajor>;
-  return with_layout(layout, [](auto constant) -> Launch {
-    return launch_hopper_tiles<Kernel::kHopperWideTile, decltype(constant)::value>;
+Launch hopper_gemm_launch(const Projection& projection, Kernel kernel) {
+  return with_format(projection.weights.format, [&](auto format) -> Launch {
+    using Format = decltype(format);
+    // The narrow tile is chosen only for packed K-major weights.
+    if constexpr (kIsPacked<Format>) {
+      if (kernel == Kernel::kHopperNarrowTile)
+        return launch_hopper_tiles<Kernel::kHopperNarrowTile, Format, Orientation::kKMajor>;
+    }
+    if (projection.orientation == Orientation::kKMajor)
+      return launch_hopper_tiles<Kernel::kHopperWideTile, Format, Orientation::kKMajor>;
+    return launch_hopper_tiles<Kernel::kHopperWideTile, Format, Orientation::kNMajor>;
   });
 }
 

@@ -1,22 +1,21 @@
-// A pipeline stage of the GEMM kernel, for dense or MXFP4 weights: a tile of inputs, then one of weights.
+// A pipeline stage of the GEMM kernel: a tile of inputs, then one of weights.
 #pragma once
 
 #include "linear/gpu/gemm_weights.cuh"
 
 namespace lanewise::linear_gpu {
 
-template <class T, Kernel kKernel, Layout kLayout>
+template <class T, Kernel kKernel, class Format, Orientation kOrientation>
 struct Stages {
-  static constexpr TileShape kShape = tile_shape(gpu::kVendor, kKernel, kLayout);
+  static constexpr TileShape kShape = tile_shape(gpu::kVendor, kKernel, gpu::kIsPacked<Format>, kOrientation);
   static constexpr int kThreads = kShape.threads(), kOutputs = kShape.outputs(), kInputs = kShape.inputs;
   static constexpr int kTileK = kShape.size_k, kStages = kShape.stages;
   static constexpr int kBlocksPerSm = kShape.blocks_per_sm;
 
   using InputTile = gpu::KMajorTile<kInputs, kTileK>;
-  using Weights = WeightStage<kLayout, kOutputs, kTileK>;
-  using Reader =
-      std::conditional_t<is_mxfp4(kLayout), Mxfp4Reader<T, kLayout, kOutputs, kTileK, is_hopper(kKernel)>,
-                         DenseReader<T, kLayout, kOutputs, kTileK>>;
+  using Weights = WeightStage<Format, kOrientation, kOutputs, kTileK>;
+  using Reader = std::conditional_t<gpu::kIsPacked<Format>, PackedReader<T, Weights, is_hopper(kKernel)>,
+                                    DenseReader<Weights>>;
   using Sums = gpu::Accumulator[2][kInputs / 16];
 
   static constexpr uint32_t kStageBytes = InputTile::kBytes + Weights::Tile::kBytes;
@@ -44,16 +43,5 @@ struct Stages {
     KMajorLoader<InputTile, kCopyThreads, gpu::kVectorElements> inputs_;
   };
 };
-
-// Calls body with the layout as a compile-time constant.
-template <class Body>
-auto with_layout(Layout layout, Body body) {
-  switch (layout) {
-    case Layout::kDenseKMajor: return body(std::integral_constant<Layout, Layout::kDenseKMajor>{});
-    case Layout::kDenseNMajor: return body(std::integral_constant<Layout, Layout::kDenseNMajor>{});
-    case Layout::kMxfp4KMajor: return body(std::integral_constant<Layout, Layout::kMxfp4KMajor>{});
-    default: return body(std::integral_constant<Layout, Layout::kMxfp4NMajor>{});
-  }
-}
 
 }  // namespace lanewise::linear_gpu

@@ -1,22 +1,24 @@
-// A GEMM block's dense or MXFP4 weights: how they are copied, and how a warp turns them into fragments.
+// A GEMM block's weights: how they are copied, and how a warp turns them into fragments.
 // Outputs past N read valid weights, and the epilogue drops them.
 #pragma once
 
-#include "formats/mxfp4/gpu.cuh"
+#include "formats/gpu.cuh"
 #include "linear/gpu/tile_loaders.cuh"
 
 namespace lanewise::linear_gpu {
 
-template <Layout kLayout, int kOutputs, int kTileK>
+template <class FormatType, Orientation kOrientation, int kOutputs, int kSizeK>
 struct WeightStage {
-  static constexpr bool kIsMxfp4 = is_mxfp4(kLayout), kIsKMajor = is_k_major(kLayout);
-  static constexpr int kVectorWeights = kIsMxfp4 ? mxfp4::kBlockSize : gpu::kVectorElements;
-  static constexpr int kPacking = kVectorWeights / gpu::kVectorElements;
+  using Format = FormatType;
+  static constexpr bool kIsKMajor = kOrientation == Orientation::kKMajor;
+  static constexpr int kTileK = kSizeK;
+  static constexpr int kVectorWeights = gpu::kVectorWeights<Format>, kPacking = gpu::kPacking<Format>;
 
-  // MXFP4 codes are copied undecoded, four to a 16-bit element.
-  using Tile = std::conditional_t<kIsKMajor, gpu::KMajorTile<kOutputs, kTileK / kPacking>,
-                                  std::conditional_t<kIsMxfp4, gpu::KMajorTile<kTileK, kOutputs / kPacking>,
-                                                     gpu::MnMajorTile<kTileK, kOutputs>>>;
+  // Codes are copied undecoded, kPacking to a 16-bit element.
+  using Tile = std::conditional_t<
+      kIsKMajor, gpu::KMajorTile<kOutputs, kTileK / kPacking>,
+      std::conditional_t<gpu::kIsPacked<Format>, gpu::KMajorTile<kTileK, kOutputs / kPacking>,
+                         gpu::MnMajorTile<kTileK, kOutputs>>>;
 
   LANEWISE_DEVICE static int stored(const Projection& projection, const BlockTile& block, int output) {
     const int index = block.first_output + output;
@@ -47,7 +49,7 @@ struct WeightStage {
 
 // A reader's read(base, k, rescale, use) calls use(fragments, k_offset) for each 32 of a stage's K. Stages
 // must be read in order.
-template <class T, Layout kLayout, int kOutputs, int kTileK>
+template <class Stage>
 class DenseReader {
  public:
   static constexpr float kUnit = 1.0f;
@@ -60,9 +62,9 @@ class DenseReader {
 
   template <class Rescale, class Use>
   LANEWISE_DEVICE void read(uint32_t base, int, Rescale, Use use) {
-    const typename WeightStage<kLayout, kOutputs, kTileK>::Tile tile{{base}};
+    const typename Stage::Tile tile{{base}};
     LANEWISE_UNROLL
-    for (int k = 0; k < kTileK; k += 32) {
+    for (int k = 0; k < Stage::kTileK; k += 32) {
       gpu::FragmentA fragments[2][2];
       LANEWISE_UNROLL
       for (int i = 0; i < 4; ++i) {
@@ -77,17 +79,20 @@ class DenseReader {
 };
 
 // Scales have no alignment, so they bypass shared memory: each lane loads its own, one stage ahead.
-template <class T, Layout kLayout, int kOutputs, int kTileK, bool kFeedsWgmma>
-class Mxfp4Reader {
-  using Stage = WeightStage<kLayout, kOutputs, kTileK>;
-  using Decoder = std::conditional_t<Stage::kIsKMajor, gpu::Mxfp4KMajorDecoder<T, kTileK, kFeedsWgmma>,
-                                     gpu::Mxfp4NMajorDecoder<T, kTileK>>;
+template <class T, class Stage, bool kFeedsWgmma>
+class PackedReader {
+  using Format = typename Stage::Format;
+  using Bands = typename Format::template ScaleBands<T>;
+  using Decoder = std::conditional_t<Stage::kIsKMajor,
+                                     typename Format::template KMajorDecoder<T, Stage::kTileK, kFeedsWgmma>,
+                                     typename Format::template NMajorDecoder<T, Stage::kTileK>>;
   static constexpr int kScales = Decoder::kScales;
+  static constexpr int kBlockSize = Format::kBlockSize, kScaleBytes = Format::kScaleBytes;
 
  public:
-  static constexpr float kUnit = gpu::ScaleBands<T>::kUnit;
+  static constexpr float kUnit = Bands::kUnit;
 
-  LANEWISE_DEVICE Mxfp4Reader(const Projection& projection, const BlockTile& block, int warp)
+  LANEWISE_DEVICE PackedReader(const Projection& projection, const BlockTile& block, int warp)
       : warp_(warp), size_k_(block.size_k), scale_stride_(projection.weights.scale_row_stride) {
     const uint8_t* scales =
         projection.weights.scales + block.group.expert * projection.weights.scale_expert_stride;
@@ -97,10 +102,10 @@ class Mxfp4Reader {
         scales_[i] =
             scales +
             Stage::stored(projection, block, warp * kWarpOutputs + Decoder::scale_row(i)) * scale_stride_ +
-            block.first_k / mxfp4::kBlockSize + Decoder::scale_block(i);
+            block.first_k / kBlockSize * kScaleBytes + Decoder::scale_block(i) * kScaleBytes;
       } else {
         scales_[i] = scales + (block.first_k + Decoder::scale_row(i)) * scale_stride_ +
-                     Stage::stored(projection, block, warp * kWarpOutputs) / mxfp4::kBlockSize;
+                     Stage::stored(projection, block, warp * kWarpOutputs) / kBlockSize * kScaleBytes;
       }
     }
     load_scales(0);
@@ -117,9 +122,9 @@ class Mxfp4Reader {
     uint32_t scales[kScales];
     LANEWISE_UNROLL
     for (int i = 0; i < kScales; ++i) scales[i] = next_scales_[i];
-    gpu::ScaleBands<T>::for_each(scales, rescale, [&](const float (&factors)[kScales]) {
+    Bands::for_each(scales, rescale, [&](const float (&factors)[kScales]) {
       const Decoder decoder(tile, warp_, scales, factors);
-      load_scales(k + kTileK);
+      load_scales(k + Stage::kTileK);
       decoder.decode(use);
     });
   }
@@ -129,12 +134,13 @@ class Mxfp4Reader {
     LANEWISE_UNROLL
     for (int i = 0; i < kScales; ++i) {
       if constexpr (Stage::kIsKMajor) {
-        const bool present = k + Decoder::scale_block(i) * mxfp4::kBlockSize < size_k_;
+        const bool present = k + Decoder::scale_block(i) * kBlockSize < size_k_;
         next_scales_[i] =
-            present ? gpu::load_byte(scales_[i] + static_cast<uint32_t>(k) / mxfp4::kBlockSize) : 0;
+            present ? Format::load_scale(scales_[i] + static_cast<uint32_t>(k) / kBlockSize * kScaleBytes)
+                    : 0;
       } else {
         next_scales_[i] =
-            k + Decoder::scale_row(i) < size_k_ ? gpu::load_byte(scales_[i] + k * scale_stride_) : 0;
+            k + Decoder::scale_row(i) < size_k_ ? Format::load_scale(scales_[i] + k * scale_stride_) : 0;
       }
     }
   }

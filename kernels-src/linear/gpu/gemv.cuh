@@ -9,7 +9,7 @@
 //              +---------+---------+---------+
 //      tile 1  |  slice  |  slice  |  slice  |  in registers: decode, then multiply by the inputs
 //              +---------+---------+---------+
-//      tile 2  |  slice  |  slice  |  slice  |  128-bit loads in flight (MXFP4 holds two slices, dense one)
+//      tile 2  |  slice  |  slice  |  slice  |  128-bit loads in flight (two packed slices, or a dense one)
 //              +---------+---------+---------+
 //                   |         |         |
 //                   +---------+---------+--> barrier --> sum over warps --> bias, activation, store
@@ -37,12 +37,28 @@ static_assert(kGemvInputs == kSliceInputs && kGemvK == kSliceK);
 constexpr int kSlicePairs = kSliceRows / 2;
 constexpr int kWarpBytes = gemv_warp_bytes(kVendor);
 
+// A dense slice has several times the bytes and needs no decoding, so one in flight is enough.
+template <class Format>
+constexpr int kSlicesInFlight = kIsPacked<Format> ? 2 : 1;
+
+// Where the scale for one of a row's vectors lies among the row's scales, in bytes.
+template <class Format>
+LANEWISE_DEVICE int scale_offset(int vector) {
+  if constexpr (kIsPacked<Format>) {
+    constexpr int kBlockVectors = Format::kBlockSize / kVectorWeights<Format>;
+    return vector / kBlockVectors * Format::kScaleBytes;
+  } else {
+    return 0;
+  }
+}
+
 struct Segment {
   Group group;
   int first_tile, tiles;
 };
 
 // Points a lane at the same row of each tile of a segment in turn. Rows are in the epilogue's pair order.
+template <class Format>
 struct RowCursor {
   const uint8_t* data;
   const uint8_t* scales;
@@ -56,7 +72,7 @@ struct RowCursor {
     data = weights.data + expert * weights.expert_stride + stored_row * weights.row_stride +
            vector * kVectorBytes;
     scales = weights.scales + expert * weights.scale_expert_stride + stored_row * weights.scale_row_stride +
-             vector;
+             scale_offset<Format>(vector);
   }
 
   LANEWISE_DEVICE void advance(const Projection& projection) {
@@ -71,13 +87,13 @@ LANEWISE_DEVICE int rows_of(const Projection& projection, Segment segment) {
 }
 
 // A warp's slices of a segment's weights, in order.
-template <class Slice, bool kIsMxfp4>
+template <class Slice, class Format>
 class SliceReader {
  public:
   LANEWISE_DEVICE SliceReader(const Projection& projection, Segment segment, int first_k)
       : projection_(projection), rows_left_(rows_of(projection, segment) - Slice::row(0)) {
-    const int vector = first_k / Slice::kVectorK + Slice::vector(0);
-    vectors_left_ = projection.size_k / Slice::kVectorK - vector;
+    const int vector = first_k / kVectorWeights<Format> + Slice::vector(0);
+    vectors_left_ = projection.size_k / kVectorWeights<Format> - vector;
     LANEWISE_UNROLL
     for (int r = 0; r < Slice::kRows; ++r) rows_[r] = {projection, segment, Slice::row(r), vector};
   }
@@ -91,7 +107,9 @@ class SliceReader {
         const int step = p * Slice::kVectorStep;
         if (r >= rows_left_ || step >= vectors_left_) continue;
         slice.vectors[r][p] = load_evicting(rows_[r].data + step * kVectorBytes);
-        if constexpr (kIsMxfp4) slice.scales[r * Slice::kVectors + p] = load_byte(rows_[r].scales + step);
+        if constexpr (kIsPacked<Format>)
+          slice.scales[r * Slice::kVectors + p] =
+              Format::load_scale(rows_[r].scales + scale_offset<Format>(step));
       }
       rows_[r].advance(projection_);
     }
@@ -108,21 +126,23 @@ class SliceReader {
 
  private:
   const Projection& projection_;
-  RowCursor rows_[Slice::kRows];
+  RowCursor<Format> rows_[Slice::kRows];
   int rows_left_, vectors_left_;
 };
 
-// Prefetches a warp's first slices into L2: two of MXFP4, or a dense one. Odd rows lie the gaps further on.
-template <bool kIsMxfp4>
+// Prefetches a warp's first slices into L2. Odd rows lie the gaps further on.
+template <class Format>
 LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segment, int first_k,
                                      int64_t data_gap = 0, int64_t scale_gap = 0) {
-  const int row = kIsMxfp4 ? lane_id() : lane_id() / 2,
-            k = first_k + (kIsMxfp4 ? 0 : lane_id() % 2 * kSliceK / 2);
+  // The lanes that share a row have one or two cache lines each.
+  constexpr int kRowLanes = kLanes / (kSlicesInFlight<Format> * kSliceRows), kLineBytes = 128;
+  constexpr int kLaneBytes = kSliceK / kRowLanes * Format::kBits / 8;
+  const int row = lane_id() / kRowLanes, k = first_k + lane_id() % kRowLanes * kSliceK / kRowLanes;
   if (k >= projection.size_k || row >= rows_of(projection, segment)) return;
-  const RowCursor cursor(projection, segment, row, k / (kIsMxfp4 ? mxfp4::kBlockSize : kVectorElements));
+  const RowCursor<Format> cursor(projection, segment, row, k / kVectorWeights<Format>);
   prefetch(cursor.data + row % 2 * data_gap);
-  if (!kIsMxfp4) prefetch(cursor.data + row % 2 * data_gap + kSliceK / 2);
-  if (kIsMxfp4 && warp_id() % 4 == 0) prefetch(cursor.scales + row % 2 * scale_gap);
+  if (kLaneBytes > kLineBytes) prefetch(cursor.data + row % 2 * data_gap + kLineBytes);
+  if (kIsPacked<Format> && warp_id() % 4 == 0) prefetch(cursor.scales + row % 2 * scale_gap);
 }
 
 // When a segment starts to load its weights. Inputs are needed first, but weights that may be read ahead of
@@ -130,9 +150,9 @@ LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segme
 enum class WeightsStart { kBeforeInputs, kBesideInputs, kAfterPrologue };
 
 struct Unfused {
-  template <bool kIsMxfp4>
+  template <class Format>
   LANEWISE_DEVICE WeightsStart weights_start(const Projection& projection) const {
-    const bool is_beside = kIsMxfp4 && kVendor == Vendor::kNvidia && !projection.follows_own_kernel;
+    const bool is_beside = kIsPacked<Format> && kVendor == Vendor::kNvidia && !projection.follows_own_kernel;
     return is_beside ? WeightsStart::kBesideInputs : WeightsStart::kBeforeInputs;
   }
 
@@ -168,27 +188,26 @@ struct Unfused {
   };
 };
 
-template <class T, bool kIsMxfp4, class Fusion>
+template <class T, class Format, class Fusion>
 LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segment, int first_k,
                                       const Fusion& fusion) {
-  using Product = SliceProduct<T, kIsMxfp4>;
+  using Product = SliceProduct<T, Format>;
   using Slice = typename Product::Slice;
-  // A dense slice has four times the bytes and needs no decoding, so one in flight is enough.
-  constexpr int kInFlight = kIsMxfp4 ? 2 : 1;
+  constexpr int kInFlight = kSlicesInFlight<Format>;
   const int count = segment.group.count;
 
   // The shuffle forces the row index to load now. A later wait for it would also wait for the weights' loads,
   // and so delay the inputs'.
   const int input =
       opaque(shuffle(projection.input_index(projection.groups.row(segment.group, lane_id())), lane_id()));
-  SliceReader<Slice, kIsMxfp4> reader(projection, segment, first_k);
+  SliceReader<Slice, Format> reader(projection, segment, first_k);
   fusion.aim(reader);
   Slice slices[kInFlight] = {};
   const auto start_weights = [&] {
     LANEWISE_UNROLL
     for (Slice& slice : slices) reader.read(slice);
   };
-  const WeightsStart when = fusion.template weights_start<kIsMxfp4>(projection);
+  const WeightsStart when = fusion.template weights_start<Format>(projection);
   if (when == WeightsStart::kBeforeInputs) start_weights();
 
   pdl_wait_and_trigger();
@@ -202,7 +221,7 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
       fusion.prologue(first_k));
   if (when == WeightsStart::kAfterPrologue) start_weights();
   // The whole block would wait for the bias, in the epilogue.
-  if (kIsMxfp4 && projection.bias.data && thread_id() < segment.tiles) {
+  if (kIsPacked<Format> && projection.bias.data && thread_id() < segment.tiles) {
     const int column = projection.stored_index((segment.first_tile + thread_id()) * kSlicePairs, 0);
     prefetch(projection.bias.address(int64_t{segment.group.expert} * projection.size_n + column));
   }
@@ -290,7 +309,7 @@ constexpr int kResidentWarps = kGemvWarps;
 constexpr int kResidentWarps = resident_gemv_warps(kVendor);
 #endif
 
-template <class T, bool kIsMxfp4, class Fusion>
+template <class T, class Format, class Fusion>
 LANEWISE_DEVICE void multiply_segments(const Projection& projection, SegmentQueue queue,
                                        const Fusion& fusion) {
   const int pass_k = blockDim.x / kLanes * kSliceK;
@@ -300,7 +319,7 @@ LANEWISE_DEVICE void multiply_segments(const Projection& projection, SegmentQueu
     for (int k = 0; k < projection.size_k; k += pass_k) {
       const int busy_warps = ceil_div(lesser(projection.size_k - k, pass_k), kSliceK);
       if (warp_id() < busy_warps)
-        multiply_segment<T, kIsMxfp4>(projection, segment, k + warp_id() * kSliceK, fusion);
+        multiply_segment<T, Format>(projection, segment, k + warp_id() * kSliceK, fusion);
       sync_block();
       reduce_segment(projection, segment, k / kSliceK, busy_warps, k + pass_k >= projection.size_k, fusion);
       sync_block();

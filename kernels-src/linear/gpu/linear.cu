@@ -1,4 +1,5 @@
 // The linear op on the GPU: sort rows by expert, multiply, then sum the splits and each token's rows.
+#include "linear/gpu/formats.cuh"
 #include "linear/gpu/pipeline.cuh"
 #include "linear/gpu/reorder.cuh"
 #include "linear/gpu/sort.cuh"
@@ -68,7 +69,7 @@ __global__ void __launch_bounds__(kCombineThreads)
 Projection Pipeline::describe(const Weights& weights, bool backward, Floats bias, Inputs inputs) const {
   Projection projection{};
   projection.dtype = dtype_;
-  projection.layout = layout_of(weights.format, backward);
+  projection.orientation = orientation_of(weights, backward);
   projection.weights = weights;
   projection.size_k = backward ? weights.n : weights.k;
   projection.size_n = backward ? weights.k : weights.n;
@@ -81,11 +82,11 @@ Projection Pipeline::describe(const Weights& weights, bool backward, Floats bias
 }
 
 Status Pipeline::project(const Projection& projection, void* out, DType out_dtype) {
-  return launch(projection, launcher_for(projection.layout), out, out_dtype);
+  return launch(projection, launcher_for(projection), out, out_dtype);
 }
 
 Status Pipeline::project_and_combine(const Projection& projection, const Combination& combination) {
-  return project_and_combine(projection, launcher_for(projection.layout), combination);
+  return project_and_combine(projection, launcher_for(projection), combination);
 }
 
 Status Pipeline::project_and_combine(Projection projection, const Launcher& launcher,
@@ -111,26 +112,32 @@ Status Pipeline::project_and_combine(Projection projection, const Launcher& laun
                  combination, dtype_);
 }
 
-Launcher Pipeline::launcher_for(Layout layout) const {
-  const Workload work{dtype_, layout, groups_.rows, groups_.ids.data ? groups_.experts : 0, rows_per_token_};
+Launcher Pipeline::launcher_for(const Projection& projection) const {
+  const bool is_packed =
+      with_format(projection.weights.format, [](auto format) { return kIsPacked<decltype(format)>; });
+  const int experts = groups_.ids.data ? groups_.experts : 0;
+  const Workload work{dtype_, is_packed, projection.orientation, groups_.rows, experts, rows_per_token_};
   const Plan plan = choose(work, kVendor, context_.device);
   if (plan.kernel == Kernel::kGemv) return {plan.group_rows, plan.max_groups, std::nullopt, launch_gemv};
-  Launch gemm = gemm_launch(dtype_, layout, plan.kernel);
+  Launch gemm = gemm_launch(projection, plan.kernel);
   if constexpr (kVendor == Vendor::kNvidia) {
-    if (is_hopper(plan.kernel)) gemm = hopper_gemm_launch(layout, plan.kernel);
+    if (is_hopper(plan.kernel)) gemm = hopper_gemm_launch(projection, plan.kernel);
   }
-  return {plan.group_rows, plan.max_groups, tile_shape(kVendor, plan.kernel, layout), gemm,
-          is_hopper(plan.kernel) && layout == Layout::kMxfp4KMajor};
+  return {plan.group_rows, plan.max_groups, tile_shape(kVendor, plan.kernel, work), gemm,
+          is_hopper(plan.kernel) && can_add_splits(is_packed, projection.orientation)};
 }
 
 Status Pipeline::launch(Projection projection, const Launcher& launcher, void* out, DType out_dtype) {
   const bool keeps_groups = launcher.group_rows == groups_.capacity;
   if (!keeps_groups) LANEWISE_TRY(regroup(launcher));
-  if (launcher.tiles && projection.layout == Layout::kMxfp4KMajor) {
+  if (launcher.tiles && projection.orientation == Orientation::kKMajor) {
     const int inputs = groups_.rows / projection.rows_per_input;
     const Indices ids = projection.rows_per_input == 1 ? groups_.ids : Indices{};
-    LANEWISE_TRY(reorder_for_mxfp4(projection.x, projection.x_stride, inputs, projection.size_k, context_,
-                                   ids, groups_.experts));
+    LANEWISE_TRY(with_format(projection.weights.format, [&](auto format) {
+      using Order = typename decltype(format)::InputOrder;
+      return reorder<Order>(projection.x, projection.x_stride, inputs, projection.size_k, context_, ids,
+                            groups_.experts);
+    }));
   }
   projection.groups = groups_;
   projection.follows_own_kernel = keeps_groups;

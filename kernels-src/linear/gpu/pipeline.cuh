@@ -64,7 +64,7 @@ class Pipeline {
   Status project_and_combine(Projection projection, const Launcher& launcher, const Combination& combination);
 
  private:
-  Launcher launcher_for(Layout layout) const;
+  Launcher launcher_for(const Projection& projection) const;
   Status launch(Projection projection, const Launcher& launcher, void* out, DType out_dtype);
   Status regroup(const Launcher& launcher);
 

@@ -8,7 +8,7 @@ namespace lanewise::linear_gpu {
 
 struct Projection {
   DType dtype;
-  Layout layout;
+  Orientation orientation;
   Weights weights;
   int size_k, size_n;  // The lengths of an input row, and of an output row before gating.
   Floats bias;
@@ -115,7 +115,7 @@ class Epilogue {
 using Launch = Status (*)(const Projection& projection, const gpu::Context& context);
 
 Status launch_gemv(const Projection& projection, const gpu::Context& context);
-Launch gemm_launch(DType dtype, Layout layout, Kernel kernel);
-Launch hopper_gemm_launch(Layout layout, Kernel kernel);
+Launch gemm_launch(const Projection& projection, Kernel kernel);
+Launch hopper_gemm_launch(const Projection& projection, Kernel kernel);
 
 }  // namespace lanewise::linear_gpu

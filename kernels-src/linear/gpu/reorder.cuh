@@ -1,8 +1,8 @@
-// Permutes each 32 values of an input into the order in which the GEMM kernel's MXFP4 decoder yields weights.
+// Permutes each 32 values of an input into the order in which a format's GEMM decoder yields weights.
 // Permuting the weights instead, each time they are read, would double the decoder's work.
 #pragma once
 
-#include "formats/mxfp4/gpu.cuh"
+#include "formats/gpu.cuh"
 #include "linear/gpu/groups.cuh"
 
 namespace lanewise::linear_gpu {
@@ -25,12 +25,12 @@ __global__ void __launch_bounds__(kReorderThreads)
   reinterpret_cast<Vector16*>(out)[row * vectors + vector] = Order::vector(block, vector % 4);
 }
 
-// Points `x` at a permuted copy, if this vendor's decoder needs one. With `ids`, it skips the inputs that
-// have no expert, which may never have been written.
-template <class Order = gpu::Mxfp4InputOrder>
-Status reorder_for_mxfp4(const uint16_t*& x, int64_t& x_stride, int inputs, int size_k,
-                         const gpu::Context& context, Indices ids = {}, int experts = 0) {
-  if constexpr (!Order::kIsNatural) {
+// Points `x` at a permuted copy, if the decoder needs one. With `ids`, it skips the inputs that have no
+// expert, which may never have been written.
+template <class Order>
+Status reorder(const uint16_t*& x, int64_t& x_stride, int inputs, int size_k, const gpu::Context& context,
+               Indices ids, int experts) {
+  if constexpr (!std::is_same_v<Order, gpu::NaturalOrder>) {
     uint16_t* copy = context.scratch.allocate<uint16_t>(int64_t{inputs} * size_k);
     const int vectors = size_k / gpu::kVectorElements;
     LANEWISE_TRY(

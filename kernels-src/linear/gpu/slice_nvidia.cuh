@@ -1,16 +1,21 @@
 // A weight slice times up to 8 inputs, on mma.sync. The weights become the A fragment just as they were
 // loaded, and the inputs are permuted along K to match.
+//
+// In a format's SliceDecoder, arrange(x) puts eight inputs in the order of eight decoded weights.
+// decode(slice, rescale, use) calls use(weights) once or more, where weights(row, i) is the i-th eight of the
+// lane's first or second row. It calls rescale(factor) whenever the sums so far must be multiplied.
 #pragma once
 
-#include "formats/mxfp4/gpu.cuh"
 #include "linear/gpu/slice.cuh"
 
 namespace lanewise::gpu {
 
-template <class T, bool kIsMxfp4>
+template <class T, class Format>
 class SliceProduct {
+  using Decoder = typename Format::template SliceDecoder<T>;
+
  public:
-  using Slice = WeightSlice<kIsMxfp4, 4>;
+  using Slice = WeightSlice<Format, 4>;
 
   // address(i) is where the slice's K starts in input i, and `size_k` elements exist from there. The inputs
   // pass through the warp's 4 KiB of shared memory at `staging`, because loading them straight into fragments
@@ -35,39 +40,19 @@ class SliceProduct {
     sync_warp();
     const int input = lesser(lane_id() / 4, count - 1);
     LANEWISE_UNROLL
-    for (int i = 0; i < kInputVectors; ++i) {
-      const Vector16 x =
-          *shared_at<Vector16>(offset(input, kIsMxfp4 ? Slice::vector(i / 4) * 4 + i % 4 : Slice::vector(i)));
-      inputs_[i] = kIsMxfp4 ? pair_four_apart(x) : x;
-    }
+    for (int i = 0; i < kInputVectors; ++i)
+      inputs_[i] = Decoder::arrange(*shared_at<Vector16>(offset(input, Slice::input_vector(i))));
     sync_warp();
   }
 
   // Writes sums[input * kSliceRows + row].
   LANEWISE_DEVICE void multiply(const Slice& slice, float* sums, int count) const {
     float totals[4] = {};
-    if constexpr (!kIsMxfp4) {
-      accumulate(totals, [&](int row, int i) { return slice.vectors[row][i]; });
-    } else if (kIsBF16<T> && !any_lane(largest_scale(slice) > kMaxFoldedScale)) {
-      accumulate(totals, [&](int row, int i) {
-        const uint32_t scale = slice.scales[2 * row + i / 4];
-        return scale_pairs<T>(spread_codes<T>(slice.vectors[row][i / 4].word[i % 4]),
-                              fold_scales(scale, scale));
-      });
-    } else {
-      const auto rescale = [&](float factor) {
-        LANEWISE_UNROLL
-        for (float& total : totals) total *= factor;
-      };
-      ScaleBands<T>::for_each(slice.scales, rescale, [&](const float (&factors)[4]) {
-        accumulate(totals, [&](int row, int i) {
-          const float factor = factors[2 * row + i / 4];
-          // Without `opaque`, the spread codes are hoisted out of the loop over bands, and spill.
-          return decode_codes<T>(opaque(slice.vectors[row][i / 4].word[i % 4]), pack<T>(factor, factor));
-        });
-      });
-      rescale(ScaleBands<T>::kUnit);
-    }
+    const auto rescale = [&](float factor) {
+      LANEWISE_UNROLL
+      for (float& total : totals) total *= factor;
+    };
+    Decoder::decode(slice, rescale, [&](auto weights) { accumulate(totals, weights); });
     LANEWISE_UNROLL
     for (int i = 0; i < 2; ++i) {
       const int input = Accumulator::column(i);
@@ -79,11 +64,6 @@ class SliceProduct {
  private:
   static constexpr int kInputVectors = 8;
 
-  LANEWISE_DEVICE static uint32_t largest_scale(const Slice& slice) {
-    return greater(greater(slice.scales[0], slice.scales[1]), greater(slice.scales[2], slice.scales[3]));
-  }
-
-  // weights(row, i) gives the eight weights that multiply input vector i, in the lane's first or second row.
   template <class WeightsOf>
   LANEWISE_DEVICE void accumulate(float (&totals)[4], WeightsOf weights) const {
     LANEWISE_UNROLL

@@ -1,17 +1,21 @@
 // A weight slice times up to 8 inputs, on dot2. A WMMA costs as much as four vector operations for each
 // weight, however few inputs there are. dot2 costs half of one for each weight and input. A lane holds whole
 // blocks, so it applies their scales to its f32 sums.
+//
+// In a format's SliceDecoder, arrange(x) puts eight inputs in the order of eight decoded weights.
+// decode(vectors, scale, weights) writes the lane's 32 weights of a row, and returns their sum's factor.
 #pragma once
 
-#include "formats/mxfp4/gpu.cuh"
 #include "linear/gpu/slice.cuh"
 
 namespace lanewise::gpu {
 
-template <class T, bool kIsMxfp4>
+template <class T, class Format>
 class SliceProduct {
+  using Decoder = typename Format::template SliceDecoder<T>;
+
  public:
-  using Slice = WeightSlice<kIsMxfp4, 8>;
+  using Slice = WeightSlice<Format, 8>;
 
   // Four lanes need each vector. One loads and prepares it, and shares it through the warp's `staging`.
   template <class Address, class Meanwhile, class Prologue>
@@ -26,30 +30,19 @@ class SliceProduct {
       const uint16_t* from = address(input);
       Vector16 own = k < size_k ? load_streaming(from + k) : Vector16{};
       if (prologue.is_on()) prologue(own, input);
-      staged[lane_id()] = kIsMxfp4 ? evens_then_odds(own) : own;
+      staged[lane_id()] = Decoder::arrange(own);
       sync_warp();
       LANEWISE_UNROLL
-      for (int i = 0; i < 4; ++i)
-        inputs_[input][i] = staged[kIsMxfp4 ? Slice::vector(0) * 4 + i : Slice::vector(i)];
+      for (int i = 0; i < 4; ++i) inputs_[input][i] = staged[Slice::input_vector(i)];
       sync_warp();
     }
   }
 
   LANEWISE_DEVICE void multiply(const Slice& slice, float* sums, int count) const {
-    const MagnitudeTable<T> table(1.0f);
     LANEWISE_UNROLL
     for (int r = 0; r < Slice::kRows; ++r) {
       Vector16 weights[4];
-      LANEWISE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (kIsMxfp4) {
-          table.decode(slice.vectors[r][0].word[i], weights[i].word);
-          table.decode(slice.vectors[r][0].word[i] >> 4, weights[i].word + 2);
-        } else {
-          weights[i] = slice.vectors[r][i];
-        }
-      }
-      const float factor = kIsMxfp4 ? mxfp4::scale_value(slice.scales[r]) : 1.0f;
+      const float factor = Decoder::decode(slice.vectors[r], slice.scales[r], weights);
       LANEWISE_UNROLL
       for (int input = 0; input < kSliceInputs; ++input) {
         if (input > 0 && input >= count) break;
@@ -67,11 +60,6 @@ class SliceProduct {
   }
 
  private:
-  LANEWISE_DEVICE static Vector16 evens_then_odds(Vector16 x) {
-    return {{pick_bytes(x.word[0], x.word[1], kLowHalves), pick_bytes(x.word[2], x.word[3], kLowHalves),
-             pick_bytes(x.word[0], x.word[1], kHighHalves), pick_bytes(x.word[2], x.word[3], kHighHalves)}};
-  }
-
   Vector16 inputs_[kSliceInputs][4];
 };
 
