@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from pathlib import Path
 
@@ -14,7 +13,6 @@ DOCS = Path(__file__).parent.parent / "docs"
 README = DOCS.parent / "README.md"
 # A marker names a run, and may go on with filters for its rows.
 _TABLE = re.compile(r"(<!-- (\S+\.json|headlines)(?:: ([^\n]+))? -->\n).*?(<!-- end -->)", re.DOTALL)
-_GRAPHED_STEPS = "results/h100-models.json"  # It holds finished tables, and not rows.
 
 # A run, one of its rows, the peer that it is compared with, and a label.
 _CHARTED = (
@@ -56,16 +54,8 @@ def ratio(run: str, row: str, peer: str) -> float:
     return theirs / result.ours.counted
 
 
-def _graphed_steps(name: str) -> layouts.Table:
-    return json.loads((DOCS / _GRAPHED_STEPS).read_text())["tables"][name]
-
-
 def _headlines() -> layouts.Table:
-    step = _graphed_steps("compiled")[1][-1].split()[-1].strip("()")
-    table = [
-        ["on", "workload", "against", "speed-up"],
-        ["H100", "gpt-oss-20b's shape, a graphed decode step, MXFP4", "compiled transformers, bf16", step],
-    ]
+    table = [["on", "workload", "against", "speed-up"]]
     for run, row, peer, label in _HEADLINES:
         machine = _MACHINES[run.partition("-")[0]]
         table.append([machine, label, _FULL_NAMES.get(peer, peer), f"{ratio(run, row, peer):.2f}x"])
@@ -83,8 +73,6 @@ def _peers_errors(results: list[Result]) -> str:
 def _table(source: str, filters: list[str]) -> str:
     if source == "headlines":
         return tables.markdown_table(_headlines())
-    if source == _GRAPHED_STEPS:
-        return tables.markdown_table(_graphed_steps(*filters))
     results = _results(source, filters)
     if layout := layouts.own(results[0]):
         return tables.markdown_table(layout(results))

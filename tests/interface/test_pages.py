@@ -41,9 +41,9 @@ def test_the_chart_is_current():
 
 
 def test_the_readme_has_no_speed_but_the_generated_ones():
-    before, table, after = re.split(r"<!-- (?:headlines|end) -->", figures.README.read_text())
-    speed = r"\d\.\d+x|\d tokens/s"
-    assert re.search(speed, table) and not re.search(speed, before + after)
+    text, speed = figures.README.read_text(), r"\d\.\d+x|\d tokens/s"
+    prose = re.sub(r"<!-- .*? -->.*?<!-- end -->", "", text, flags=re.DOTALL)
+    assert re.search(speed, text) and "## Limits" in prose and not re.search(speed, prose)
 
 
 def test_every_saved_row_is_in_the_manual():
