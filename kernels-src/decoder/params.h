@@ -62,9 +62,10 @@ struct StepAttentionParams {
   AttentionParams attention;
   const CachePlace* place;
   const int64_t* lengths;     // The tokens so far, padding included, and then each sequence's left padding.
-  Norm query_norm, key_norm;  // Both or neither. They need contiguous q and k.
-  HeadRows cos, sin;          // As in RotaryParams. Null for no rotary.
-  int second_angles;
+  Norm query_norm, key_norm;  // Both or neither.
+  // Rotary turns each head's first `rotated` channels, as RotaryParams turns a whole head. Null for none.
+  HeadRows cos, sin;
+  int rotated, second_angles;
 };
 
 // One sequence's keys and values, with the new ones last.

@@ -346,7 +346,6 @@ REFUSALS = {
     ],
     "step_attention": [
         ({"q": lambda q: q[:, :, :3]}, "q (|whole number of heads"),
-        ({"q": lambda q: q.mT.contiguous().mT}, "q and k must be contiguous to be normalized"),
         ({"k": lambda k: k[:, 1:]}, "k (|[batch, tokens, kv_heads, head_size] = [2, 3, *, 64]"),
         ({"cache": half}, "cache (float16|must be bfloat16"),
         ({"cache": drop_one}, "cache (|[2, batch, kv_heads, capacity, head_size] = [2, 2, 2, *, 64]"),
@@ -358,7 +357,9 @@ REFUSALS = {
         ({"k_norm": None}, "q_norm goes with k_norm"),
         ({"sin": None}, "cos with sin"),
         ({"sin": drop_one}, "sin (|cos.shape"),
-        (dict.fromkeys(["cos", "sin"], narrowed(16)), "cos (|head_size or half of it"),
+        (dict.fromkeys(["cos", "sin"], narrowed(16)), "cos (|64 or half of it"),
+        ({"rotated": 24}, "rotary would turn 24 channels of q (|multiple of 16"),
+        ({"rotated": 128}, "rotary would turn 128 channels of q (|within a head"),
         ({"window_left": -2}, "window_size holds -2"),
     ],
     "expert_matmul": [

@@ -34,6 +34,13 @@ def test_each_shape_of_angles_without_a_norm(target, angles):
     check(target, torch.float16, 2, (2, 2), 32, 3, (0, 0), angles=angles)
 
 
+@pytest.mark.parametrize(
+    ("head_size", "rotated", "angles"), [(256, 64, 64), (64, 32, 32), (64, 32, 16), (72, 16, 16), (24, 16, 8)]
+)
+def test_partial_rotary(target, head_size, rotated, angles):
+    check(target, torch.float16, 2, (2, 1), head_size, 5, norm=True, angles=(1, angles), rotated=rotated)
+
+
 # A tile has 16 rows, or 64 for RDNA3's largest heads, and each tile appends the keys that it needs.
 @pytest.mark.parametrize(
     ("tokens", "heads", "head_size"),
@@ -104,8 +111,10 @@ def test_nan_stays_in_its_head_and_its_sequence(target):
     assert is_nan[:, 0].tolist() == [[False, True, False, False], [False, False, True, True]]
 
 
-def test_any_layout_of_heads_that_are_not_normalized(target):
-    arguments = attention_arguments(target, torch.bfloat16, 2, (4, 2), 16, 9, (0, 2), angles=(2, 8))
+def test_any_layout_of_heads(target):
+    arguments = attention_arguments(
+        target, torch.bfloat16, 2, (4, 2), 16, 9, (0, 2), norm=True, angles=(2, 8)
+    )
     expected = decoder.run(target, "step_attention", arguments), arguments["cache"].clone()
     for layout in layouts.ALL:
         arguments["cache"][:, :, :, 9:] = math.nan

@@ -49,14 +49,16 @@ def test_routed_experts(case):
 def test_step_attention(case):
     batch, kv_heads, head_size = case.size(3), case.size(2), 8 * case.size(32)
     heads, length = (kv_heads * case.size(6), kv_heads), case.size(300) - 1
-    angles = case.pick([1, batch]), case.pick([head_size, head_size // 2])
+    rotated = 16 * case.size(max(head_size // 16, 1))
+    angles = case.pick([1, batch]), case.pick([rotated, rotated // 2])
     arguments = decoder.attention_arguments(
         *(case.target, case.dtype, case.size(8), heads, head_size, length),
         paddings=[case.size(length + 1) - 1 for _ in range(batch)],
         first=case.size(length + 1) - 1,
         spare=case.pick([0, 70]),
         norm=case.flag(),
-        angles=angles if head_size % 16 == 0 and case.flag() else None,
+        angles=angles if rotated <= head_size and case.flag() else None,
+        rotated=rotated,
         most_keys=case.size(600),
         softcap=case.pick([0.0, 3.0]),
         sinks=case.pick([None, case.floats(heads[0])]),

@@ -288,15 +288,16 @@ def _prepared(target, arguments, name):
         value, slack = _unless_fused(target, _normalized(heads, weight, arguments), heads.dtype)
     if arguments["cos"] is None:
         return Estimate(value, slack)
+    rotated = arguments.get("rotated") or heads.shape[3]
     cos, sin = (
-        angles.double().repeat(1, 1, heads.shape[3] // angles.shape[2])[:, :, None]
+        angles.double().repeat(1, 1, rotated // angles.shape[2])[:, :, None]
         for angles in (arguments["cos"], arguments["sin"])
     )
-    a, b = value.chunk(2, -1)
-    slack = slack + sum_error(2) * value.abs()
-    return Estimate(
-        value * cos + torch.cat([-b, a], -1) * sin, slack * cos.abs() + slack.roll(a.shape[3], -1) * sin.abs()
-    )
+    turned, errors = value[..., :rotated], (slack + sum_error(2) * value.abs())[..., :rotated]
+    a, b = turned.chunk(2, -1)
+    slack[..., :rotated] = errors * cos.abs() + errors.roll(rotated // 2, -1) * sin.abs()
+    value[..., :rotated] = turned * cos + torch.cat([-b, a], -1) * sin
+    return Estimate(value, slack)
 
 
 def _prepared_queries(target, arguments):

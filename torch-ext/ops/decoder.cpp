@@ -155,14 +155,12 @@ Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset
   return out;
 }
 
-// [batch or 1, tokens, head_size or half of it]
-HeadRows angles_of(Call& call, const Argument& angles, const Argument& q) {
+// [batch or 1, tokens, rotated or half of it]
+HeadRows angles_of(Call& call, const Argument& angles, const Argument& q, int rotated) {
   call.check_same_dtype(angles, q);
-  const int64_t size = q.size(3);
-  call.check(size % 16 == 0 && angles.dims() == 3 && (angles.size(0) == q.size(0) || angles.size(0) == 1) &&
-                 angles.size(1) == q.size(1) && (angles.size(2) == size || angles.size(2) == size / 2),
-             angles, " must have shape [batch or 1, tokens, head_size or half of it] for ", q,
-             ", whose head size 16 must divide");
+  call.check(angles.dims() == 3 && (angles.size(0) == q.size(0) || angles.size(0) == 1) &&
+                 angles.size(1) == q.size(1) && (angles.size(2) == rotated || angles.size(2) == rotated / 2),
+             angles, " must have shape [batch or 1, tokens, ", rotated, " or half of it] for ", q);
   const Argument rows = aligned_rows(call, angles, 2, kVectorBytes);
   return {const_cast<void*>(rows.data()), stride_of(rows, 0, 0), stride_of(rows, 1, 0), 0};
 }
@@ -171,7 +169,7 @@ HeadRows angles_of(Call& call, const Argument& angles, const Argument& q) {
 Tensor attend(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Tensor cache, Tensor place, Tensor lengths,
               int64_t most_keys, std::optional<double> scale, double softcap, OptionalTensor sinks,
               int64_t window_left, OptionalTensor q_norm, OptionalTensor k_norm, double epsilon,
-              double offset, OptionalTensor cos, OptionalTensor sin) {
+              double offset, OptionalTensor cos, OptionalTensor sin, std::optional<int64_t> rotated) {
   Call call("step_attention", "q", q_tensor);
   const Qkv qkv{call.argument("q", q_tensor), call.argument("k", k_tensor), call.argument("v", v_tensor)};
   const auto& [q, k, v] = qkv;
@@ -192,17 +190,19 @@ Tensor attend(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Tensor cache, T
       in_place(call, "lengths", lengths, torch_int64(), {1 + q.size(0)}, "[1 + batch]").data());
   call.check(!q_norm == !k_norm && !cos == !sin, "q_norm goes with k_norm, and cos with sin");
   if (q_norm) {
-    call.check(q_tensor.is_contiguous() && k_tensor.is_contiguous(),
-               "q and k must be contiguous to be normalized");
     step.query_norm = norm_of(call, "q_norm", *q_norm, epsilon, offset, q);
     step.key_norm = norm_of(call, "k_norm", *k_norm, epsilon, offset, k);
   }
   if (cos) {
     const Argument cosines = call.argument("cos", *cos), sines = call.argument("sin", *sin);
     call.check_shape(sines, cosines.sizes, "cos.shape");
-    step.cos = angles_of(call, cosines, q);
-    step.sin = angles_of(call, sines, q);
-    step.second_angles = static_cast<int>(cosines.size(2) - q.size(3) / 2);
+    const int64_t turned = rotated.value_or(q.size(3));
+    call.check(turned > 0 && turned <= q.size(3) && turned % 16 == 0, "rotary would turn ", turned,
+               " channels of ", q, ", but takes a multiple of 16 within a head");
+    step.rotated = static_cast<int>(turned);
+    step.cos = angles_of(call, cosines, q, step.rotated);
+    step.sin = angles_of(call, sines, q, step.rotated);
+    step.second_angles = static_cast<int>(cosines.size(2) - turned / 2);
   }
   const Tensor out = call.empty(q.sizes, q.dtype);
   params.q = input_rows(call, q);
@@ -231,11 +231,10 @@ const Registration kOps = {
          "Tensor router, Tensor? router_bias, int top_k, bool renormalize, Tensor(a!) counter, " +
          kExpertsSchema + ", float scale) -> Tensor",
      TORCH_BOX(&route_and_run)},
-    {"step_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) cache, Tensor place, Tensor lengths, int "
-     "most_keys, "
-     "float? scale, float softcap, Tensor? sinks, int window_left, Tensor? q_norm, Tensor? k_norm, float "
-     "epsilon, "
-     "float weight_offset, Tensor? cos, Tensor? sin) -> Tensor",
+    {"step_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) cache, Tensor place, Tensor lengths, "
+     "int most_keys, float? scale, float softcap, Tensor? sinks, int window_left, Tensor? q_norm=None, "
+     "Tensor? k_norm=None, float epsilon=0., float weight_offset=0., Tensor? cos=None, Tensor? sin=None, "
+     "int? rotated=None) -> Tensor",
      TORCH_BOX(&attend)},
 };
 

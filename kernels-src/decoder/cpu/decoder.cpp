@@ -36,42 +36,51 @@ void add_residual(const Residual& residual, DType dtype, int count, void* out, c
   cpu::narrow_row(context.isa, sums, count, dtype, out);
 }
 
-HeadRows contiguous_heads(void* data, const AttentionParams& params, int64_t heads) {
-  const int64_t token_stride = heads * params.head_size;
-  return {data, params.queries * token_stride, token_stride, params.head_size};
-}
-
-HeadRows new_heads(const AttentionParams& params, int heads, const cpu::Context& context) {
-  const int64_t count = int64_t{params.batch} * params.queries * heads * params.head_size;
-  return contiguous_heads(allocate(context, params.dtype, count), params, heads);
+void* head_at(const HeadRows& rows, DType dtype, int batch, int token = 0, int head = 0) {
+  return cpu::element_at(rows.data, dtype,
+                         batch * rows.batch_stride + token * rows.token_stride + head * rows.head_stride);
 }
 
 TokenRows token_rows(const HeadRows& rows) {
   return {rows.data, rows.batch_stride, rows.token_stride, rows.head_stride};
 }
 
-// Replaces q and k by their normalized and rotated copies.
-Status prepare_heads(const StepAttentionParams& step, AttentionParams& params, const cpu::Context& context) {
-  const auto normalize_heads = [&](const Norm& norm, HeadRows& rows, int heads) {
-    const void* from = rows.data;
-    rows = new_heads(params, heads, context);
-    return normalize(norm, params.dtype, from, params.batch * params.queries * heads, params.head_size,
-                     rows.data, context);
-  };
-  if (step.query_norm.weight) {
-    LANEWISE_TRY(normalize_heads(step.query_norm, params.q, params.query_heads));
-    LANEWISE_TRY(normalize_heads(step.key_norm, params.k, params.kv_heads));
+// Replaces `rows` by a normalized and rotated copy.
+Status prepare_heads(const StepAttentionParams& step, const Norm& norm, int heads, HeadRows& rows,
+                     const cpu::Context& context) {
+  const AttentionParams& params = step.attention;
+  const DType dtype = params.dtype;
+  const int size = params.head_size;
+  const int64_t token_stride = int64_t{heads} * size, count = int64_t{params.batch} * params.queries * heads;
+  const HeadRows from = rows;
+  rows = {allocate(context, dtype, count * size), params.queries * token_stride, token_stride, size};
+  for (int64_t i = 0; i < count; ++i) {
+    const void* head =
+        head_at(from, dtype, i / heads / params.queries, i / heads % params.queries, i % heads);
+    void* out = cpu::element_at(rows.data, dtype, i * size);
+    if (norm.weight) {
+      LANEWISE_TRY(normalize(norm, dtype, head, 1, size, out, context));
+    } else {
+      std::memcpy(out, head, size * size_of(dtype));
+    }
   }
-  if (!step.cos.data) return {};
-  const auto rotated = [&](HeadRows& rows, int heads) {
-    const TokenRows from = token_rows(rows);
-    rows = new_heads(params, heads, context);
-    return RotatedHeads{from, heads, rows.data};
-  };
-  return rotary(
-      {params.dtype, params.batch, params.queries, params.head_size, rotated(params.q, params.query_heads),
-       rotated(params.k, params.kv_heads), token_rows(step.cos), token_rows(step.sin), step.second_angles},
-      context);
+  if (!step.rotated) return {};
+  void* turned = allocate(context, dtype, count * step.rotated);
+  LANEWISE_TRY(rotary({dtype,
+                       params.batch,
+                       params.queries,
+                       step.rotated,
+                       {token_rows(rows), heads, turned},
+                       {},
+                       token_rows(step.cos),
+                       token_rows(step.sin),
+                       step.second_angles},
+                      context));
+  for (int64_t i = 0; i < count; ++i) {
+    std::memcpy(cpu::element_at(rows.data, dtype, i * size), cpu::element_at(turned, dtype, i * step.rotated),
+                step.rotated * size_of(dtype));
+  }
+  return {};
 }
 
 }  // namespace
@@ -132,11 +141,9 @@ Status routed_experts(const RoutedExpertsParams& params, const cpu::Context& con
 
 Status step_attention(const StepAttentionParams& step, const cpu::Context& context) {
   AttentionParams params = step.attention;
-  LANEWISE_TRY(prepare_heads(step, params, context));
-  const auto at = [&](const HeadRows& rows, int batch, int token = 0, int head = 0) {
-    const int64_t index = batch * rows.batch_stride + token * rows.token_stride + head * rows.head_stride;
-    return cpu::element_at(rows.data, params.dtype, index);
-  };
+  LANEWISE_TRY(prepare_heads(step, step.query_norm, params.query_heads, params.q, context));
+  LANEWISE_TRY(prepare_heads(step, step.key_norm, params.kv_heads, params.k, context));
+  const auto at = [&](const HeadRows& rows, auto... place) { return head_at(rows, params.dtype, place...); };
   for (int batch = 0; batch < params.batch; ++batch) {
     const CachedSequence cached(params, *step.place, step.lengths[0], step.lengths[1 + batch], batch);
     const size_t bytes = params.head_size * size_of(params.dtype);

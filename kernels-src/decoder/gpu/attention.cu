@@ -16,7 +16,7 @@ struct StepOperands {
   const int64_t* lengths;
   Norm query_norm, key_norm;
   HeadRows cos, sin;
-  int second_angles;
+  int rotated, second_angles;
 };
 
 constexpr Kernel step_kernel(int channels) {
@@ -37,24 +37,28 @@ LANEWISE_DEVICE void locate_cache(Problem& problem, const StepOperands& step) {
   params.keys = cached.keys;
 }
 
-// One head, across kChannels / 16 lanes. A lane holds a vector of each half, which rotary mixes.
+// One head, across kChannels / 16 lanes. A lane holds two vectors: one of each half of the rotated channels,
+// which rotary mixes, or else one of each half of the other channels.
 template <class T, int kChannels>
 class NewHead {
  public:
   static constexpr int kHeadLanes = kChannels / 16;
 
-  LANEWISE_DEVICE explicit NewHead(int head_size)
-      : head_size_(head_size),
-        half_(round_up(head_size / 2, kVectorElements)),
-        own_(thread_id() % kHeadLanes * kVectorElements) {}
+  LANEWISE_DEVICE NewHead(int head_size, int rotated) : head_size_(head_size) {
+    const int own = thread_id() % kHeadLanes * kVectorElements,
+              rest = round_up((head_size - rotated) / 2, kVectorElements);
+    turns_ = own < rotated / 2;
+    low_ = own >= rotated / 2 + rest ? head_size : turns_ ? own : own + rotated / 2;
+    high_ = low_ + (turns_ ? rotated / 2 : rest);
+  }
 
   // Gives store(channel, vector) each vector. A value head passes through, so that all lanes run together.
   template <class Store>
   LANEWISE_DEVICE void prepare(const StepOperands& step, const uint16_t* from, const void* gains, int batch,
                                int token, bool is_value, Store store) const {
-    const Halves heads = load(from, half_), weights = load(gains, half_);
+    const Halves heads = load(from, high_), weights = load(gains, high_);
     const auto angles = [&](const HeadRows& rows) {
-      return load(rows.data ? address_of(rows, batch, token, 0) : nullptr, step.second_angles);
+      return load(turns_ ? address_of(rows, batch, token, 0) : nullptr, low_ + step.second_angles);
     };
     const Halves cos = angles(step.cos), sin = angles(step.sin);
     F32x8 a = widened<T>(heads.low), b = widened<T>(heads.high);
@@ -64,10 +68,10 @@ class NewHead {
       a = scaled(a, scale, widened<T>(weights.low), norm.weight_offset);
       b = scaled(b, scale, widened<T>(weights.high), norm.weight_offset);
     }
-    if (step.cos.data)
+    if (turns_)
       rotate(a, b, widened<T>(cos.low), widened<T>(sin.low), widened<T>(cos.high), widened<T>(sin.high));
-    if (has(0)) store(own_, is_value ? heads.low : narrowed<T>(a));
-    if (has(half_)) store(half_ + own_, is_value ? heads.high : narrowed<T>(b));
+    if (low_ < head_size_) store(low_, is_value ? heads.low : narrowed<T>(a));
+    if (high_ < head_size_) store(high_, is_value ? heads.high : narrowed<T>(b));
   }
 
  private:
@@ -75,15 +79,14 @@ class NewHead {
     Vector16 low, high;
   };
 
-  LANEWISE_DEVICE bool has(int start) const { return own_ < half_ && start + own_ < head_size_; }
-
   LANEWISE_DEVICE Halves load(const void* row, int second) const {
-    const uint16_t* own = static_cast<const uint16_t*>(row) + own_;
-    return {row && has(0) ? load_global<Vector16>(own) : Vector16{},
-            row && has(half_) ? load_global<Vector16>(own + second) : Vector16{}};
+    const uint16_t* channels = static_cast<const uint16_t*>(row);
+    return {row && low_ < head_size_ ? load_global<Vector16>(channels + low_) : Vector16{},
+            row && high_ < head_size_ ? load_global<Vector16>(channels + second) : Vector16{}};
   }
 
-  int head_size_, half_, own_;
+  int head_size_, low_, high_;  // The last two are channels, and past the head where the lane has no vector.
+  bool turns_;
 };
 
 // The heads are numbered: the block's queries, and then each new token's key and value.
@@ -101,7 +104,7 @@ LANEWISE_DEVICE void prepare_heads(const AttentionParams& params, const StepOper
     const Row row = is_query ? work.row_at(work.first + index) : Row{key - first_new, work.kv_head};
     const HeadRows from = is_query ? params.q : is_value ? step.new_v : step.new_k;
     uint16_t* cached = address_of(is_value ? HeadRows{params.v} : HeadRows{params.k}, 0, key, work.kv_head);
-    Head(params.head_size)
+    Head(params.head_size, step.rotated)
         .prepare(step, address_of(from, work.batch, row.token, row.head),
                  is_query ? step.query_norm.weight : step.key_norm.weight, work.batch, row.token, is_value,
                  [&](int channel, const Vector16& vector) {
@@ -156,8 +159,8 @@ Status step_attention(const StepAttentionParams& step, const gpu::Context& conte
   const Problem problem{
       params, {plan.tiles, plan.splits, params.query_heads / params.kv_heads}, ScoreScale(params), {}};
   const Partials partials = allocate_partials(params, plan.splits, context);
-  const StepOperands operands{params.k,      params.v, step.place, step.lengths,      step.query_norm,
-                              step.key_norm, step.cos, step.sin,   step.second_angles};
+  const StepOperands operands{params.k,      params.v, step.place, step.lengths, step.query_norm,
+                              step.key_norm, step.cos, step.sin,   step.rotated, step.second_angles};
   LANEWISE_TRY(with_element_type(params.dtype, [&](auto type) {
     return with_channels(params.head_size, [&](auto channels) {
       return launch<attention_step<decltype(type), decltype(channels)::value>>(

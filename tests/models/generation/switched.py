@@ -27,7 +27,7 @@ class Switched(Pair):
             self.pack()
         self.lanewise.register_transformers(model=self.ours)
         self._monkeypatch = monkeypatch
-        self.steps = self.spy(self.module("kv_buffers").KvBuffers, "commit", lambda _, tokens: tokens)
+        self.steps = self.spy(self.module("buffers").Buffers, "commit", lambda _, tokens: tokens)
         self.captures = self.spy(self.module("session").Session, "_capture")
 
     def module(self, name, package="transformers_support.generation"):

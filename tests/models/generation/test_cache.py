@@ -15,7 +15,7 @@ def held(tensor):
 
 
 def test_it_grows_with_the_text_and_slides(pair, monkeypatch):
-    monkeypatch.setattr(pair.module("kv_buffers"), "_LEAST_ROOM", 3)
+    monkeypatch.setattr(pair.module("kv_buffer"), "_LEAST_ROOM", 3)
     cache, sizes = transformers.DynamicCache(config=pair.ours.config), []
 
     def measure(input_ids, scores):

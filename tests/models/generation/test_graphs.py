@@ -13,7 +13,7 @@ from benchmarks import kernel_times
 
 def test_one_graph_serves_every_call_and_cache(gpu, switch, monkeypatch):
     pair = switch(gpu, "gpt_oss")
-    monkeypatch.setattr(pair.module("kv_buffers"), "_LEAST_ROOM", 3)
+    monkeypatch.setattr(pair.module("kv_buffer"), "_LEAST_ROOM", 3)
     kept = [pair.check_greedy()]  # So that each cache has new addresses.
     replays, runs = pair.spy(torch.cuda.CUDAGraph, "replay"), pair.spy(pair.module("session"), "Step")
     for rows in (("01", "11"), ("0" * 30 + "1" * 70, "1" * 100)):
@@ -28,7 +28,7 @@ def test_a_layer_takes_at_most_eight_launches(gpu, switch, kind, packed):
         pair = switch(gpu, kind, packed, num_hidden_layers=layers)
         graphs = pair.spy(pair.module("graph").Graph, "replay", lambda graph: graph)
         # The model and this cache stay alive, so the graph can be replayed once more.
-        buffers = pair.spy(pair.module("kv_buffers").KvBuffers, "release", lambda each: each.data())
+        buffers = pair.spy(pair.module("buffers").Buffers, "release", lambda each: dict(each.held))
         pair.check_greedy(["1" * 600], 2)
         assert buffers
         return len(kernel_times.launches(graphs[-1].replay, pair.device))

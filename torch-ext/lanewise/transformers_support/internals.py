@@ -70,6 +70,17 @@ def is_given_by_caller(cache: Any) -> bool:
     return getattr(cache, "_is_user_defined", False)
 
 
+def caches_nothing(layer: Any) -> bool:
+    """Whether this layer of a cache only holds a place, as it does for a layer that shares another's keys."""
+    return type(layer).__name__ == "DummyLayer"
+
+
+def set_recurrent_count(layer: Any, count: Any) -> None:
+    """The 0-dim tensor in which a recurrent layer of a cache counts its tokens, in versions that have one."""
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear = count
+
+
 def pad_token_of(generation_config: Any) -> Any:
     return generation_config._pad_token_tensor
 

@@ -12,6 +12,15 @@ class NotReplayableError(RuntimeError):
     """The step needs something that a graph cannot hold. The message says what, for `describe`."""
 
 
+class StepCache:
+    """Marks the cache of such a step, for a layer that gets no mask. Its own class needs transformers."""
+
+
+def step_among(inputs: dict[str, Any]) -> Any:
+    """The cache among a layer's keyword arguments, whatever its name, if this is a step of ours."""
+    return next((each for each in inputs.values() if isinstance(each, StepCache)), None)
+
+
 @dataclasses.dataclass(frozen=True)
 class StepMask:
     """It leads each layer to the step, whose lengths are on the GPU. Using it as a tensor raises."""

@@ -14,7 +14,7 @@ from . import internals, patching
 from .attention import unserved_heads
 from .experts import why_not_served
 from .fused_loss import LOSS
-from .layer_forms import form_of_layer, is_decoder_layer
+from .fusion import form_of_layer, is_decoder_layer
 from .names import is_ours
 from .norms import form_of_norm, run_norm
 from .packing.packable import why_left_dense

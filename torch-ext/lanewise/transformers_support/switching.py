@@ -8,9 +8,8 @@ from torch import nn
 
 from . import internals, patching, survey
 from .attention import StockAttention
-from .decoder_layers import run_decoder_layer
 from .fused_loss import causal_lm_loss
-from .layer_forms import is_decoder_layer
+from .fusion import is_decoder_layer, run_decoder_layer
 from .names import NAME, is_ours, register_attention, register_experts
 from .pretrained import is_pretrained, outermost_pretrained
 

@@ -11,7 +11,7 @@ from transformers import PrefixConstrainedLogitsProcessor
 from .. import internals
 from ..step_mask import NotReplayableError, StepMask
 from .audit import Audit
-from .kv_buffers import KvBuffers, Table, left_padding
+from .buffers import Buffers, Table, cached_tokens, left_padding
 from .obstacles import RECORDED, obstacle_in_call, obstacle_in_model
 from .step import Step
 from .store import STORE, Captured, Store
@@ -20,7 +20,8 @@ from .watch import Watch
 _MOST_TOKENS = 8
 _FEWEST_KEYS = 512  # A graph's grid suits up to this many keys, or 4 times as many, or 16 times, and so on.
 _STATIC_INPUTS = ("input_ids", "position_ids")
-_UNREAD_INPUTS = ("tokenizer", "assistant_tokenizer")  # `generate` passes its own on to the model.
+# `generate` passes its tokenizers on to the model, and what says where the prompt's images are.
+_UNREAD_INPUTS = ("tokenizer", "assistant_tokenizer", "image_grid_thw", "video_grid_thw", "mm_token_type_ids")
 
 
 def open_session(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Session | None:
@@ -94,7 +95,7 @@ class Session:
         cache: Any = inputs.get(self.cache_name)
         if cache is not self._cache:
             self._store.why_not = "it put another cache in the place of the call's"
-        elif ids is not None and ids.shape[1] <= _MOST_TOKENS and self._cache.get_seq_length():
+        elif ids is not None and ids.shape[1] <= _MOST_TOKENS and cached_tokens(self._cache):
             try:
                 self._start(inputs)
                 self.is_replaying = True
@@ -128,12 +129,12 @@ class Session:
         if graphs.obstacle:
             raise NotReplayableError(graphs.obstacle)
         given: list[Any] = [inputs.get(name) for name in _STATIC_INPUTS]
-        (batch, tokens), length = given[0].shape, self._cache.get_seq_length()
+        (batch, tokens), length = given[0].shape, cached_tokens(self._cache)
         options = self._constant_inputs(inputs)
         if given[1] is None or (mask is not None and getattr(mask, "shape", ()) != (batch, length + tokens)):
             raise NotReplayableError("it takes no position_ids, or makes an attention mask of its own")
         if self._table is None:
-            self._buffers, size = KvBuffers(self._cache), (batch, len(self._cache.layers))
+            self._buffers, size = Buffers(self._cache), (batch, len(self._cache.layers))
             if size not in graphs.tables:
                 graphs.tables[size] = Table(*size, graphs.device)
             self._table = graphs.tables[size]
@@ -149,7 +150,7 @@ class Session:
             step = Step(self._buffers, self._table, most_keys, graphs.fusions, graphs.counter)
             own = {self.cache_name: step, "attention_mask": None if mask is None else StepMask(step)}
             outputs = self.model(**options, **own, **dict(zip(_STATIC_INPUTS, tensors)), return_dict=True)
-            step.check_every_layer_appended()
+            step.check_every_layer_advanced()
             return outputs
 
         captured = graphs.captured.get(key)

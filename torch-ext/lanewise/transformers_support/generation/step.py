@@ -9,10 +9,9 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 from ...functional.decoder import step_attention
 from ..lazy_mask import UNBOUNDED
-from ..step_mask import NotReplayableError, Softmax, StepMask
-from .kv_buffers import KvBuffers, Table
-
-_NO_NORMS, _NO_ANGLES = (None, None, 0.0, 0.0), (None, None)
+from ..step_mask import NotReplayableError, Softmax, StepCache, StepMask
+from .buffers import Buffers, Table
+from .kv_buffer import window_of
 
 
 class _Layer(DynamicLayer):
@@ -24,17 +23,18 @@ class _Layer(DynamicLayer):
         raise NotReplayableError("it reads the cache's length on the host")
 
 
-class Step(Cache):
+class Step(Cache, StepCache):
     """`update` only notes the new keys and values. The attention kernel appends them."""
 
     def __init__(
-        self, buffers: KvBuffers, table: Table, most_keys: int, fusions: dict[int, Any], counter: Tensor
+        self, buffers: Buffers, table: Table, most_keys: int, fusions: dict[int, Any], counter: Tensor
     ) -> None:
-        super().__init__(layers=[_Layer(window is not None) for window in buffers.windows])
-        self._buffers, self._windows, self._table = buffers.data(), buffers.windows, table
-        self._most_keys = most_keys
-        self._noted: tuple[Any, ...] = (None, None, None)
-        self._appended: list[int] = []
+        windows = [window_of(buffers.layers.get(i)) for i in range(len(table.places))]
+        super().__init__(layers=[_Layer(window is not None) for window in windows])
+        self._buffers, self._table, self._most_keys = buffers.held, table, most_keys
+        self._noted: dict[tuple[int, int], tuple[Tensor, Tensor, int]] = {}  # By the tensors' ids.
+        self._attended: set[tuple[int, int]] = set()
+        self._advanced: list[int] = []
         self.fusions, self.counter = fusions, counter  # For the fused layers.
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
@@ -44,16 +44,18 @@ class Step(Cache):
         return query_length, 0
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-        self._noted = key_states, value_states, layer_idx
+        self._noted[id(key_states), id(value_states)] = key_states, value_states, layer_idx
         return key_states, value_states
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: StepMask, softmax: Softmax) -> Tensor:
         """For a layer that runs its own code. Takes [B,H,S,D] and gives [B,S,H,D]."""
-        noted_key, noted_value, index = self._noted
-        if key is not noted_key or value is not noted_value:
+        pair = id(key), id(value)
+        if pair not in self._noted:
             raise NotReplayableError("a layer attends to other keys than those that it caches")
+        is_shared = pair in self._attended
+        self._attended.add(pair)
         q, k, v = (each.transpose(1, 2) for each in (query, key, value))
-        return self.append_and_attend(index, q, k, v, mask, softmax)
+        return self.append_and_attend(self._noted[pair][2], q, k, v, mask, softmax, is_shared=is_shared)
 
     def append_and_attend(
         self,
@@ -63,16 +65,33 @@ class Step(Cache):
         v: Tensor,
         mask: StepMask,
         softmax: Softmax,
-        norms: tuple[Any, ...] = _NO_NORMS,
-        angles: tuple[Any, ...] = _NO_ANGLES,
+        *,
+        is_shared: bool = False,
+        **options: Any,
     ) -> Tensor:
-        left, right = mask.window or (UNBOUNDED, UNBOUNDED)
-        if right != 0 or self._windows[index] not in (None, left + 1):
+        """`options` go to `step_attention`. A layer that shares keys writes the same bytes again."""
+        buffer, (left, right) = self._buffers[index], mask.window or (UNBOUNDED, UNBOUNDED)
+        if right != 0 or buffer.window not in (None, left + 1):
             raise NotReplayableError("its attention mask is neither causal nor the cache's sliding window")
-        self._appended.append(index)
-        cache = self._buffers[index], self._table.places[index], self._table.lengths, self._most_keys
-        return step_attention(q, k, v, *cache, *softmax, left, *norms, *angles)
+        if not is_shared:
+            self._advanced.append(index)
+        return step_attention(
+            q, k, v, buffer.data, *self._where(index), self._most_keys, *softmax, left, **options
+        )
 
-    def check_every_layer_appended(self) -> None:
-        if sorted(self._appended) != list(range(len(self._buffers))):
+    def advance_states(self, index: int) -> tuple[Tensor, ...]:
+        """A delta net's two buffers, and where the kernel finds them. The caller must run one token."""
+        self._advanced.append(index)
+        return *self._buffers[index].data, *self._where(index)
+
+    def _refuse_states(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotReplayableError("it has a recurrent layer that runs its own code")
+
+    get_conv_state = get_recurrent_state = has_previous_state = update_conv_state = _refuse_states
+
+    def check_every_layer_advanced(self) -> None:
+        if sorted(self._advanced) != sorted(self._buffers):
             raise NotReplayableError("its layers do not each append to the cache once")
+
+    def _where(self, index: int) -> tuple[Tensor, Tensor]:
+        return self._table.places[index], self._table.lengths

@@ -7,8 +7,8 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
+from .buffers import Table
 from .graph import Graph
-from .kv_buffers import Table
 from .obstacles import obstacle_in_model
 
 STORE = "_lanewise_graphs"  # The model's attribute.

@@ -27,7 +27,8 @@ _SELECTORS = [bytes(code == kind for code in range(256)) for kind in _KINDS]  # 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 # nn.Module's containers that a forward pass does not read. They are half of a model's attributes.
 _READ = {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
-_UNREAD = frozenset(vars(nn.Module())) - _READ
+# A vision model makes new `rope_deltas` in each call, and reads them only if it is given no position_ids.
+_UNREAD = frozenset(vars(nn.Module())) - _READ | {"rope_deltas"}
 _LAYOUT: tuple[Any, ...] = (Tensor.size, Tensor.stride)
 
 

@@ -1,0 +1,72 @@
+"""A layer's MLP or experts: whether the fused ops can run it, what they would compute, and running them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...functional import decoder
+from ..experts import operands_of
+from ..routers import renormalizes
+from .parts import Norm, are_projections, own_tensors, weight_of
+from .stand_ins import StandIns
+
+_UNKNOWN = "its MLP is neither a SwiGLU nor a router with experts"
+
+
+class SwigluForm:
+    def expected(self, mlp: Any, x: Tensor, part: StandIns) -> Tensor:
+        """Also makes the stand-in for `mlp`."""
+        part[mlp.act_fn] = mlp.act_fn
+        part.open(mlp)
+        return part[mlp.down_proj](F.silu(part[mlp.gate_proj](x)) * part[mlp.up_proj](x))
+
+    def run(self, mlp: Any, x: Tensor, norm: Norm, scale: float, step: Any) -> Tensor:
+        hidden = decoder.project_gated(x, *norm, *weight_of(mlp.gate_proj)[:2], *weight_of(mlp.up_proj)[:2])
+        return decoder.project_residual(hidden, *weight_of(mlp.down_proj), x, scale)
+
+
+class ExpertsForm(NamedTuple):
+    router: str  # The name of the child.
+
+    def expected(self, mlp: Any, x: Tensor, part: StandIns) -> Tensor:
+        part[getattr(mlp, self.router)] = lambda x: (None, x.cos(), x.sin())
+        part[mlp.experts] = lambda x, ids, weights: x + 2 * ids + 3 * weights
+        part.open(mlp)
+        return x + 2 * x.sin() + 3 * x.cos()
+
+    def run(self, mlp: Any, x: Tensor, norm: Norm, scale: float, step: Any) -> Tensor:
+        router = getattr(mlp, self.router)
+        routing = router.weight, getattr(router, "bias", None), router.top_k, renormalizes(router)
+        return decoder.routed_experts(
+            x, *norm, *routing, step.counter, *operands_of(mlp.experts) or (), scale
+        )
+
+
+def form_of_mlp(mlp: Any) -> SwigluForm | ExpertsForm | str:
+    """The form that it may have, or why it has none."""
+    router = next((each for each in ("router", "gate") if set(mlp._modules) == {each, "experts"}), None)
+    if router is None:
+        return _why_not_swiglu(mlp) or SwigluForm()
+    return _why_not_experts(mlp, getattr(mlp, router)) or ExpertsForm(router)
+
+
+def _why_not_swiglu(mlp: Any) -> str | None:
+    if own_tensors(mlp) or set(mlp._modules) != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
+        return _UNKNOWN
+    if not are_projections(mlp, "gate_proj", "up_proj") or not are_projections(mlp, "down_proj"):
+        return "its MLP's projections have adapters, or are not all alike"
+    has_extras = mlp.gate_proj.bias is not None or mlp.up_proj.bias is not None or mlp.act_fn.state_dict()
+    return "its gate has a bias or parameters" if has_extras else None
+
+
+def _why_not_experts(mlp: Any, router: Any) -> str | None:
+    if own_tensors(mlp):
+        return _UNKNOWN
+    if renormalizes(router) is None or type(router.weight) is not nn.Parameter:
+        return "its router is not a plain softmax"
+    if len(router.weight) > decoder.MOST_EXPERTS or router.top_k > decoder.MOST_TOP_K:
+        return f"it has over {decoder.MOST_EXPERTS} experts, or chooses over {decoder.MOST_TOP_K}"
+    return None if operands_of(mlp.experts) else "its experts are not on moe_experts"

@@ -1,0 +1,45 @@
+"""The norms and projections that the fused ops take, and their arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...functional import decoder
+from ...modules.packed import is_packed
+from ..norms import form_of_norm
+
+Norm = tuple[Tensor, float, float]  # The weight, epsilon, and the weight's offset.
+
+
+def own_tensors(module: nn.Module) -> set[str]:
+    return {name for name, each in (module._parameters | module._buffers).items() if each is not None}
+
+
+def is_norm(norm: Any, width: int) -> bool:
+    is_plain = form_of_norm(norm) is not None and type(norm.weight) is nn.Parameter
+    return is_plain and norm.weight.shape == (width,) and width <= decoder.MOST_WIDTH
+
+
+def norm_of(norm: Any) -> Norm:
+    form: Any = form_of_norm(norm)
+    return norm.weight, getattr(norm, form.epsilon_name), form.weight_offset
+
+
+def are_projections(module: nn.Module, *names: str) -> bool:
+    """Whether they are plain linear layers, and all packed or all dense."""
+    layers = [getattr(module, name) for name in names]
+    if all(is_packed(each) and isinstance(each, nn.Linear) and not each._modules for each in layers):
+        return True
+    return all(
+        type(each) is nn.Linear
+        and type(each.weight) is nn.Parameter
+        and each.weight.is_contiguous()
+        and each.in_features % 8 == 0
+        for each in layers
+    )
+
+
+def weight_of(linear: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    return linear._parameters["weight"], linear.weight_scales if is_packed(linear) else None, linear.bias
