@@ -58,6 +58,7 @@ ACTIVATIONS = {
     "swiglu": {},
     "swiglu_interleaved": {"interleaved": True},
     "swiglu_clamped": {"limit": 2.5},
+    "gelu_tanh": {"activation": "gelu_tanh"},
     "gpt_oss_halves": {"activation": "gpt_oss", "limit": 2.0, "alpha": 1.2},
     "gpt_oss_unclamped": {"activation": "gpt_oss", "interleaved": True},
 }

@@ -37,7 +37,7 @@ def test_routed_experts(case):
     arguments = decoder.experts_arguments(
         *(case.target, case.dtype, weight_format, *counts, *widths, bias_dtype(case), case.pick([0.0, 1.0])),
         renormalize=case.flag(),
-        activation=case.pick(["swiglu", "gpt_oss"]),
+        activation=case.pick(["swiglu", "gpt_oss", "gelu_tanh"]),
         limit=case.pick([None, 1.0]),
         interleaved=case.flag(),
         scale=case.pick([1.0, 0.22]),

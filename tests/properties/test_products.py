@@ -70,7 +70,7 @@ def test_experts(case):
     layer = Layer.random(
         *(case, case.dtype, weight_format, tokens, top_k, experts, hidden, inner),
         bias=case.pick([None, torch.float32, torch.bfloat16]),
-        activation=case.pick(["swiglu", "gpt_oss"]),
+        activation=case.pick(["swiglu", "gpt_oss", "gelu_tanh"]),
         limit=case.pick([None, 3.0]),
         interleaved=case.flag(),
     )

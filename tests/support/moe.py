@@ -45,6 +45,8 @@ def summed_over_slots(estimate, keepdim=False):
 def activate(gate, up, activation="swiglu", limit=None, alpha=1.702):
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation == "gelu_tanh":
+        return F.gelu(gate, approximate="tanh") * up
     return F.silu(gate) * up if activation == "swiglu" else gate * torch.sigmoid(alpha * gate) * (up + 1)
 
 

@@ -23,17 +23,27 @@ struct ExpertsLayer {
   bool interleaved;
 };
 
+// With no limit, and for "gpt_oss" with an alpha of 1.
+inline Activation activation_named(const Call& call, const std::string& name) {
+  call.check(name == "swiglu" || name == "gpt_oss" || name == "gelu_tanh", "activation is \"", name,
+             "\", but must be \"gelu_tanh\", \"swiglu\" or \"gpt_oss\"");
+  Activation activation = name == "gelu_tanh" ? gelu_tanh() : swiglu();
+  if (name == "gpt_oss") activation.up_offset = 1.0f;
+  return activation;
+}
+
 inline Activation activation_of(const Call& call, const ExpertsLayer& layer) {
   constexpr double kDefaultAlpha = 1.702;
+  Activation activation = activation_named(call, layer.activation);
   const bool is_gpt_oss = layer.activation == "gpt_oss";
-  call.check(is_gpt_oss || layer.activation == "swiglu", "activation is \"", layer.activation,
-             "\", but must be \"swiglu\" or \"gpt_oss\"");
   call.check(is_gpt_oss || layer.alpha == kDefaultAlpha || layer.alpha == 1, "alpha is ", layer.alpha,
              ", but only activation=\"gpt_oss\" takes one");
+  if (is_gpt_oss) activation.alpha = call.finite("alpha", layer.alpha);
   const double limit = layer.limit.value_or(std::numeric_limits<double>::infinity());
   call.check(limit > 0, "limit is ", limit, ", but must be positive, or None");
-  return {is_gpt_oss ? call.finite("alpha", layer.alpha) : 1.0f, is_gpt_oss ? 1.0f : 0.0f,
-          static_cast<float>(limit), layer.interleaved};
+  activation.limit = static_cast<float>(limit);
+  activation.interleaved = layer.interleaved;
+  return activation;
 }
 
 // Checks the layer. Gives nothing if it is empty, and so its outputs and gradients are all zero.

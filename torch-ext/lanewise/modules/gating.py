@@ -25,6 +25,8 @@ class Gating(NamedTuple):
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         if self.activation == "gpt_oss":
             return gate * torch.sigmoid(self.alpha * gate) * (up + 1)
+        if self.activation == "gelu_tanh":
+            return nn.functional.gelu(gate, approximate="tanh") * up
         return gate * torch.sigmoid(gate) * up
 
 
@@ -50,6 +52,7 @@ def gating_of(experts: nn.Module) -> Gating | None:
         for candidate in (
             Gating("swiglu", clamp, interleaved=interleaved),
             Gating("gpt_oss", clamp, alpha, interleaved),
+            Gating("gelu_tanh", clamp, interleaved=interleaved),
         ):
             expected = candidate.apply(probe)
             if observed.shape == expected.shape and torch.allclose(observed.float(), expected, 1e-5, 1e-6):
