@@ -18,9 +18,14 @@ inline constexpr int kStagingChannels = 64;
 inline constexpr int kStagingStride = kStagingChannels + 4;  // Padded against bank conflicts.
 inline constexpr int kStagingBytes = 16 * kStagingStride * 4;
 
-constexpr int channels_for(int head_size) { return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256; }
+// Only the forward pass has heads this wide, and they have a kernel of their own.
+inline constexpr int kWideChannels = kMaxForwardHeadSize;
 
-// Calls body with the channels as a compile-time constant.
+constexpr int channels_for(int head_size) {
+  return head_size <= 64 ? 64 : head_size <= 128 ? 128 : head_size <= 256 ? 256 : kWideChannels;
+}
+
+// Calls body with the channels as a compile-time constant. The head must not be wide.
 template <class Body>
 auto with_channels(int head_size, Body body) {
   if (head_size <= 64) return body(std::integral_constant<int, 64>{});
@@ -50,10 +55,13 @@ enum class Kernel {
   kPlainRows,  // Twice the rows to a warp, which leaves no registers for masks, documents, pages or a
                // softcap.
   kHopper,
+  kWideHeads,  // Prefill and decode. Warps divide the channels.
 };
 
 // RDNA3 has no room for 64 keys of the largest heads, which four warps would need to divide them.
 constexpr bool exists(Kernel kernel, gpu::Vendor vendor, int channels) {
+  if (kernel == Kernel::kWideHeads || channels == kWideChannels)
+    return kernel == Kernel::kWideHeads && channels == kWideChannels;
   if (kernel == Kernel::kManyRows) return true;
   if (kernel == Kernel::kFewRows) return vendor == gpu::Vendor::kNvidia || channels < 256;
   return vendor == gpu::Vendor::kNvidia && channels < 256;
@@ -66,13 +74,16 @@ struct TileShape {
   int keys;
   bool queries_in_registers;  // They are then staged through the keys' and values' shared memory.
   int blocks_per_sm;
+  int channel_warps = 1;  // Warps that share the same rows and keys, and divide the channels.
 
   constexpr int rows() const { return 16 * row_warps * warp_tiles; }
-  constexpr int threads() const { return gpu::kLanes * row_warps * key_warps; }
+  constexpr int warps() const { return row_warps * key_warps * channel_warps; }
+  constexpr int threads() const { return gpu::kLanes * warps(); }
   constexpr int shared_bytes() const {
     const int queries = 2 * channels * rows(), keys_and_values = 4 * channels * keys;
-    return greater(queries_in_registers ? greater(queries, keys_and_values) : queries + keys_and_values,
-                   row_warps * key_warps * kStagingBytes);
+    const int tiles = queries_in_registers ? greater(queries, keys_and_values) : queries + keys_and_values;
+    const int traded_scores = channel_warps > 1 ? 4 * channel_warps * rows() * keys : 0;
+    return greater(tiles + traded_scores, warps() * kStagingBytes);
   }
 };
 
@@ -81,6 +92,8 @@ struct TileShape {
 constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, int channels) {
   const bool is_nvidia = vendor == gpu::Vendor::kNvidia;
   if (kernel == Kernel::kHopper) return {channels, channels == 64 ? 12 : 8, 1, 1, 128, true, 1};
+  if (kernel == Kernel::kWideHeads)
+    return {channels, 2, 1, 1, is_nvidia ? 32 : 16, true, is_nvidia ? 1 : 2, 4};
   if (kernel == Kernel::kPlainRows) return {channels, 4, 2, 1, 64, channels == 64, 2};
   if (kernel == Kernel::kFewRows)
     return {channels, 1, 1, 4, 64, !is_nvidia, channels == 256 ? 2 : is_nvidia && channels == 128 ? 3 : 4};
@@ -101,6 +114,7 @@ inline constexpr int kMaxSplits = 128;
 inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Vendor vendor,
                             const gpu::Device& device) {
   const auto has = [&](Kernel kernel) { return exists(kernel, vendor, channels_for(params.head_size)); };
+  if (has(Kernel::kWideHeads)) return Kernel::kWideHeads;
   if (rows <= 32 && has(Kernel::kFewRows)) return Kernel::kFewRows;
   if (device.has_wgmma && has(Kernel::kHopper)) return Kernel::kHopper;
   const bool is_plain =

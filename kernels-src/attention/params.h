@@ -4,7 +4,8 @@
 
 namespace lanewise {
 
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 256;  // For the backward pass, and for eight-bit attention.
+inline constexpr int kMaxForwardHeadSize = 512;
 inline constexpr int64_t kMaxAttentionTokens = int64_t{1} << 30;  // Also bounds queries times query heads.
 
 // A [batch, token, head, channel] tensor. Strides count elements. Channels are contiguous, and each head's

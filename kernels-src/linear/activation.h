@@ -27,8 +27,7 @@ struct Activation {
   LANEWISE_INLINE Slopes slopes(float gate, float up) const {
     const float g = clamp_gate(gate), s = sigmoid(secant(g) * g);
     const float slope = s + s * (1.0f - s) * g * (alpha + 3.0f * cubic * g * g);
-    return {gate > limit ? 0.0f : slope * (clamp_up(up) + up_offset),
-            fabsf(up) > limit ? 0.0f : g * s};
+    return {gate > limit ? 0.0f : slope * (clamp_up(up) + up_offset), fabsf(up) > limit ? 0.0f : g * s};
   }
 
  private:

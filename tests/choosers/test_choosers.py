@@ -55,7 +55,7 @@ def assert_launches(card, choice, case):
 
 @each_card
 def test_every_attention_shape_fits(plans, card):
-    for case in itertools.product([1, 8], [1, 8, 9, 4096], [0, 1, 262144], range(8, 257, 8), [0, 1]):
+    for case in itertools.product([1, 8], [1, 8, 9, 4096], [0, 1, 262144], range(8, 513, 8), [0, 1]):
         assert_launches(card, plans.attention_forward_plan(card, *case), case)
     for head_size in range(8, 257, 8):
         assert_launches(card, plans.attention_backward_plan(card, head_size), head_size)

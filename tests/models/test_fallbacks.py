@@ -24,10 +24,10 @@ V4 = (
     | {"num_attention_heads": 8, "head_dim": 64, "q_lora_rank": 16, "o_lora_rank": 8}
 )
 GEMMA_4 = DECODER | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-GEMMA_4 |= {"vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8}
+GEMMA_4 |= {"vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8, "global_head_dim": 528}
 # Each kind, its settings, and why its last layer's attention stays.
 UNSERVED = {
-    "gemma4_text": (GEMMA_4, "a head size of 512"),
+    "gemma4_text": (GEMMA_4, "a head size of 528"),
     "deepseek_v32": (SPARSE, "sparse"),
     "glm_moe_dsa": (SPARSE, "sparse"),
     "deepseek_v4": (

@@ -10,12 +10,13 @@ from tests.support.bounds import Estimate, assert_same, assert_within, rounding_
 CAUSAL = {"causal": True}
 
 # batch, queries, keys, query heads, KV heads, head size. Kernels change at 16 rows for each KV head, at
-# head sizes of 64 and 128, at tiles of 128 rows by 64 keys, and where a few blocks face many keys.
+# head sizes of 64, 128 and 256, at tiles of 128 rows by 64 keys, and where a few blocks face many keys.
 SHAPES = {
     "one_key": ((1, 1, 1, 1, 1, 8), {}),
     "decode_64": ((2, 1, 77, 8, 2, 64), CAUSAL),
     "decode_128": ((1, 1, 129, 7, 1, 128), {}),
     "decode_256": ((1, 2, 65, 4, 2, 256), CAUSAL),
+    "decode_512": ((2, 1, 49, 16, 2, 512), CAUSAL),
     "16_rows": ((1, 4, 64, 8, 2, 64), CAUSAL),
     "8_rows": ((1, 2, 96, 4, 1, 24), {}),
     "9_rows": ((1, 3, 97, 3, 1, 72), CAUSAL),
@@ -26,6 +27,7 @@ SHAPES = {
     "split_64": ((1, 1, 1300, 4, 2, 64), CAUSAL),
     "split_128": ((2, 3, 1025, 4, 1, 128), CAUSAL),
     "split_256": ((1, 1, 1100, 2, 1, 256), {}),
+    "split_512": ((1, 1, 600, 2, 1, 512), {}),
     "split_window": ((1, 2, 2100, 2, 1, 64), {"window_size": (700, 0)}),
     "split_many_rows_64": ((1, 20, 1300, 3, 1, 64), CAUSAL),
     "split_many_rows_128": ((1, 33, 1100, 1, 1, 128), {}),
@@ -33,6 +35,7 @@ SHAPES = {
     "prefill_127": ((1, 127, 127, 2, 1, 64), CAUSAL),
     "prefill_128": ((2, 128, 128, 1, 1, 128), CAUSAL),
     "prefill_129": ((1, 129, 129, 1, 1, 256), CAUSAL),
+    "prefill_33": ((1, 33, 100, 3, 1, 512), {"window_size": (50, 0)}),
     "prefill_513": ((1, 513, 513, 1, 1, 64), CAUSAL),
     "bidirectional": ((2, 130, 257, 2, 2, 128), {}),
     "group_of_7": ((2, 45, 100, 14, 2, 64), CAUSAL),
@@ -72,14 +75,14 @@ def test_every_option_together(target, dtype, queries):
 
 
 @pytest.mark.parametrize("queries", [2, 130])
-@pytest.mark.parametrize("head_size", [8, 24, 56, 72, 80, 96, 120, 136, 192, 248])
+@pytest.mark.parametrize("head_size", [8, 24, 56, 72, 80, 96, 120, 136, 192, 248, 264, 392, 504])
 def test_head_sizes_between_the_tile_widths(target, head_size, queries):
     qkv = random_qkv(target, torch.bfloat16, 1, queries, 130, 2, 1, head_size)
     check_attention(target, *map(layouts.embedded, qkv), causal=True)
 
 
 @pytest.mark.parametrize("queries", [1, 40])
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 256, 512])
 def test_softcap(target, dtype, head_size, queries):
     q, k, v = random_qkv(target, dtype, 1, queries, 70, 2, 1, head_size)
     check_attention(target, 4 * q, k, v, causal=True, softcap=3.0)
@@ -229,6 +232,8 @@ FULL_SIZES = {
     "qwen3_prefill": ((1, 4096, 4096, 8, 2, 128), CAUSAL),
     "gpt_oss_prefill": ((2, 2048, 2048, 16, 2, 64), {"causal": True, "window_size": (127, 0)}),
     "wide_heads": ((3, 1000, 1500, 8, 4, 256), {}),
+    "gemma_4_prefill": ((2, 1000, 1500, 16, 2, 512), CAUSAL),
+    "gemma_4_decode": ((3, 1, 20000, 16, 2, 512), CAUSAL),
     "many_short_sequences": ((300, 65, 65, 8, 8, 64), CAUSAL),
     "decode_32k": ((1, 1, 32768, 32, 8, 128), CAUSAL),
     "batched_decode": ((32, 2, 2049, 64, 8, 64), CAUSAL),

@@ -485,3 +485,17 @@ def test_drawn_masks_keep_the_bound_on_each_gradients_norm(target, seed):
         options["doc_ids"] = target.randint(0, 3, 2, keys).sort().values
     check_attention(target, *qkv, **options)
     check_gradients(target, *qkv, **options)
+
+
+@pytest.mark.parametrize("head_size", [264, 512])
+def test_wide_heads_refuse_the_backward_pass(native, head_size):
+    q, k, v = (each.requires_grad_() for each in random_qkv(native, torch.bfloat16, 1, 3, 3, 2, 1, head_size))
+    offsets = native.tensor([0, 3])
+    for out in (
+        native.lanewise.flash_attn_func(q, k, v),
+        native.lanewise.flash_attn_varlen_func(q[0], k[0], v[0], offsets, offsets, 3, 3),
+    ):
+        with pytest.raises(
+            RuntimeError, match=f"head size of {head_size}, but the backward pass takes up to 256"
+        ):
+            out.sum().backward()

@@ -17,7 +17,7 @@ few_and_many = pytest.mark.parametrize("queries", [1, 20], ids=["few_rows", "man
 
 @each_storage
 @few_and_many
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 256, 512])
 def test_matches_float64(target, dtype, head_size, queries, page_size):
     cache = Cache(target, dtype, [1, 37, 129], 160, page_size, 1, head_size)
     cache.check(*cache.tokens(queries), causal=True)

@@ -21,7 +21,7 @@ def keep_for(target, q, k):
 
 
 @each_regime
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 256, 512])
 def test_matches_float64(target, dtype, shape, head_size):
     q, k, v = random_qkv(target, dtype, *shape, head_size)
     keep = keep_for(target, q, k)

@@ -56,8 +56,7 @@ REFUSALS = {
         ({"q": lambda q: q[:, :, :3]}, "q (|3, 64]) must have a whole number of heads|k ("),
         (dict.fromkeys("kv", huge(2, 5, 0, 64)), "q (|must have a whole number of heads"),
         (dict.fromkeys("qkv", narrowed(60)), "q (|60])|multiple of 8"),
-        (dict.fromkeys("qkv", huge(1, 1, 4, 264)), "q (|264])|to 256"),
-        (dict.fromkeys("qkv", huge(1, 1, 4, 512)), "q (|512])|to 256"),
+        (dict.fromkeys("qkv", huge(1, 1, 4, 520)), "q (|520])|to 512"),
         ({"q": huge(2, 2**28, 4, 64)}, "q (|2147483648 query rows|limit is 1073741824"),
         (dict.fromkeys("kv", huge(2, 2**32 + 1, 2, 64)), "k (|4294967297 keys|limit is 1073741824"),
         ({"s_aux": drop_one}, "s_aux (float32 [3])|[query_heads] = [4]"),
@@ -232,6 +231,7 @@ REFUSALS = {
         ({"k": half}, "k (float16|must be bfloat16, as q is"),
         ({"q": lambda q: q[:, :, :3]}, "q (|whole number of heads"),
         (dict.fromkeys("kv", huge(2, 2**30 + 1, 2, 16)), "k (|keys|limit is 1073741824"),
+        (dict.fromkeys("qkv", huge(1, 1, 4, 264)), "q (|264])|to 256"),
     ],
     "topk": [
         ({"x": double}, "x (float64 [3, 4200]) must be bfloat16, float16 or float32"),

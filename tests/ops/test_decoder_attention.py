@@ -15,7 +15,7 @@ def check(target, dtype, *sizes, **options):
     return check_attention(target, attention_arguments(target, dtype, *sizes, **options))
 
 
-@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("head_size", [64, 128, 256, 512])
 @pytest.mark.kernels_ci
 def test_norm_rotary_and_padding(target, dtype, head_size):
     check(
@@ -23,7 +23,7 @@ def test_norm_rotary_and_padding(target, dtype, head_size):
     )
 
 
-@pytest.mark.parametrize("head_size", [8, 16, 24, 48, 72, 80, 136, 240])
+@pytest.mark.parametrize("head_size", [8, 16, 24, 48, 72, 80, 136, 240, 272, 504])
 def test_heads_that_do_not_fill_their_tile(target, head_size):
     angles = (1, head_size // 2) if head_size % 16 == 0 else None
     check(target, torch.float16, 3, (2, 1), head_size, 5, norm=True, angles=angles)

@@ -63,7 +63,7 @@ def hide_unseen_keys(q, k, v, options):
 
 @for_any_case
 def test_forward(case):
-    q, k, v = random_qkv(case, case.dtype, case.size(2), case.size(150), case.size(900), *heads(case))
+    q, k, v = random_qkv(case, case.dtype, case.size(2), case.size(150), case.size(900), *heads(case, 512))
     check_attention(case, q, k, v, **softmax_options(case, q.shape[2]))
 
 
@@ -116,7 +116,7 @@ def test_offsets_in_no_order_read_nothing_but_the_tensors(case):
 
 @for_any_case
 def test_a_cache_with_any_lengths_and_pages(case):
-    query_heads, kv_heads, head_size = heads(case)
+    query_heads, kv_heads, head_size = heads(case, 512)
     page_size = case.pick([None, case.size(128)])
     capacity = (page_size or 1) * case.size(400 // (page_size or 1))
     lengths = case.indices(capacity + 1, case.size(3))

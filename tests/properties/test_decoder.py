@@ -47,7 +47,7 @@ def test_routed_experts(case):
 
 @for_any_case
 def test_step_attention(case):
-    batch, kv_heads, head_size = case.size(3), case.size(2), 8 * case.size(32)
+    batch, kv_heads, head_size = case.size(3), case.size(2), 8 * case.size(64)
     heads, length = (kv_heads * case.size(6), kv_heads), case.size(300) - 1
     rotated = 16 * case.size(max(head_size // 16, 1))
     angles = case.pick([1, batch]), case.pick([rotated, rotated // 2])

@@ -312,6 +312,10 @@ FEW_TOKENS = {
 OTHERS = {
     **_DECODE,
     **_SMALL_HEADS,
+    "attention prefill, D 512, causal": _workload(
+        _attention, head_size=512, queries=96, keys=96, causal=True
+    ),
+    "attention decode, D 512, fused": _workload(_step_attention, None, head_size=512),
     "mxfp4 matmul, 16 rows, odd width": _workload(_matmul, None, m=16, n=33, k=2880),
     "dense matmul, 1 token": _workload(_dense_matmul, m=1, weight_format="dense"),
     "experts backward": _workload(_experts, tokens=4, hidden=256, inner=256, top_k=2, backward=True),

@@ -64,6 +64,8 @@ struct Saved {
 
 Gradients backward(Call& call, const Qkv& qkv, const AttentionParams& attention, const Saved& saved) {
   const auto& [q, k, v] = qkv;
+  call.check(attention.head_size <= kMaxHeadSize, q, " has a head size of ", attention.head_size,
+             ", but the backward pass takes up to ", kMaxHeadSize, "; train such a layer with torch's SDPA");
   const Argument grad_out = call.argument("grad_out", saved.grad_out), out = call.argument("out", saved.out);
   for (const Argument* like_q : {&grad_out, &out}) {
     call.check_same_dtype(*like_q, q);

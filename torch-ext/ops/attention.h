@@ -64,7 +64,7 @@ inline AttentionParams describe_softmax(Call& call, const Qkv& qkv, const Softma
   call.check(v.sizes.equals(k.sizes), v, " must have shape ", k.name, ".shape = ", k.sizes);
 
   const int64_t query_heads = q.size(-2), kv_heads = k.size(-2), head_size = q.size(-1);
-  params.head_size = call.head_size(q, kMaxHeadSize);
+  params.head_size = call.head_size(q, kMaxForwardHeadSize);
   call.check(kv_heads > 0 ? query_heads % kv_heads == 0 : query_heads == 0, q,
              " must have a whole number of heads for each head of ", k);
   call.bounded(q, row_count(q), "query rows (batch x queries x heads)", kMaxAttentionTokens);

@@ -6,6 +6,8 @@ namespace lanewise::binding {
 namespace {
 
 AttentionParams describe(Call& call, const Qkv& qkv, std::optional<double> scale, bool causal, DType dtype) {
+  check_batched(call, qkv.q);
+  call.head_size(qkv.q, kMaxHeadSize);
   return describe_dense(call, qkv, {std::nullopt, scale, causal, -1, -1, 0.0, dtype}, std::nullopt,
                         std::nullopt);
 }

@@ -3,7 +3,7 @@
 // Each block normalizes and rotates its own queries. A block whose keys include new ones does the same for
 // those, and appends them before it reads the cache. Blocks that share a new key write the same bytes.
 #include "arch/values.cuh"
-#include "attention/dense/gpu/tile.cuh"
+#include "attention/dense/gpu/wide_tile.cuh"
 #include "decoder/params.h"
 
 namespace lanewise {
@@ -20,6 +20,7 @@ struct StepOperands {
 };
 
 constexpr Kernel step_kernel(int channels) {
+  if (channels == kWideChannels) return Kernel::kWideHeads;
   return exists(Kernel::kFewRows, kVendor, channels) ? Kernel::kFewRows : Kernel::kManyRows;
 }
 
@@ -147,7 +148,11 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, step_kernel(kChannels)>::k
   locate_cache<Reading::kAfterWait>(problem, step);
   const RowWork work(params, problem.grid, Shape::kRows, Shape::kKeys);
   prepare_heads<T, kChannels, Shape::kThreads>(params, step, work, tile);
-  attend_tile<T, kChannels, Shape::kKind, /*kHasMasks=*/false>(problem, work, partials, [] {});
+  if constexpr (kChannels == kWideChannels) {
+    attend_wide_tile<T, /*kHasMasks=*/false>(problem, work, partials);
+  } else {
+    attend_tile<T, kChannels, Shape::kKind, /*kHasMasks=*/false>(problem, work, partials, [] {});
+  }
 }
 
 }  // namespace attention
@@ -162,10 +167,12 @@ Status step_attention(const StepAttentionParams& step, const gpu::Context& conte
   const StepOperands operands{params.k,      params.v, step.place, step.lengths, step.query_norm,
                               step.key_norm, step.cos, step.sin,   step.rotated, step.second_angles};
   LANEWISE_TRY(with_element_type(params.dtype, [&](auto type) {
-    return with_channels(params.head_size, [&](auto channels) {
+    const auto run = [&](auto channels) {
       return launch<attention_step<decltype(type), decltype(channels)::value>>(
           context, plan.blocks, plan.shape.threads(), plan.shape.shared_bytes(), problem, partials, operands);
-    });
+    };
+    return plan.kernel == Kernel::kWideHeads ? run(std::integral_constant<int, kWideChannels>{})
+                                             : with_channels(params.head_size, run);
   }));
   return merge_partials(params, partials, plan.splits, context);
 }

@@ -15,7 +15,7 @@ from ..functional.tokenwise import takes_dtype
 from .lazy_mask import UNBOUNDED, Mask
 from .step_mask import NotReplayableError, Softmax, StepMask
 
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE, _MAX_BACKWARD_HEAD_SIZE = 512, 256
 # Keywords that ask the attention function for work which the model does itself under "eager" and "sdpa".
 _UNSUPPORTED = {
     "indices": "sparse attention",
@@ -53,6 +53,13 @@ def _unserved_call(query: Tensor, value: Tensor, options: dict[str, Any]) -> str
     if value.shape[-1] > query.shape[-1]:
         return "values that are wider than the keys"
     return unserved_heads(query, query.shape[-1], options["dropout"])
+
+
+def _lacks_backward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, options: dict[str, Any]) -> bool:
+    """Whether the call needs a gradient that the kernel does not give."""
+    is_wide = query.shape[-1] > _MAX_BACKWARD_HEAD_SIZE
+    heads = (query, key, value, options.get("s_aux")) if is_wide else ()
+    return wants_gradient(mask.attn_mask, options.get("position_bias"), *heads)
 
 
 def _mask_for(given: Tensor | Mask | None, causal: bool, query: Tensor, keys: int) -> Mask:
@@ -117,7 +124,7 @@ def attend(
     )
 
     what, stock = _unserved_call(query, value, options), vars(module).get("_lanewise_stock_attention")
-    if stock and (what or wants_gradient(mask.attn_mask, options.get("position_bias"))):
+    if stock and (what or _lacks_backward(query, key, value, mask, options)):
         return _run_stock(stock, module, query, key, value, mask, options)
     if what:
         _refuse(what)

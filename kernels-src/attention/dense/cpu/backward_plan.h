@@ -59,7 +59,7 @@ struct alignas(kCacheLineBytes) BackwardWorkspace : AttentionWorkspace {
   uint32_t value_rows[kKeyBlock * kPanelPitch];
   float grad_scores[kKeyBlock * kMaxRegisterTileWidth];
   uint32_t prob_panel[kKeyBlock * kPanelPitch], grad_score_panel[kKeyBlock * kPanelPitch];
-  static_assert(kMaxAttentionRows <= kPanelWords);
+  static_assert(kMaxAttentionRows <= kPanelWords && kMaxHeadSize <= kPanelWords);
 };
 
 }  // namespace lanewise::cpu

@@ -21,7 +21,8 @@ void multiply_keys(const Source keys, int count, const float* queries, int rows,
         for (int j = 0; j < kRows * kBlockVectors; ++j) {
           const int row = j / kBlockVectors, v = j % kBlockVectors;
           F32& product = products[row * kKeys + k];
-          product = mul_add(load(queries + row * kMaxHeadSize + at + v * kLanes), block.vectors[v], product);
+          product =
+              mul_add(load(queries + row * kMaxForwardHeadSize + at + v * kLanes), block.vectors[v], product);
         }
       }
     }
@@ -71,7 +72,7 @@ inline void attend_few_rows(const RowTile& tile, KeyRange range, AttentionWorksp
   float* widened = workspace.outputs;
   for (int row = 0; row < kMaxDecodeRows; ++row) {
     for (int at = 0; at < round_up(params.head_size, kBlockValues); at += kLanes) {
-      store(widened + row * kMaxHeadSize + at, row < tile.rows ? queries.source.load(row, at) : F32{});
+      store(widened + row * kMaxForwardHeadSize + at, row < tile.rows ? queries.source.load(row, at) : F32{});
     }
   }
   float* scores = workspace.scores;

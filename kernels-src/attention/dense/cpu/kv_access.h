@@ -8,7 +8,7 @@
 namespace lanewise::cpu {
 
 // Read in place of a key or value that is missing, or that must not matter.
-alignas(kCacheLineBytes) inline constexpr float kZeroRow[kMaxHeadSize] = {};
+alignas(kCacheLineBytes) inline constexpr float kZeroRow[kMaxForwardHeadSize] = {};
 
 // Consecutive keys in k and v.
 struct KeyRun {

@@ -85,16 +85,19 @@ struct AttentionPlan {
   }
 };
 
-struct alignas(kCacheLineBytes) AttentionWorkspace {
-  static constexpr int kPaddedHeadSize = round_up(kMaxHeadSize, kTileRowsMultiple);
-  static_assert(kMaxHeadSize <= kPanelWords);
+inline constexpr int kKeyPanelSize = kKeyBlock * kPanelPitch;
 
-  uint32_t queries[kMaxAttentionRows * kMaxHeadSize];
-  uint32_t keys[kKeyBlock * kPanelPitch], values[kKeyBlock * round_up(kPaddedHeadSize, kBlockValues)];
+struct alignas(kCacheLineBytes) AttentionWorkspace {
+  static constexpr int kPaddedHeadSize = round_up(kMaxForwardHeadSize, kTileRowsMultiple);
+  static constexpr int kKeyPanels = ceil_div(kMaxForwardHeadSize, kPanelWords);
+
+  uint32_t queries[kMaxAttentionRows * kMaxForwardHeadSize];
+  uint32_t keys[kKeyPanels * kKeyPanelSize];
+  uint32_t values[kKeyBlock * round_up(kPaddedHeadSize, kBlockValues)];
   float scores[kKeyBlock * kMaxRegisterTileWidth], biases[kKeyBlock * kMaxRegisterTileWidth];
   uint32_t probs[kKeyBlock * kMaxRegisterTileWidth];
   float outputs[kMaxAttentionRows * kPaddedHeadSize];
-  float partial[kMaxAttentionRows * PartialRows::pitch_for(kMaxHeadSize)];
+  float partial[kMaxAttentionRows * PartialRows::pitch_for(kMaxForwardHeadSize)];
 };
 
 }  // namespace lanewise::cpu

@@ -7,11 +7,13 @@ void pack_rows(GatheredRows source, int lanes, uint32_t* micropanels) {
     pack_micropanel<Dot>(source, row, register_tile_width(row, lanes), 0, words, micropanels + row * words);
 }
 
-// For a product over the channels.
+// For a product over the channels. A head that is wider than a panel fills several.
 template <class Dot>
 void pack_block_k_major(const AttentionParams& params, const void* const* list, int count, uint32_t* panel) {
   with_rows(params, list, [&](auto source) {
-    pack_k_major<Dot>(source, 0, count, 0, words_for<Dot>(source.length), panel);
+    const int words = words_for<Dot>(source.length);
+    for (int first = 0; first < words; first += kPanelWords, panel += kKeyPanelSize)
+      pack_k_major<Dot>(source, 0, count, first * Dot::kValues, lesser(kPanelWords, words - first), panel);
   });
 }
 
@@ -58,8 +60,11 @@ struct ScoreTile {
   void multiply_over_channels(const uint32_t* panel, const uint32_t* rows, float* products,
                               PrefetchQueue::Pending& prefetches) const {
     const int words = words_for<Dot>(params.head_size);
-    multiply_panel<Dot, kPanelPitch>(
-        {panel, 1, visibility.keys, words, rows + row * words, width, products, false}, prefetches);
+    for (int first = 0; first < words; first += kPanelWords, panel += kKeyPanelSize) {
+      multiply_panel<Dot, kPanelPitch>({panel, 1, visibility.keys, lesser(kPanelWords, words - first),
+                                        rows + row * words + first * width, width, products, first > 0},
+                                       prefetches);
+    }
     std::memset(products + visibility.keys * width, 0, (keys - visibility.keys) * width * sizeof(float));
   }
 

@@ -1,4 +1,4 @@
-// Attention forward on the GPU: the portable kernel, and the choice between it and Hopper's.
+// Attention forward on the GPU: the portable kernel, and the choice between it and the others.
 #include "attention/dense/gpu/forward.cuh"
 #include "attention/dense/gpu/tile.cuh"
 
@@ -53,9 +53,13 @@ Status forward(const AttentionParams& params, const Context& context) {
       params, {plan.tiles, plan.splits, params.query_heads / params.kv_heads}, ScoreScale(params), {}};
   LANEWISE_TRY(map_tiles(params, context, problem.map));
   const Partials partials = allocate_partials(params, plan.splits, context);
-  LANEWISE_TRY(with_channels(params.head_size, [&](auto channels) {
-    return launch_tiles<T, decltype(channels)::value>(problem, plan, partials, context);
-  }));
+  if (plan.kernel == Kernel::kWideHeads) {
+    LANEWISE_TRY(launch_wide_forward(problem, plan, partials, context));
+  } else {
+    LANEWISE_TRY(with_channels(params.head_size, [&](auto channels) {
+      return launch_tiles<T, decltype(channels)::value>(problem, plan, partials, context);
+    }));
+  }
   return merge_partials(params, partials, plan.splits, context);
 }
 

@@ -1,4 +1,4 @@
-// What the portable forward kernel and the Hopper one share.
+// The forward kernels that have a file of their own.
 #pragma once
 
 #include "attention/choose.h"
@@ -8,5 +8,7 @@ namespace lanewise::attention {
 
 Status launch_hopper_forward(const Problem& problem, const Plan& plan, Partials partials,
                              const gpu::Context& context);
+Status launch_wide_forward(const Problem& problem, const Plan& plan, Partials partials,
+                           const gpu::Context& context);
 
 }  // namespace lanewise::attention

@@ -1,77 +1,26 @@
 // Sparse attention on the GPU. A block takes one query's heads as its rows, and gathers their list once.
-//
-// Accumulators for 16 rows of 512 channels exceed a warp's registers, so warps divide the channels too. Each
-// multiplies its own part of the channels. They then trade those partial scores through shared memory, and
-// all run the same softmax.
 #pragma once
 
-#include "attention/common/gpu/epilogue.cuh"
+#include "attention/common/gpu/channel_parts.cuh"
 #include "attention/sparse/params.h"
 
 namespace lanewise::attention {
 
 inline constexpr int kSparseWarps = 8, kSparseThreads = kSparseWarps * gpu::kLanes;
-inline constexpr int kSliceChannels = 128, kSliceTiles = kSliceChannels / 16;
+static_assert(kMaxSparseHeadSize == kWideChannels);
 
-// One warp's place in a block, and its share of each step.
+// One tile serves as a step's keys and as its values.
 template <int kPartCount, int kKeyCount, int kWarps = kSparseWarps>
-struct SparseShape {
-  static constexpr int kParts = kPartCount, kRowWarps = kWarps / kParts, kRows = 16 * kRowWarps;
-  static constexpr int kPartChannels = kMaxSparseHeadSize / kParts, kSlices = kPartChannels / kSliceChannels;
-  static constexpr int kKeys = kKeyCount, kKeyTiles = kKeys / 16, kStages = gpu::kCopiesHoldRegisters ? 1 : 2;
+struct SparseShape : ChannelParts<kPartCount, kKeyCount, kWarps> {
+  using Parts = ChannelParts<kPartCount, kKeyCount, kWarps>;
+  using Parts::kKeys, Parts::kKeyTiles;
+  using typename Parts::Output, typename Parts::Probs, typename Parts::Queries, typename Parts::Scores;
+  using Tile = gpu::TwoWayTile<kKeys, kWideChannels>;
+  static constexpr int kStages = gpu::kCopiesHoldRegisters ? 1 : 2;
 
-  using Tile = gpu::TwoWayTile<kKeys, kMaxSparseHeadSize>;
-  using QueryTile = gpu::KMajorTile<kRows, kMaxSparseHeadSize>;
-  using Queries = gpu::FragmentA[kSliceTiles];
-  using Scores = gpu::Accumulator[kKeyTiles];
-  using Probs = gpu::FragmentA[kKeyTiles];
-  using Output = gpu::Accumulator[kSlices][kSliceTiles];
+  LANEWISE_DEVICE explicit SparseShape(int warp) : Parts{warp} {}
 
-  int warp;
-
-  LANEWISE_DEVICE int part() const { return warp / kRowWarps; }
-  LANEWISE_DEVICE int first_row() const { return warp % kRowWarps * 16; }
   LANEWISE_DEVICE static Tile tile(uint32_t step) { return {{step % kStages * Tile::kBytes}}; }
-
-  // A tile is stored panel by panel, so a range of its channels is itself a tile.
-  template <class Whole>
-  LANEWISE_DEVICE gpu::KMajorTile<Whole::kRows, kPartChannels> part_of(Whole whole) const {
-    return {{whole.base + part() * (2 * Whole::kRows * kPartChannels)}};
-  }
-  LANEWISE_DEVICE gpu::MnMajorTile<kKeys, kSliceChannels> slice_of(Tile whole, int slice) const {
-    return {{whole.columns().base + (part() * kSlices + slice) * (2 * kKeys * kSliceChannels)}};
-  }
-
-  // Adds the other parts' scores to this warp's. Pairing parts by XOR gives every warp the same rounding.
-  template <uint32_t kWarpBytes, class Sync>
-  LANEWISE_DEVICE void trade(Scores& scores, uint32_t base, Sync sync) const {
-    using Quad = gpu::AlignedArray<float, 4>;
-    static_assert(gpu::kLanes * sizeof(Scores) <= kWarpBytes);
-    const auto quad_of = [&](int other, int i) -> Quad& {
-      return gpu::shared_at<Quad>(base +
-                                  (warp ^ other * kRowWarps) * kWarpBytes)[i * gpu::kLanes + gpu::lane_id()];
-    };
-    LANEWISE_UNROLL
-    for (int i = 0; i < 2 * kKeyTiles; ++i) {
-      Quad own;
-      LANEWISE_UNROLL
-      for (int j = 0; j < 4; ++j) own.values[j] = scores[i / 2].values[i % 2 * 4 + j];
-      quad_of(0, i) = own;
-    }
-    sync();
-    LANEWISE_UNROLL
-    for (int i = 0; i < 2 * kKeyTiles; ++i) {
-      Quad others[kParts];
-      LANEWISE_UNROLL
-      for (int other = 1; other < kParts; ++other) others[other] = quad_of(other, i);
-      LANEWISE_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        float sum = scores[i / 2].values[i % 2 * 4 + j] + others[1].values[j];
-        if constexpr (kParts == 4) sum += others[2].values[j] + others[3].values[j];
-        scores[i / 2].values[i % 2 * 4 + j] = sum;
-      }
-    }
-  }
 
   // One step of the online softmax. `present` has a bit for each key. The first step has nothing to rescale.
   template <class T>
@@ -96,49 +45,17 @@ struct SparseShape {
       probs[j] = gpu::to_fragment_a<T>(softmax.exponentiate(scores[j], scale.factor));
   }
 
-  LANEWISE_DEVICE void load(Queries& queries, QueryTile from) const {
-    LANEWISE_UNROLL
-    for (int c = 0; c < kSliceTiles; ++c)
-      queries[c] = part_of(from).template load<gpu::FragmentA>(first_row(), 16 * c);
-  }
-
   // A whole step on the portable multiply. Scores are traded at offset `room`, across a block-wide barrier.
   template <class T, uint32_t kWarpBytes>
   LANEWISE_DEVICE void attend(const Queries& queries, Tile keys, uint64_t present, const ScoreScale& scale,
                               uint32_t room, OnlineSoftmax& softmax, Output& output,
                               bool is_first = false) const {
-    using namespace gpu;
-    static_assert(kSlices == 1);
     Scores scores = {};
-    LANEWISE_UNROLL
-    for (int c = 0; c < kSliceTiles; ++c) {
-      LANEWISE_UNROLL
-      for (int j = 0; j < kKeyTiles; ++j)
-        multiply_add<T>(scores[j], queries[c], part_of(keys).template load<FragmentB>(16 * j, 16 * c));
-      limit_lookahead();
-    }
-    trade<kWarpBytes>(scores, room, [] { sync_block(); });
+    this->template multiply_keys<T>(queries, keys, scores);
+    this->template trade<kWarpBytes>(scores, room, [] { gpu::sync_block(); });
     Probs probs;
     exponentiate<T>(scores, present, scale, softmax, output, probs, is_first);
-    LANEWISE_UNROLL
-    for (int j = 0; j < kKeyTiles; ++j) {
-      LANEWISE_UNROLL
-      for (int c = 0; c < kSliceTiles; ++c) {
-        multiply_add<T>(output[0][c], probs[j], slice_of(keys, 0).template load<FragmentB>(16 * c, 16 * j));
-        limit_lookahead();
-      }
-    }
-  }
-
-  template <class T>
-  LANEWISE_DEVICE void write(const Problem& problem, const RowWork& work, Partials partials,
-                             uint32_t staging_base, const OnlineSoftmax& softmax,
-                             const Output& output) const {
-    LANEWISE_UNROLL
-    for (int slice = 0; slice < kSlices; ++slice) {
-      write_rows<T, 1>(problem, work, partials, staging_base + warp * kStagingBytes, first_row(), softmax,
-                       output[slice], (part() * kSlices + slice) * kSliceChannels);
-    }
+    this->template multiply_values<T>(probs, keys.columns(), output);
   }
 };
 

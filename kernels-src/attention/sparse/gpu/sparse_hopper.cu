@@ -100,7 +100,8 @@ struct HopperSparse {
       for (int j = 0; j < Shape::kKeyTiles; ++j) {
         LANEWISE_UNROLL
         for (int slice = 0; slice < Shape::kSlices; ++slice)
-          wgmma::multiply_add<T>(output[slice], probs[j], wgmma::describe(own.slice_of(tile, slice), 16 * j));
+          wgmma::multiply_add<T>(output[slice], probs[j],
+                                 wgmma::describe(own.slice_of(tile.columns(), slice), 16 * j));
       }
       wgmma::commit();
       wgmma::wait<0>(output);
@@ -134,7 +135,7 @@ __global__ void __launch_bounds__(HopperSparse<T>::kThreads, 1)
   } else {
     take_registers_up_to<224>();
     Sparse::for_each_tile(problem, tiles, [&](const RowWork& work, uint32_t tiles_done, uint32_t& iteration) {
-      Sparse::attend(problem, work, partials, {warp}, tiles_done, iteration);
+      Sparse::attend(problem, work, partials, typename Sparse::Shape(warp), tiles_done, iteration);
     });
   }
 #endif
