@@ -10,10 +10,10 @@ inline constexpr int64_t kMaxTokenwiseRows = INT32_MAX, kMaxTokenwiseWidth = 1 <
 // out = x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset), over each row.
 struct RmsNormParams {
   DType dtype;
-  int rows, width;     // Both above 0; width is a multiple of 8.
-  const void* x;       // Each row on a 16-byte boundary.
-  int64_t x_stride;    // In elements.
-  const void* weight;  // [width], in x's dtype. On a GPU it is 16-byte aligned.
+  int rows, width;   // Both above 0; width is a multiple of 8.
+  const void* x;     // Each row on a 16-byte boundary.
+  int64_t x_stride;  // In elements.
+  Floats weight;     // [width], in x's dtype or f32, or absent for ones. On a GPU it is 16-byte aligned.
   float epsilon, weight_offset;
   void* out;  // [rows, width], contiguous.
 };

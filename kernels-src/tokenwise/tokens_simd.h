@@ -13,8 +13,10 @@ inline void normalize_rows(const RmsNormParams& params, int64_t begin, int64_t e
     }
     const float scale = 1.0f / std::sqrt(sum_of_lanes(squares) / width + params.epsilon);
     for (int i = 0; i < width; i += kLanes) {
-      const F32 weight = load_floats(dtype, params.weight, i, width) + params.weight_offset;
-      store_floats(dtype, out, i, width, load_floats(dtype, x, i, width) * scale * weight);
+      const Floats given = params.weight;
+      const F32 weight = given.data ? load_floats(given.dtype, given.data, i, width) : F32{} + 1.0f;
+      store_floats(dtype, out, i, width,
+                   load_floats(dtype, x, i, width) * scale * (weight + params.weight_offset));
     }
   }
 }

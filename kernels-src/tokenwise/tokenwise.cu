@@ -19,6 +19,15 @@ LANEWISE_DEVICE void store_eight(void* data, int64_t at, const F32x8& eight) {
   store_floats(data, kIsBF16<T> ? DType::kBF16 : DType::kF16, at, eight.values);
 }
 
+template <class T>
+LANEWISE_DEVICE F32x8 load_weights(Floats weight, int at) {
+  if (!weight.data) return {{1.0f, 1.0f, 1.0f, 1.0f, 1.0f, 1.0f, 1.0f, 1.0f}};
+  if (weight.dtype != DType::kF32) return load_eight<T>(weight.data, at);
+  const float* values = static_cast<const float*>(weight.data) + at;
+  const Vector16 halves[2] = {load_global<Vector16>(values), load_global<Vector16>(values + 4)};
+  return bit_cast<F32x8>(halves);
+}
+
 // A block takes one row, or gives each of its warps a row if `row_warps` is 1.
 template <class T>
 __global__ void __launch_bounds__(kMaxNormWarps* kLanes) normalize_rows(RmsNormParams params, int row_warps) {
@@ -26,7 +35,7 @@ __global__ void __launch_bounds__(kMaxNormWarps* kLanes) normalize_rows(RmsNormP
   const int64_t row = is_narrow ? int64_t{blockIdx.x} * kNarrowRowsPerBlock + warp_id() : blockIdx.x;
   const int first = (is_narrow ? lane_id() : thread_id()) * kVectorElements;
   const int step = row_warps * kLanes * kVectorElements;
-  if (first < params.width) prefetch(static_cast<const uint16_t*>(params.weight) + first);
+  if (params.weight.data && first < params.width) prefetch(params.weight.address(first));
   pdl_wait_and_trigger();
   if (row >= params.rows) return;
 
@@ -47,7 +56,7 @@ __global__ void __launch_bounds__(kMaxNormWarps* kLanes) normalize_rows(RmsNormP
   const float scale = rsqrtf(squares / params.width + params.epsilon);
   for (int i = first; i < params.width; i += step) {
     const F32x8 x = load_eight<T>(params.x, row * params.x_stride + i),
-                weight = load_eight<T>(params.weight, i);
+                weight = load_weights<T>(params.weight, i);
     store_eight<T>(params.out, row * params.width + i, scaled(x, scale, weight, params.weight_offset));
   }
 }

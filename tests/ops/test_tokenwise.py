@@ -24,6 +24,9 @@ def test_norm(target, dtype, shape):
     x, weight = target.randn(*shape, dtype=dtype, std=30), target.randn(shape[-1], dtype=dtype)
     check_norm(target, x, weight)
     check_norm(target, x / 1e4, weight, offset=1.0)
+    check_norm(target, x, target.randn(shape[-1], dtype=torch.float32))
+    rms_norm = target.lanewise.functional.tokenwise.rms_norm
+    assert_same(rms_norm(x, None, 1e-5, 0.0), rms_norm(x, torch.ones_like(weight), 1e-5, 0.0))
 
 
 def test_norm_keeps_rows_apart(target):

@@ -5,14 +5,18 @@
 namespace lanewise::binding {
 namespace {
 
-Tensor normalize(Tensor x_tensor, Tensor weight_tensor, double epsilon, double weight_offset) {
+Tensor normalize(Tensor x_tensor, OptionalTensor weight_tensor, double epsilon, double weight_offset) {
   Call call("rms_norm", "x", x_tensor);
-  const Argument x = call.argument("x", x_tensor), weight = call.argument("weight", weight_tensor);
+  const Argument x = call.argument("x", x_tensor);
   RmsNormParams params{};
   params.dtype = call.activation_dtype(x);
   call.check(x.dims() > 0 && x.size(-1) % 8 == 0, x, " must have a width that is a multiple of 8");
-  call.check_same_dtype(weight, x);
-  call.check_shape(weight, {x.size(-1)}, "[width]");
+  if (weight_tensor) {
+    const Argument weight = call.argument("weight", *weight_tensor);
+    if (weight.dtype != torch_dtype(DType::kF32)) call.check_same_dtype(weight, x);
+    call.check_shape(weight, {x.size(-1)}, "[width]");
+    params.weight = {contiguous(call, weight, weight_alignment(call, weight)), call.float_dtype(weight)};
+  }
   params.rows = call.bounded(x, row_count(x), "rows", kMaxTokenwiseRows);
   params.width = call.bounded(x, x.size(-1), "channels", kMaxTokenwiseWidth);
   params.epsilon = call.finite("epsilon", epsilon);
@@ -23,7 +27,6 @@ Tensor normalize(Tensor x_tensor, Tensor weight_tensor, double epsilon, double w
   const Rows rows = vector_rows(call, x);
   params.x = rows.data;
   params.x_stride = rows.stride;
-  params.weight = contiguous(call, weight, weight_alignment(call, weight));
   params.out = output_data(out);
   call.launch([&](const auto& context) { return rms_norm(params, context); });
   return out;
@@ -79,7 +82,7 @@ std::tuple<Tensor, Tensor> rotate(Tensor q_tensor, Tensor k_tensor, Tensor cos_t
 }
 
 const Registration kOps = {
-    {"rms_norm(Tensor x, Tensor weight, float epsilon, float weight_offset) -> Tensor",
+    {"rms_norm(Tensor x, Tensor? weight, float epsilon, float weight_offset) -> Tensor",
      TORCH_BOX(&normalize)},
     {"rotary(Tensor q, Tensor k, Tensor cos, Tensor sin) -> (Tensor, Tensor)", TORCH_BOX(&rotate)},
 };

@@ -14,7 +14,7 @@ void* allocate(const cpu::Context& context, DType dtype, int64_t count) {
 
 Status normalize(const Norm& norm, DType dtype, const void* x, int rows, int width, void* out,
                  const cpu::Context& context) {
-  return rms_norm({dtype, rows, width, x, width, norm.weight, norm.epsilon, norm.weight_offset, out},
+  return rms_norm({dtype, rows, width, x, width, {norm.weight, dtype}, norm.epsilon, norm.weight_offset, out},
                   context);
 }
 
