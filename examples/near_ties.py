@@ -34,5 +34,6 @@ class Following(TorchFunctionMode):
         if function not in (torch.topk, Tensor.topk):
             return result
         scores, chosen = args[0], next(self.choices).reshape(result.indices.shape).long()
+        chosen = chosen % scores.shape[-1]  # -1 is a place left empty, and then the last score is masked.
         self.decisions.append((scores.detach(), chosen))
         return type(result)((scores.gather(-1, chosen), chosen))

@@ -1,5 +1,7 @@
 """The small DeepSeek V4 gives transformers' logits."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -40,15 +42,21 @@ def no_experts_for_the_last_token(experts):
     return wrong
 
 
+# For each op: the module that calls it, and what makes a wrong version of it.
 MISTAKES = {
-    "topk": worst_rows_for_the_last_query,
-    "moe_route": worst_experts_for_the_last_token,
-    "moe_experts": no_experts_for_the_last_token,
-    "hyper_connection_expand": lambda expand: lambda *given: expand(*given[:3]),
+    "topk": ("transformers_support.deepseek.indexer", worst_rows_for_the_last_query),
+    "moe_route": ("transformers_support.routers", worst_experts_for_the_last_token),
+    "moe_experts": ("modules.experts", no_experts_for_the_last_token),
+    "hyper_connection_expand": (
+        "transformers_support.deepseek.streams",
+        lambda op: lambda *given: op(*given[:3]),
+    ),
 }
 
 
 @pytest.mark.parametrize("op", MISTAKES)
 def test_the_comparison_notices_a_wrong_op(cpu, monkeypatch, op):
-    monkeypatch.setattr(cpu.lanewise, op, MISTAKES[op](getattr(cpu.lanewise, op)))
+    name, spoil = MISTAKES[op]
+    module = importlib.import_module(f"{cpu.lanewise.__name__}.{name}")
+    monkeypatch.setattr(module, op, spoil(getattr(module, op)))
     assert not compare(cpu, torch.bfloat16)

@@ -17,12 +17,6 @@ LATENT = {
 INDEXER = {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 2}
 SPARSE = SMALL | EXPERTS | LATENT | INDEXER | {"num_attention_heads": 4, "num_key_value_heads": 4}
 SPARSE |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
-V4 = (
-    SMALL
-    | EXPERTS
-    | INDEXER
-    | {"num_attention_heads": 8, "head_dim": 64, "q_lora_rank": 16, "o_lora_rank": 8}
-)
 GEMMA_4 = DECODER | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA_4 |= {"vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8, "global_head_dim": 528}
 # Each kind, its settings, and why its last layer's attention stays.
@@ -30,10 +24,6 @@ UNSERVED = {
     "gemma4_text": (GEMMA_4, "a head size of 528"),
     "deepseek_v32": (SPARSE, "sparse"),
     "glm_moe_dsa": (SPARSE, "sparse"),
-    "deepseek_v4": (
-        V4 | {"layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"]},
-        "sparse",
-    ),
     "phi3": (DECODER | {"head_dim": 12}, "a head size of 12"),
 }
 

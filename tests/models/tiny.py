@@ -50,6 +50,11 @@ def build(kind, settings=None, auto=transformers.AutoModelForCausalLM, **impleme
     for name, parameter in model.named_parameters():
         if name.endswith(("bias", "sinks")):
             parameter.data.normal_(std=0.3)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("correction_bias", "hc.base", "hc_base")):
+            tensor.normal_(std=0.3)
+        elif name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).argsort()[:, : tensor.shape[1]])
     if model.can_generate():
         model.generation_config.eos_token_id = None
     return model.eval()
@@ -86,8 +91,11 @@ def _route_without_near_ties(model):
     That suits tests of masks, caches and graphs. test_bfloat16.py tests the routing.
     """
     for module in model.modules():
-        if "Router" in type(module).__name__ and getattr(module, "top_k", 1) > 1:
+        is_router = "Router" in type(module).__name__ and not hasattr(module, "tid2eid")
+        if is_router and getattr(module, "top_k", 1) > 1:
             module.top_k = module.num_experts
+            if hasattr(module, "topk_group"):
+                module.topk_group = module.num_group
 
 
 class Pair:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..functional.tokenwise import dense_matmul, suit_kernels
 
-_MOST_ROWS = 8  # The most that the GEMV kernel takes in one pass over the weight.
+MOST_ROWS = 8  # The most that the GEMV kernel takes in one pass over the weight.
 
 
 def run_linear(linear: Any, input: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, on our kernel for a decode step and on torch's otherwise."""
     features = weight.shape[-1]
     if (
-        x.numel() <= _MOST_ROWS * features
+        x.numel() <= MOST_ROWS * features
         and features % 8 == 0
         and not torch.is_autocast_enabled(x.device.type)
         and suit_kernels(x, weight, *(() if bias is None else (bias,)))

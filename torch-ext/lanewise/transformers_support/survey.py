@@ -10,7 +10,7 @@ from torch import nn
 
 from ..functional.tokenwise import takes_dtype
 from ..modules.packed import is_packed, packed_names
-from . import internals, patching
+from . import deepseek, internals, patching
 from .attention import unserved_heads
 from .experts import why_not_served
 from .fused_loss import LOSS
@@ -21,9 +21,9 @@ from .packing.packable import why_left_dense
 from .pretrained import outermost_pretrained
 from .projections import run_linear
 from .rotary import channels_for_each_angle, run_rotary
-from .routers import known_router, run_switched_router
+from .routers import known_router, run_switched_router, scores_in_f32, why_router_stays
 
-PATCHED_KINDS = ("router", "norm", "projection", "rotary")
+PATCHED_KINDS = ("router", "norm", "projection", "rotary", *deepseek.KINDS)
 _HEAD_SIZES = ("qk_head_dim", "head_dim", "attention_head_size", "key_value_proj_dim")
 _NOT_SWITCHED = "it is not switched; call register_transformers(model=model)"
 
@@ -46,8 +46,10 @@ def why_attention_stays(model: Any) -> str | None:
     modules = list(model.modules())
     if not any(internals.eager_attention_of(module) for module in modules):
         return "the model takes no attention implementation"
+    if why_not := next(filter(None, map(deepseek.why_attention_stays, modules)), None):
+        return why_not
     # Such a model masks the unselected keys only for "eager" and "sdpa". Ours would attend to them all.
-    if any(type(module).__name__.endswith("Indexer") for module in modules):
+    if any(type(each).__name__.endswith("Indexer") and not deepseek.choose(each) for each in modules):
         return "the model's attention is sparse"
     return "the model's config asks for output_attentions" if model.config.output_attentions else None
 
@@ -67,10 +69,12 @@ def patchable_layers(model: nn.Module) -> Iterator[Layer]:
 
 
 def _choose(module: Any) -> tuple[str, Callable[..., Any], str | None] | None:
+    if choice := deepseek.choose(module):
+        return choice
     if type(module).forward is nn.Linear.forward:
         return "projection", run_linear, "8 does not divide its inputs" if module.in_features % 8 else None
     if known_router(module):
-        return "router", run_switched_router, None
+        return "router", run_switched_router, why_router_stays(module)
     if type(module).__name__.endswith("RMSNorm"):
         return "norm", run_norm, None if form_of_norm(module) else "the kernel has no norm of its form"
     return None
@@ -79,7 +83,7 @@ def _choose(module: Any) -> tuple[str, Callable[..., Any], str | None] | None:
 def describe_model(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise RuntimeError(f"describe: model is a {type(model).__name__}, but must be a torch module")
-    verdicts = {layer.name: (layer.kind, _why_unpatched(layer)) for layer in patchable_layers(model)}
+    verdicts = {layer.name: (layer.kind, _why_unpatched(model, layer)) for layer in patchable_layers(model)}
     for name, module in model.named_modules():
         if name not in verdicts and (verdict := _verdict(model, module)):
             verdicts[name] = verdict
@@ -112,10 +116,14 @@ def _layer_forms(model: nn.Module) -> Iterator[tuple[str, Any]]:
             yield name, "its parts are not those of Llama's layer"
 
 
-def _why_unpatched(layer: Layer) -> str | None:
+def _why_unpatched(model: nn.Module, layer: Layer) -> str | None:
     if layer.why_not or layer.kind not in patching.kinds_on(layer.module):
         return layer.why_not or _NOT_SWITCHED
-    return _why_dtype_fails(layer.module)
+    if layer.kind == "attention" and (why_not := _why_not_chosen(layer.module, "attn")):
+        return why_not
+    # These may hold f32 parameters in a 16-bit model.
+    is_mixed = scores_in_f32(layer.module) or deepseek.choose(layer.module)
+    return _why_dtype_fails(model if is_mixed else layer.module)
 
 
 def _why_dtype_fails(module: nn.Module) -> str | None:

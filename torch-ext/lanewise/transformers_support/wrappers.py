@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -22,6 +23,14 @@ _HOOK_TABLES = (
 
 def is_peft(module: nn.Module) -> bool:
     return any(base.__module__.startswith("peft.") for base in type(module).__mro__)
+
+
+def known_class(module: nn.Module, names: Container[str]) -> str | None:
+    """Which of these classes its forward is from. FSDP and parametrizations make subclasses."""
+    for ancestor in type(module).__mro__:
+        if ancestor.__name__ in names and getattr(ancestor, "forward", None) is type(module).forward:
+            return ancestor.__name__
+    return None
 
 
 def own_path(model: nn.Module, name: str) -> list[tuple[nn.Module, str]] | None:
