@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, Callable
 
 from torch import nn
@@ -64,6 +64,26 @@ def attention_being_loaded(caller: FrameType) -> str | None:
 def cache_keyword(forward: Callable[..., Any]) -> str:
     """transformers renamed it within the versions that we support."""
     return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
+
+
+def has_renamed_cache(forward: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call gives the cache by its old name, which only the forward's decorator knows."""
+    return "past_key_values" in kwargs and "past_key_values" not in forward.__code__.co_varnames
+
+
+def undecorated(forward: Any) -> FunctionType | None:
+    """The function beneath transformers' decorators that rename keywords. None if others wrap it."""
+    while getattr(forward, "__globals__", {}).get("__name__") == "transformers.utils.deprecation":
+        forward = forward.__wrapped__
+    return forward if inspect.isfunction(forward) and not hasattr(forward, "__wrapped__") else None
+
+
+def with_global(function: FunctionType, name: str, value: Any) -> FunctionType:
+    """A copy of the function that sees `value` as the global `name`. Its module stays as it is."""
+    namespace = {**function.__globals__, name: value}
+    copy = FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def is_given_by_caller(cache: Any) -> bool:

@@ -12,6 +12,15 @@ from torch.utils._pytree import tree_map_only
 UNBOUNDED = -1
 
 
+def last_queries(index: Any) -> int | None:
+    """n, if the index is `[:, :, -n:, :]`, as in the layers of Gemma 4 that share keys. 0 means all."""
+    if not isinstance(index, tuple) or len(index) != 4 or not all(isinstance(each, slice) for each in index):
+        return None
+    start, whole = index[2].start, slice(None)
+    is_tail = isinstance(start, int) and start <= 0 and index == (whole, whole, slice(start, None), whole)
+    return -start if is_tail else None
+
+
 @dataclasses.dataclass(eq=False)
 class Mask:
     """A window, a mask and documents, which must all allow a key. Other code sees eager attention's mask."""
@@ -56,6 +65,17 @@ class Mask:
             self.window, self.doc_ids, self.filled = (UNBOUNDED, UNBOUNDED), None, None
         return self.attn_mask
 
+    def __getitem__(self, index: Any) -> Tensor | Mask:
+        """A window counts back from the last query, so dropping earlier ones need not build the mask."""
+        count, (batch, heads, queries, keys), given = last_queries(index), self.shape, self.attn_mask
+        if count is not None and (given is None or given.dtype == torch.bool):
+            if count == 0 or count >= queries:
+                return self
+            if self.doc_ids is None:
+                given = None if given is None else given[index]
+                return dataclasses.replace(self, shape=(batch, heads, count, keys), attn_mask=given)
+        return self._as_tensor()[index]
+
     def contiguous(self) -> Mask:
         return self
 
@@ -82,7 +102,7 @@ def _on_tensor(operator: str) -> Callable[..., Any]:
 
 
 # Python looks operators up on the class, and never asks __getattr__.
-for _name in ("getitem", "setitem", "neg", "eq", "ne", "lt", "le", "gt", "ge"):
+for _name in ("setitem", "neg", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Mask, f"__{_name}__", _on_tensor(f"__{_name}__"))
 for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv"):
     setattr(Mask, f"__{_name}__", _on_tensor(f"__{_name}__"))

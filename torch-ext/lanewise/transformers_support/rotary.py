@@ -48,6 +48,12 @@ def _fit(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, channels: int | None) -
     )
 
 
+def turned(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """What the kernel computes, for a probe."""
+    low, high = heads.chunk(2, -1)
+    return heads * cos + torch.cat([-high, low], -1) * sin
+
+
 @functools.cache
 def channels_for_each_angle(wrapper_class: Any) -> int | None:
     """1 as in Llama, or 2 as in gpt-oss. None if the function does not rotate the halves of a head."""
@@ -58,7 +64,7 @@ def channels_for_each_angle(wrapper_class: Any) -> int | None:
     for channels in (1, 2):
         angles = values[6:, ..., : 32 // channels]
         cos, sin = angles.repeat(1, 1, 1, channels)[:, :, None]
-        expected = tuple(x * cos + torch.cat([-x[..., 16:], x[..., :16]], -1) * sin for x in (q, k))
+        expected = tuple(turned(x, cos, sin) for x in (q, k))
         if agree(wrapper_class.forward, (_NO_WRAPPER, q, k, *angles), expected):
             return channels
     return None

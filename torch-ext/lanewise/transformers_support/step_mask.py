@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .lazy_mask import last_queries
+
 
 class NotReplayableError(RuntimeError):
     """The step needs something that a graph cannot hold. The message says what, for `describe`."""
@@ -30,6 +32,11 @@ class StepMask:
     ndim = 2
 
     def to(self, *_: Any, **__: Any) -> StepMask:
+        return self
+
+    def __getitem__(self, index: Any) -> StepMask:
+        if last_queries(index) is None:
+            raise NotReplayableError("it slices its attention mask")
         return self
 
 

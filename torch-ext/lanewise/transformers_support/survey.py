@@ -10,7 +10,7 @@ from torch import nn
 
 from ..functional.tokenwise import takes_dtype
 from ..modules.packed import is_packed, packed_names
-from . import deepseek, internals, patching
+from . import deepseek, gemma, internals, patching
 from .attention import unserved_heads
 from .experts import why_not_served
 from .fused_loss import LOSS
@@ -25,6 +25,7 @@ from .routers import known_router, run_switched_router, scores_in_f32, why_route
 
 PATCHED_KINDS = ("router", "norm", "projection", "rotary", *deepseek.KINDS)
 _HEAD_SIZES = ("qk_head_dim", "head_dim", "attention_head_size", "key_value_proj_dim")
+_FOREIGN = "other code has replaced its forward"
 _NOT_SWITCHED = "it is not switched; call register_transformers(model=model)"
 
 
@@ -59,13 +60,16 @@ def patchable_layers(model: nn.Module) -> Iterator[Layer]:
         if choice := _choose(module):
             kind, forward, why_not = choice
             if patching.has_foreign_forward(module):
-                why_not = "other code has replaced its forward"
+                why_not = _FOREIGN
             yield Layer(name, module, kind, forward, why_not)
         for function, wrapper in internals.kernel_functions(module).items():
             if "rotary" in function:
                 why_not = None if channels_for_each_angle(wrapper.__class__) else "it rotates in another way"
                 why_not = "other code has replaced it" if patching.has_foreign_forward(wrapper) else why_not
                 yield Layer(f"{name}.{function}", wrapper, "rotary", run_rotary, why_not)
+        if gemma.is_attention(module):
+            why_not = _FOREIGN if patching.has_foreign_forward(module) else gemma.why_rotary_stays(module)
+            yield Layer(f"{name}.{gemma.ROTARY}", module, "rotary", gemma.run_attention, why_not)
 
 
 def _choose(module: Any) -> tuple[str, Callable[..., Any], str | None] | None:
@@ -75,6 +79,8 @@ def _choose(module: Any) -> tuple[str, Callable[..., Any], str | None] | None:
         return "projection", run_linear, "8 does not divide its inputs" if module.in_features % 8 else None
     if known_router(module):
         return "router", run_switched_router, why_router_stays(module)
+    if gemma.is_router(module):
+        return "router", gemma.run_router, None
     if type(module).__name__.endswith("RMSNorm"):
         return "norm", run_norm, None if form_of_norm(module) else "the kernel has no norm of its form"
     return None

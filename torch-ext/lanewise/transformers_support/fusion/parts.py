@@ -18,7 +18,7 @@ def own_tensors(module: nn.Module) -> set[str]:
 
 
 def is_norm(norm: Any, width: int) -> bool:
-    is_plain = form_of_norm(norm) is not None and type(norm.weight) is nn.Parameter
+    is_plain = form_of_norm(norm) is not None and type(getattr(norm, "weight", None)) is nn.Parameter
     return is_plain and norm.weight.shape == (width,) and width <= decoder.MOST_WIDTH
 
 
