@@ -33,8 +33,8 @@ class Switched(Pair):
     def module(self, name, package="transformers_support.generation"):
         return importlib.import_module(f"{self.lanewise.__name__}.{package}.{name}")
 
-    def spy(self, owner, name, note=lambda *_, **__: 1):
-        notes, function = [], getattr(owner, name)
+    def spy(self, owner, name, note=lambda *_, **__: 1, notes=None):
+        notes, function = [] if notes is None else notes, getattr(owner, name)
 
         def noted(*args, **kwargs):
             notes.append(note(*args, **kwargs))

@@ -59,8 +59,8 @@ def run_attention(
             kv = cache.update(kv[:, None], kv[:, None], attention.layer_idx, kwargs=kwargs)[0][:, 0]
         lists = _window_lists(mask, kv.device)
         if attention.compressor is not None:
-            inputs = hidden_states, latent, position_ids, attention_mask["compression"], cache
-            rows, chosen = _compress(attention.compressor, inputs, kwargs)
+            given = hidden_states, latent, position_ids, attention_mask["compression"], cache
+            rows, chosen = _compress(attention.compressor, given, kwargs)
             lists = torch.cat([lists, torch.where(chosen < 0, -1, chosen + kv.shape[1])], 2)
             kv = torch.cat([kv, rows], 1)
 

@@ -54,6 +54,9 @@ class Buffers:
         ):
             raise NotReplayableError("its layers do not hold one number of keys")
 
+    def form_for(self, tokens: int) -> Any:
+        return self.form
+
     def make_room(self, tokens: int, table: Table) -> None:
         length, has_moved = cached_tokens(self._cache), False
         for i, layer in self.layers.items():

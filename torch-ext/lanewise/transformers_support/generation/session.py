@@ -9,11 +9,12 @@ import torch
 from transformers import PrefixConstrainedLogitsProcessor
 
 from .. import internals
-from ..step_mask import NotReplayableError, StepMask
+from ..step_mask import NotReplayableError
 from .audit import Audit
-from .buffers import Buffers, Table, cached_tokens, left_padding
+from .buffers import Table, cached_tokens, left_padding
+from .caches import buffers_and_step
 from .obstacles import RECORDED, obstacle_in_call, obstacle_in_model
-from .step import Step
+from .pinned import PinnedBuffers
 from .store import STORE, Captured, Store
 from .watch import Watch
 
@@ -67,7 +68,7 @@ class Session:
         return self
 
     def __exit__(self, error: Any, *_: Any) -> None:
-        self._give_graphs_back()
+        self._give_graphs_back(is_cache_needed=self._cache_outlives)
         if self._buffers and self._cache_outlives and error is None:  # The error may be a lack of memory.
             self._buffers.release()
 
@@ -116,7 +117,10 @@ class Session:
         self._watch = Watch(self.model)
         return self._watch.fingerprint != self._graphs.fingerprint
 
-    def _give_graphs_back(self) -> None:
+    def _give_graphs_back(self, *, is_cache_needed: bool = True) -> None:
+        if isinstance(self._buffers, PinnedBuffers):
+            self._buffers.close(is_cache_needed=is_cache_needed)
+            self._buffers = None
         if self._graphs:
             self._store.give_back(self._graphs)
         self._graphs = self._watch = None
@@ -134,21 +138,22 @@ class Session:
         if given[1] is None or (mask is not None and getattr(mask, "shape", ()) != (batch, length + tokens)):
             raise NotReplayableError("it takes no position_ids, or makes an attention mask of its own")
         if self._table is None:
-            self._buffers, size = Buffers(self._cache), (batch, len(self._cache.layers))
+            size = batch, len(self._cache.layers)
             if size not in graphs.tables:
                 graphs.tables[size] = Table(*size, graphs.device)
             self._table = graphs.tables[size]
             self._table.lengths[1:] = 0 if mask is None else left_padding(mask)
+            self._buffers, self._step_type = buffers_and_step(self.model, self._cache, self._table, graphs)
 
         most_keys = _FEWEST_KEYS
         while most_keys < length + tokens:
             most_keys *= 4
         shapes = [(tensor.shape, tensor.dtype) for tensor in given]
-        key = (*shapes, *options.items(), mask is None, most_keys, self._buffers.form)
+        key = (*shapes, *options.items(), mask is None, most_keys, self._buffers.form_for(tokens))
 
         def run(tensors: list[Any]) -> Any:
-            step = Step(self._buffers, self._table, most_keys, graphs.fusions, graphs.counter)
-            own = {self.cache_name: step, "attention_mask": None if mask is None else StepMask(step)}
+            step = self._step_type(self._buffers, self._table, most_keys, graphs.fusions, graphs.counter)
+            own = {self.cache_name: step, "attention_mask": step.attention_mask(mask)}
             outputs = self.model(**options, **own, **dict(zip(_STATIC_INPUTS, tensors)), return_dict=True)
             step.check_every_layer_advanced()
             return outputs

@@ -37,6 +37,10 @@ class Step(Cache, StepCache):
         self._advanced: list[int] = []
         self.fusions, self.counter = fusions, counter  # For the fused layers.
 
+    def attention_mask(self, given: Any) -> Any:
+        """What the model gets in place of `generate`'s."""
+        return None if given is None else StepMask(self)
+
     def get_query_offset(self, layer_idx: int = 0) -> Any:
         return StepMask(self)
 

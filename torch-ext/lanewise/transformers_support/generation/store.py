@@ -31,6 +31,7 @@ class Graphs:
         self.tables: dict[tuple[int, int], Table] = {}
         self.fusions: dict[int, Any] = {}
         self.counter = torch.zeros(1, dtype=torch.int32, device=self.device)
+        self.arena = torch.empty(0, dtype=torch.uint8, device=self.device)  # For `PinnedBuffers`.
         self.stream: Any = None
         self.last_use: Any = None
         if self.device.type == "cuda":
