@@ -23,7 +23,7 @@ class Experts(nn.Module):
 
 
 class SoftmaxTopKRouter(nn.Module):
-    """For the routers of gpt-oss, Laguna, Mixtral, OLMoE and Qwen."""
+    """For the routers of gpt-oss, Laguna, MiniMax-Text-01, Mixtral, OLMoE and Qwen."""
 
     has_backward = True
     can_torch_compile = True
