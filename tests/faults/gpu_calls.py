@@ -29,7 +29,7 @@ def small_calls(name, dtype):
     for tokens in (1, 3, 40, 300):
         call = calls.good_call(GPU, name, tokens, dtype)
         calls.with_gradients(call, name)
-        if name == "step_attention":  # Its `place`, like the router's counter, is trusted.
+        if name in calls.PLACED:  # Its `place`, like the router's counter, is trusted.
             call(lengths=out_of_range(call.arguments["lengths"]))
         elif name not in calls.DECODER and any(
             tensor.dtype in (torch.int32, torch.int64) for tensor in call.tensors()

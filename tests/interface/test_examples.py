@@ -14,6 +14,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 from tests.models.tiny import build, needs_kernels, our_ops, save_gpt_oss
 from tests.support.attention import attention
 from tests.support.bounds import assert_same, assert_within
+from tests.support.delta_rule import rule_arguments
 from tests.support.hyper_connection import random_parameters
 from tests.support.weights import random_mxfp4, values_of
 from tools import local
@@ -90,6 +91,14 @@ def test_a_decode_step(run, native):
     else:
         run(("torch.cuda.graph(graph)", "no_graph"), no_graph=contextlib.nullcontext(), **inputs)
     assert inputs["lengths"].item() == 5 and k_cache[:, 4:5].equal(k)
+
+
+@example("api.md", "gated_delta_rule")
+def test_a_delta_rule_in_parts(run, cpu):
+    arguments = rule_arguments(cpu, torch.float32, 1, 91, use_qk_l2norm_in_kernel=False, initial_state=None)
+    out, state = cpu.lanewise.gated_delta_rule(**arguments)
+    found = run(**arguments)
+    assert_same((found["out"], found["state"]), (out[:, 90:], state))
 
 
 @example("deepseek.md", "indexer_scores")

@@ -20,6 +20,8 @@ flash_attn_with_kvcache(q, k_cache, v_cache, k=None, v=None, *, cache_seqlens=No
 fp8_attention(q, k, v, q_scale, k_scale, v_scale, *, softmax_scale=None, causal=False)
 int8_attention(q, k, v, *, softmax_scale=None, causal=False, fp8_v=False)
 sparse_attention(q, kv, indices, *, s_aux=None, softmax_scale=None)
+gated_delta_rule(q, k, v, g, beta, *, scale=None, initial_state=None, output_final_state=False,
+    use_qk_l2norm_in_kernel=False, cu_seqlens=None)
 
 MXFP4(blocks, scales)
 mxfp4_quantize(weight)

@@ -18,8 +18,8 @@ CAST_BY_AUTOCAST = ("q", "k", "v", "k_cache", "v_cache", "kv", "x", "y", "gate_u
 CASTING = [
     name
     for name in calls.ALL
-    if re.search("matmul|attn|experts|int8|indexer|sparse|hyper", name)
-    and not re.search("append|gated|routed", name)
+    if re.search("matmul|attn|experts|int8|indexer|sparse|hyper|delta_rule", name)
+    and not re.search("append|gated$|routed", name)
 ]
 
 
@@ -63,6 +63,7 @@ REFUSED = [
     ("topk", "x", "no backward"),
     ("indexer_scores", "weights", "no backward"),
     ("sparse_attention", "s_aux", "no backward"),
+    *(("gated_delta_rule", key, "no backward") for key in ("k", "initial_state")),
     ("hyper_connection_mix", "fn", "no backward"),
     ("hyper_connection_collapse", "x", "no backward"),
     ("hyper_connection_expand", "comb", "no backward"),

@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 from tests.support import calls, layouts
 from tests.support.calls import function_name, good_call
@@ -270,6 +271,42 @@ REFUSALS = {
         ({"visible": half}, "visible (float16|must be int32 or int64"),
         ({"scale": math.inf}, "scale is inf, but must be finite"),
     ],
+    "gated_delta_rule": [
+        ({"q": drop_a_dimension}, "q (|must have shape [batch, tokens, key_heads, key_size]"),
+        ({"k": half}, "k (float16|must be bfloat16, as q is"),
+        ({"k": narrowed(8)}, "k (|q.shape = [2, 3, 1, 32]"),
+        (dict.fromkeys("qk", huge(2, 3, 1, 264)), "q (|multiple of 8, from 8 to 256"),
+        (dict.fromkeys("qk", huge(2, 3, 3, 32)), "v (|a multiple of the heads of q ("),
+        (dict.fromkeys("qk", huge(2, 2**30 + 1, 1, 32)), "q (|tokens|limit is 1073741824"),
+        ({"v": narrowed(20)}, "v (|multiple of 8, from 8 to 512"),
+        ({"v": drop_one}, "v (|[batch, tokens, value_heads, value_size] = [2, 3, *, *]"),
+        ({"g": narrowed(1)}, "g (|[batch, tokens, value_heads] = [2, 3, 2]"),
+        ({"g": None}, "g is None, but must be a tensor"),
+        ({"beta": double}, "beta (float64|must be bfloat16, float16 or float32"),
+        ({"initial_state": lambda state: state.mT}, "initial_state (|key_size, value_size] = [2, 2, 32, 24]"),
+        ({"cu_seqlens": torch.tensor([0, 3, 6])}, "q (|must have a batch of 1 with cu_seqlens"),
+        ({"scale": math.nan}, "scale is nan, but must be finite"),
+    ],
+    "gated_delta_rule:packed": [
+        ({"cu_seqlens": drop_one}, "initial_state (|[1, 2, 32, 24]"),
+        ({"cu_seqlens": narrowed(0)}, "cu_seqlens (|must have shape [sequences + 1]"),
+        ({"cu_seqlens": half}, "cu_seqlens (float16|must be int32 or int64"),
+    ],
+    "delta_net": [
+        (dict.fromkeys("qk", huge(2, 3, 1, 136)), "q (|multiple of 8, from 8 to 128"),
+        ({"z": narrowed(24)}, "z (|group * value_size] = [2, 3, 1, 48]"),
+        ({"b": narrowed(1)}, "b (|a.shape"),
+        ({"conv_weight": narrowed(2)}, "conv_weight (|[channels, width] = [112, 4]"),
+        ({"a_log": drop_one}, "a_log (|[value_heads] = [2]"),
+        ({"conv_state": half}, "conv_state (float16|must be bfloat16"),
+        ({"state": drop_one}, "state (|[2, 2, 32, 24]"),
+    ],
+    "delta_net_step": [
+        (dict.fromkeys("qkvzab", lambda x: x.repeat(1, 3, 1, 1)), "q (|9 tokens|limit is 8"),
+        ({"states": drop_a_dimension}, "states (|[2, 2, 2, 32, 24]"),
+        ({"conv_states": layouts.offset_by_one}, "conv_states (|must be 16-byte aligned"),
+        ({"place": drop_one}, "place (|[3]"),
+    ],
     "sparse_attention": [
         ({"q": drop_a_dimension}, "q (|must have shape [batch, queries, query_heads, head_size]"),
         ({"q": huge(1, 3, 34, 520)}, "q (|multiple of 8, from 8 to 512"),
@@ -398,7 +435,7 @@ def test_refusals(native, name, changes, message):
     "name",
     [
         *("flash_attn_func", "mxfp4_matmul", "q4_0_matmul", "moe_experts", "expert_matmul"),
-        *("indexer_scores", "sparse_attention", "hyper_connection_expand"),
+        *("indexer_scores", "sparse_attention", "hyper_connection_expand", "gated_delta_rule", "delta_net"),
         *("project_gated", "project_residual", "routed_experts", "step_attention"),
     ],
 )
@@ -408,7 +445,7 @@ def test_only_the_cpu_takes_f32_activations(target, name):
         with pytest.raises(RuntimeError, match=rf"{name}: \w \(float32.*bfloat16 or float16 on a GPU"):
             call()
     else:
-        assert call().dtype == torch.float32
+        assert pytree.tree_leaves(call())[0].dtype == torch.float32
 
 
 @pytest.mark.parametrize(

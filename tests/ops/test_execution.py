@@ -35,8 +35,8 @@ def test_results_are_the_same_bits_on_any_number_of_threads(target, name, tokens
     assert_same(call.tensors(), inputs)
 
 
-# Those three tie one tensor's strides to another's, and have such tests of their own.
-@pytest.mark.parametrize("name", sorted(set(calls.ALL) - {"project_qkv", "project_gated", "step_attention"}))
+# Those tie one tensor's strides to another's, and have such tests of their own.
+@pytest.mark.parametrize("name", sorted(set(calls.ALL) - {"project_qkv", "project_gated", *calls.PLACED}))
 @pytest.mark.parametrize("tokens", [3, 40])
 def test_any_stride_may_reach_past_32_bits(target, name, tokens):
     call = good_call(target, name, tokens).mapped(torch.Tensor.contiguous)
@@ -141,7 +141,7 @@ def test_work_goes_on_the_current_stream_without_a_sync(gpu, name):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("name", sorted(set(calls.ALL) - {"step_attention"}))  # Its `place` is an address.
+@pytest.mark.parametrize("name", sorted(set(calls.ALL) - set(calls.PLACED)))
 def test_inputs_on_another_gpu_run_there(gpu, name):
     call = good_call(gpu, name)
     assert_same(call.mapped(lambda tensor: tensor.to("cuda:1"))(), call())

@@ -14,7 +14,7 @@ import torch
 
 from tests.rdna3 import emulator
 from tests.rdna3.counts import Launch, lane_operations
-from tests.support import decoder
+from tests.support import decoder, delta_rule
 from tests.support.targets import HALF_DTYPES, Target
 from tests.support.weights import random_mxfp4, random_q4_0, random_weight
 
@@ -248,6 +248,16 @@ def _hyper_connections(lanewise, dtype):
     return Call(run)
 
 
+def _delta_rule(lanewise, dtype, *, tokens):
+    arguments = delta_rule.rule_arguments(HOST, dtype, 1, tokens, (1, 1), (128, 128))
+    return Call(partial(lanewise.gated_delta_rule, **arguments))
+
+
+def _delta_net(lanewise, dtype, *, tokens):
+    arguments = delta_rule.net_arguments(HOST, dtype, 1, tokens, (1, 2), (128, 128))
+    return Call(partial(lanewise.functional.delta_rule.delta_net, **arguments))
+
+
 def _workload(prepare, processors=1, **sizes) -> Workload:
     return Workload(partial(prepare, **sizes), processors)
 
@@ -330,6 +340,10 @@ OTHERS = {
     "indexer, D 128": _workload(_indexer, head_size=128),
     "indexer, D 256": _workload(_indexer, head_size=256),
     "sparse attention": _workload(_sparse_attention),
+    "delta rule, 1 token": _workload(_delta_rule, tokens=1),
+    "delta rule, 256 tokens": _workload(_delta_rule, tokens=256),
+    "delta net, 1 token": _workload(_delta_net, tokens=1),
+    "delta net, 64 tokens": _workload(_delta_net, tokens=64),
     "hyper-connections": _workload(_hyper_connections),
     "mxfp4 conversions": _workload(_convert),
     "q4_0 matmul, 1 token": _workload(_q4_0, m=1, int4=False),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils import _pytree as pytree
 
-from . import decoder
+from . import decoder, delta_rule
 from .attention import packed_qkv, random_qkv
 from .masks import additive, random_keep
 from .moe import GPT_OSS, Layer, random_ids
@@ -28,7 +28,7 @@ class Call:
         return Call(self.function, pytree.tree_map_only(torch.Tensor, function, self.arguments))
 
     def relaid(self, layout):
-        """Leaves a call of `step_attention` alone: it refuses a cache in any other layout."""
+        """Leaves a call with a `place` alone: it refuses a cache in any other layout."""
         return self if "place" in self.arguments else self.mapped(layout)
 
     def replacing(self, old, new):
@@ -177,6 +177,19 @@ def _expand(target, dtype, tokens):
     }
 
 
+def _delta_rule(target, dtype, tokens):
+    return delta_rule.rule_arguments(target, dtype, 2, tokens)
+
+
+def _packed_delta_rule(target, dtype, tokens):
+    offsets = target.tensor([0, torch.randint(0, tokens, ()).item(), tokens])
+    return delta_rule.rule_arguments(target, dtype, 1, tokens, cu_seqlens=offsets)
+
+
+def _delta_net(target, dtype, tokens):
+    return delta_rule.net_arguments(target, dtype, 2, tokens, (1, 2))
+
+
 def _step_rows(tokens):
     return (tokens - 1) % 8 + 1
 
@@ -211,6 +224,10 @@ _DECODER = {
     "routed_experts": _routed("transposed"),
     "routed_experts:mxfp4": _routed("mxfp4"),
     "step_attention": _step_attention,
+    "delta_net": _delta_net,
+    "delta_net_step": lambda target, dtype, tokens: delta_rule.step_arguments(
+        target, _delta_net(target, dtype, _step_rows(tokens)), tokens
+    ),
 }
 # A key is a function's name, with a weight format or a form of the call after a colon where it has several.
 _ARGUMENTS = {
@@ -238,6 +255,8 @@ _ARGUMENTS = {
     "sample": _sample,
     "greedy": lambda target, dtype, tokens: {"logits": target.randn(tokens, 700, dtype=dtype)},
     "sparse_attention": _sparse,
+    "gated_delta_rule": _delta_rule,
+    "gated_delta_rule:packed": _packed_delta_rule,
     "hyper_connection_mix": _mix,
     "hyper_connection_collapse": _collapse(gated=False),
     "hyper_connection_collapse:gated": _collapse(gated=True),
@@ -255,7 +274,8 @@ _ARGUMENTS = {
 }
 ALL = list(_ARGUMENTS)
 DECODER = tuple(_DECODER)  # Only our own layers call them, and never under autograd or torch.compile.
-APPENDING = ("flash_attn_with_kvcache:append", "step_attention")
+PLACED = ("step_attention", "delta_net_step")  # Their `place` holds the address of another argument.
+APPENDING = ("flash_attn_with_kvcache:append", *PLACED)
 SAMPLING = ("sample", "greedy")  # They are not public, and give only integers.
 
 # The arguments that each op gives a gradient for.
@@ -279,9 +299,8 @@ def function_name(name):
 
 def good_call(target, name, tokens=3, dtype=torch.bfloat16):
     internal = target.lanewise.functional
-    module = (
-        internal.sampling if name in SAMPLING else internal.decoder if name in DECODER else target.lanewise
-    )
+    fused = internal.delta_rule if name.startswith("delta_net") else internal.decoder
+    module = internal.sampling if name in SAMPLING else fused if name in DECODER else target.lanewise
     return Call(getattr(module, function_name(name)), _ARGUMENTS[name](target, dtype, tokens))
 
 

@@ -6,6 +6,7 @@ import typing
 from . import functional, layers, transformers_support
 from ._describe import describe
 from .functional.attention import flash_attn_func
+from .functional.delta_rule import gated_delta_rule
 from .functional.eight_bit import fp8_attention, int8_attention
 from .functional.experts import expert_matmul, moe_experts
 from .functional.hyper_connection import (
@@ -41,6 +42,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "fp8_attention",
     "fuse_loss_",
+    "gated_delta_rule",
     "hyper_connection_collapse",
     "hyper_connection_expand",
     "hyper_connection_mix",

@@ -3,6 +3,7 @@
 #include "decoder/params.h"
 #include "ops/attention.h"
 #include "ops/experts.h"
+#include "ops/in_place.h"
 
 namespace lanewise::binding {
 namespace {
@@ -104,16 +105,6 @@ Tensor project_residual(Tensor x, Tensor weight, OptionalTensor scales, Optional
   op.params.residual = {contiguous(op.call, residual, kVectorBytes), op.call.finite("scale", scale)};
   op.launch();
   return out;
-}
-
-// A contiguous tensor that the kernel reads, or writes, where it is.
-Argument in_place(const Call& call, const char* name, const Tensor& tensor, TorchDType dtype, Sizes shape,
-                  const char* meaning) {
-  const Argument argument = call.argument(name, tensor);
-  call.check_dtype(argument, dtype);
-  call.check_shape(argument, shape, meaning);
-  call.check(tensor.is_contiguous(), argument, " must be contiguous");
-  return argument;
 }
 
 Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset, Tensor router,
