@@ -25,8 +25,7 @@ DECODERS = {
     ),
     "formats/mxfp4/{decode_simd}.h": "linear/cpu/{linear}.cpp",
     "formats/mxfp4/{tables}.h": "{linear/cpu/linear,quant/cpu}.cpp",
-    "formats/q4_0/{nvidia,rdna3}.cuh": "linear/gpu/{q4_0}.cu",
-    "formats/q4_0/{decode_simd,load_simd,tables}.h": "linear/cpu/{linear}.cpp",
+    "formats/q4_0/{nvidia,rdna3}.cuh": "linear/gpu/{w4a4}.cu",
 }
 # The Python package's layers, lowest first. Those of one rank do not import each other.
 RANKS = {"_ops": 0, "functional": 1, "modules": 2, "optim": 2, "transformers_support": 3}
@@ -64,7 +63,9 @@ def may_include(source, header):
         return other == layer
     if layer == "ops":
         is_kernel = {"cpu", "gpu"} & set(theirs) or header.endswith("_simd.h")
-        return header.endswith("/format.h") if other == "formats" else not is_kernel
+        return not is_kernel and not header.endswith("/tables.h")
+    if source == "formats/list.h":
+        return other == layer
     if other == layer:
         # A file sees its own folder and those above it. In attention, each op also sees common/.
         if theirs[1:2] == ("common",) and len(own) > 1:

@@ -21,7 +21,7 @@ struct StepProduct {
   void* out;  // [rows, N], contiguous.
 };
 
-// Up to three matrices of one format, one K and the same strides, times the same rows.
+// Up to three matrices of one K, times the same rows.
 struct StepProjectionParams {
   DType dtype;
   const void* x;  // [rows, K], contiguous and 16-byte aligned.
@@ -29,7 +29,8 @@ struct StepProjectionParams {
   Norm norm;
   StepProduct products[3];
   int count;
-  // The two products are a SwiGLU's gate and up, with no bias. Only the first has an `out`.
+  // The two products are a SwiGLU's gate and up, with one format, the same strides and no bias. Only the
+  // first has an `out`.
   bool gated;
   Residual residual;  // Only with one product.
 };

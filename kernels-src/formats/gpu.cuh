@@ -1,10 +1,11 @@
-// On a GPU, a weight format is a type, which formats/NAME/gpu.cuh defines. Every format has:
+// On a GPU, dense weights and MXFP4 are each a type, which formats/NAME/gpu.cuh defines. (The planar formats
+// share theirs, in planar.cuh.) Both have:
 //
 //   kBits            The width of one stored weight. Kernels load weights in 16-byte vectors.
 //   SliceDecoder<T>  The GEMV kernel's decoder, as linear/gpu/slice_{nvidia,rdna3}.cuh describe it.
 //   InputOrder       The order along K in which the GEMM kernel needs its inputs, for K-major weights.
 //
-// A packed format stores codes, in blocks that share a scale. It also has:
+// MXFP4 stores codes, in blocks that share a scale. It also has:
 //
 //   kBlockSize       The weights in a block, which fill whole vectors.
 //   kScaleBytes      The size of a block's scale. Scales are stored apart from the codes.
@@ -34,6 +35,9 @@ inline constexpr int kVectorWeights = 8 * kVectorBytes / Format::kBits;
 // How many vectors of inputs one vector of weights multiplies.
 template <class Format>
 inline constexpr int kPacking = kVectorWeights<Format> / kVectorElements;
+
+template <class Format>
+inline constexpr bool kIsPlanar = false;
 
 // The InputOrder that leaves inputs as they are.
 struct NaturalOrder {};

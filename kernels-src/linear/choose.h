@@ -31,7 +31,12 @@ inline constexpr int kGemvInputs = 8, kGemvK = 256, kGemvWarps = 16;
 constexpr int resident_gemv_warps(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 16 : 24; }
 
 // Room for a warp's partial sums. On NVIDIA its inputs pass through the same memory.
-constexpr int gemv_warp_bytes(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 4096 : 2048; }
+constexpr int gemv_sum_bytes(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 4096 : 2048; }
+
+// After that, NVIDIA's lanes have a vector each, to exchange planar codes.
+constexpr int gemv_warp_bytes(gpu::Vendor vendor) {
+  return gemv_sum_bytes(vendor) + (vendor == gpu::Vendor::kNvidia ? 512 : 0);
+}
 
 struct GemvShape {
   int warps, passes, blocks_per_sm, shared_bytes;
@@ -62,33 +67,37 @@ struct TileShape {
 
 inline constexpr int kKiB = 1024;
 
-constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, bool is_packed, Orientation orientation) {
+constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, WeightFormat format,
+                               Orientation orientation) {
+  const bool is_packed =
+      format == WeightFormat::kMxfp4;  // Planar weights are decoded on their way to a stage.
   const bool packs_k = is_packed && orientation == Orientation::kKMajor, wide = kernel == Kernel::kWideTile;
   if (kernel == Kernel::kHopperWideTile) return {8, 128, packs_k ? 128 : 64, 4, 1, 227 * kKiB};
   if (kernel == Kernel::kHopperNarrowTile) return {8, 64, 128, 4, 1, 227 * kKiB};
   // Below 64 inputs, decoding would take more of RDNA3's time than WMMA does.
   if (vendor == gpu::Vendor::kRdna3) return {8, wide ? 128 : 64, packs_k ? 64 : 32, 2, 2, 48 * kKiB};
+  // They pass through registers, so more blocks hide their latency where more stages would not.
+  if (format == WeightFormat::kPlanar && !wide) return {4, 32, 64, 2, 4, 40 * kKiB};
   if (wide) return {4, 128, 64, is_packed ? 4 : 3, 2, 96 * kKiB};
   return is_packed ? TileShape{4, 32, packs_k ? 128 : 64, 4, 3, 64 * kKiB}
                    : TileShape{4, 32, 64, 4, 2, 80 * kKiB};
 }
 
 // Whether Hopper's kernels for these weights can sum their own splits of K, in a cluster.
-LANEWISE_INLINE constexpr bool can_add_splits(bool is_packed, Orientation orientation) {
-  return is_packed && orientation == Orientation::kKMajor;
+LANEWISE_INLINE constexpr bool can_add_splits(WeightFormat format, Orientation orientation) {
+  return format == WeightFormat::kMxfp4 && orientation == Orientation::kKMajor;
 }
 
-// Q4_0 weights pass through registers on their way to shared memory, so a third stage would not help.
-constexpr TileShape q4_0_tile_shape(gpu::Vendor vendor, bool int4_inputs) {
-  if (vendor == gpu::Vendor::kRdna3) return {8, 64, int4_inputs ? 128 : 64, 2, 2, 50 * kKiB};
-  return {4, 64, 128, 2, 2, 52 * kKiB};
+// Q4_0 blocks pass through registers on their way to shared memory, so a third stage would not help.
+constexpr TileShape w4a4_tile_shape(gpu::Vendor vendor) {
+  return {vendor == gpu::Vendor::kRdna3 ? 8 : 4, 64, 128, 2, 2, 50 * kKiB};
 }
 
 // ---- The choice.
 
 struct Workload {
   DType dtype;
-  bool is_packed;  // The weights are codes and scales.
+  WeightFormat format;
   Orientation orientation;
   int rows;
   int experts;  // 0 when rows name none.
@@ -96,7 +105,7 @@ struct Workload {
 };
 
 constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, const Workload& work) {
-  return tile_shape(vendor, kernel, work.is_packed, work.orientation);
+  return tile_shape(vendor, kernel, work.format, work.orientation);
 }
 
 struct Plan {
@@ -116,10 +125,13 @@ inline Kernel choose_kernel(const Workload& work, gpu::Vendor vendor, const gpu:
                                            : work.rows;
   const bool is_k_major = work.orientation == Orientation::kKMajor;
   if (is_k_major && typical <= kGemvInputs) return Kernel::kGemv;
+  const bool fills_narrow = typical > tile_shape(vendor, Kernel::kNarrowTile, work).inputs;
+  // Decoding planar weights twice would cost more than a half-empty tile does.
+  if (work.format == WeightFormat::kPlanar) return fills_narrow ? Kernel::kWideTile : Kernel::kNarrowTile;
   if (device.has_wgmma && work.dtype == DType::kBF16) {
-    const bool fills_narrow = typical > tile_shape(vendor, Kernel::kNarrowTile, work).inputs;
     // Many small groups do better on the portable kernel, which fits three blocks on an SM.
-    if (work.is_packed && is_k_major && typical <= 64 && (fills_narrow || work.experts == 0))
+    if (work.format == WeightFormat::kMxfp4 && is_k_major && typical <= 64 &&
+        (fills_narrow || work.experts == 0))
       return Kernel::kHopperNarrowTile;
     if (fills_narrow) return Kernel::kHopperWideTile;
   }

@@ -1,8 +1,9 @@
-// Rows times weights, where each row may pick its own expert. The MXFP4 matmul, the expert matmul and
+// Rows times weights, where each row may pick its own expert. The packed matmul, the expert matmul and
 // their gradients are this op, and the MoE layer is built from it.
 #pragma once
 
 #include "arch/context.h"
+#include "formats/planes.h"
 
 namespace lanewise {
 
@@ -11,20 +12,23 @@ inline constexpr int64_t kMaxLinearRows = int64_t{1} << 30;
 inline constexpr int64_t kMaxLinearFeatures = int64_t{1} << 24;
 
 enum class WeightFormat : uint8_t {
-  kDense,  // The activations' dtype.
-  kMxfp4,  // Two codes a byte along k, and a scale byte for each 32.
+  kDense,   // The activations' dtype.
+  kMxfp4,   // Two codes a byte along k, and a scale byte for each 32.
+  kPlanar,  // Any other: see formats/planes.h.
 };
 
 // [experts, n, k], with n and k above 0. A stored row runs along the contiguous dimension, and on a GPU it
-// starts on a 16-byte boundary. Scales have no alignment. Strides count bytes, and may be 0.
+// starts on a 16-byte boundary. There, planar scales start on a 4-byte one, and MXFP4's anywhere. Strides
+// count bytes, and may be 0.
 struct Weights {
   WeightFormat format;
   bool is_transposed;  // n is contiguous, not k, and is a multiple of 8. Only for dense weights.
-  int experts, n, k;   // k is a multiple of 8, or of 32 for MXFP4.
+  int experts, n, k;   // k is a multiple of 8, or of 32 if packed.
   const uint8_t* data;
   int64_t expert_stride, row_stride;
   const uint8_t* scales;
   int64_t scale_expert_stride, scale_row_stride;
+  planar::Layout planar;
 };
 
 // out = data + scale * product. Null data means the product alone.
@@ -56,6 +60,9 @@ struct LinearParams {
 Status linear(const LinearParams& params, const cpu::Context& context);
 Status linear(const LinearParams& params, const gpu::Context& context);
 
+// Q4_0 weights times activations that are rounded to four bits too. Each 32 become clamp(RNE(x / step), -7,
+// 7), where step = amax / 7; both divisions are IEEE f32. A block of zeros has step 0 and codes 0. One with a
+// NaN or an infinity has a NaN step.
 struct Q4MatmulParams {
   DType dtype;
   int m, n, k;         // All above 0; k is a multiple of 32.
@@ -64,10 +71,7 @@ struct Q4MatmulParams {
   const uint8_t* raw;  // [n, k / 32 * 18], each row on a 2-byte boundary.
   int64_t raw_stride;
   Floats bias;  // [n]
-  // Round each 32 activations to clamp(RNE(x / step), -7, 7), where step = amax / 7; both divisions are
-  // IEEE f32. A block of zeros has step 0 and codes 0. One with a NaN or an infinity has a NaN step.
-  bool int4_activations;
-  void* out;  // [m, n], contiguous.
+  void* out;    // [m, n], contiguous.
 };
 
 Status q4_0_matmul(const Q4MatmulParams& params, const cpu::Context& context);

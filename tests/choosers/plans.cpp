@@ -42,11 +42,11 @@ Choice attention_backward_plan(Card card, int head_size) {
   return {true, wgmma, false, shape.warps * gpu::kLanes, shape.shared_bytes, 1, 1};
 }
 
-Choice linear_plan(Card card, int is_packed, int is_k_major, int tokens, int top_k, int experts, int size_n,
+Choice linear_plan(Card card, int format, int is_k_major, int tokens, int top_k, int experts, int size_n,
                    int size_k) {
   using namespace linear_gpu;
   const Orientation orientation = is_k_major ? Orientation::kKMajor : Orientation::kNMajor;
-  const Workload work{DType::kBF16, is_packed != 0, orientation, tokens * top_k, experts, top_k};
+  const Workload work{DType::kBF16, static_cast<WeightFormat>(format), orientation, tokens * top_k, experts, top_k};
   const Plan plan = choose(work, card.vendor(), card.device());
   if (plan.kernel == Kernel::kGemv) {
     const GemvShape shape = gemv_shape(card.vendor(), size_k);
@@ -59,8 +59,8 @@ Choice linear_plan(Card card, int is_packed, int is_k_major, int tokens, int top
   return {true, is_hopper(plan.kernel), false, shape.threads(), shape.shared_bytes, splits, blocks};
 }
 
-Choice q4_0_plan(Card card, int int4_inputs) {
-  const linear_gpu::TileShape shape = linear_gpu::q4_0_tile_shape(card.vendor(), int4_inputs);
+Choice w4a4_plan(Card card) {
+  const linear_gpu::TileShape shape = linear_gpu::w4a4_tile_shape(card.vendor());
   return {true, false, false, shape.threads(), shape.shared_bytes, 1, 1};
 }
 

@@ -10,7 +10,7 @@ from tools import compilers, config, target
 from tools.errors import output_of
 
 KIB = 1024
-PACKED_K_MAJOR = (True, True)  # linear_plan's is_packed and is_k_major.
+PACKED_K_MAJOR = (1, True)  # linear_plan's format, which is MXFP4, and is_k_major.
 
 
 def structure(*names):
@@ -41,7 +41,7 @@ def plans(tmp_path_factory):
     compiler = compilers.host_compiler(target.select("cpu"))
     output_of(*compiler.program, *flags, Path(__file__).with_name("plans.cpp"))
     library = ctypes.CDLL(str(path))
-    for name in ("attention_forward_plan", "attention_backward_plan", "linear_plan", "q4_0_plan"):
+    for name in ("attention_forward_plan", "attention_backward_plan", "linear_plan", "w4a4_plan"):
         getattr(library, name).restype = Choice
     return library
 
@@ -65,12 +65,11 @@ def test_every_attention_shape_fits(plans, card):
 def test_every_linear_shape_fits(plans, card):
     routings = [(1, 0), (1, 16), (4, 32), (8, 128)]
     sizes = [(33, 32), (5760, 2880), (4096, 3584), (14336, 4096), (4096, 28672)]
-    layouts = itertools.product([False, True], repeat=2)
+    layouts = itertools.product(range(3), [False, True])
     for layout, tokens, routing, size in itertools.product(layouts, [1, 8, 9, 64, 4096], routings, sizes):
         case = (*layout, tokens, *routing, *size)
         assert_launches(card, plans.linear_plan(card, *case), case)
-    for int4_inputs in (0, 1):
-        assert_launches(card, plans.q4_0_plan(card, int4_inputs), int4_inputs)
+    assert_launches(card, plans.w4a4_plan(card), "w4a4")
 
 
 @each_card

@@ -343,6 +343,37 @@ REFUSALS = {
         ({"post": double}, "post (float64|must be bfloat16, float16 or float32"),
         ({"comb": narrowed(3)}, "comb (|[..., streams, streams] = [3, 4, 4]"),
     ],
+    "linear": [
+        ({"x": narrowed(512)}, "x (|last dimension of 1024"),
+        ({"weight": lambda weight: weight.codes}, "weight is a Tensor, but must be a QuantizedWeight"),
+        ({"weight": lambda weight: weight._replace(format="q2_k")}, "format is 'q2_k'"),
+        ({"weight": lambda weight: weight._replace(format="q6_k")}, "weight.codes (|whole q6_k blocks"),
+        (
+            {"weight": lambda weight: weight._replace(format="q4_0")},
+            "weight.scales (|64 bytes in each for q4_0",
+        ),
+        ({"weight": lambda weight: weight._replace(scales=weight.scales[1:])}, "weight.scales (|the rows of"),
+        ({"weight": lambda weight: weight._replace(scales=None)}, "weight.scales is a NoneType"),
+        ({"weight": lambda weight: weight.map(torch.Tensor.half)}, "weight.codes (float16|must be uint8"),
+        ({"weight": lambda weight: weight.map(lambda part: part[None])}, "weight.codes (|[N, bytes]"),
+        ({"bias": drop_one}, "bias (|[N] = [40]"),
+    ],
+    "from_gguf": [
+        ({"raw": narrowed(170)}, "raw (|a multiple of 176"),
+        ({"raw": half}, "raw (float16|must be uint8"),
+        ({"ggml_type": 10}, "ggml_type is 10|Q4_K (12)"),
+        ({"ggml_type": "q4_k"}, "ggml_type is 'q4_k'"),
+    ],
+    "quantize": [
+        ({"weight": narrowed(48)}, "weight (|a multiple of 32"),
+        ({"weight": double}, "weight is torch.float64|must be bfloat16"),
+        ({"weight": lambda weight: weight[0]}, "weight is|[..., N, K]"),
+        ({"format": "q4_k"}, "format is 'q4_k'|'mxfp4', 'q8_0', 'nvfp4'"),
+    ],
+    "dequantize": [
+        ({"dtype": torch.float64}, "dtype is torch.float64"),
+        ({"weight": lambda weight: weight._replace(scales=weight.scales[:, 4:])}, "weight.scales (|20 bytes"),
+    ],
     "project_qkv": [
         ({"x": huge(9, 288)}, "x (|9 rows, but the limit is 8"),
         ({"x": huge(0, 288)}, "x (|must not be empty"),
@@ -352,8 +383,8 @@ REFUSALS = {
         ({"norm": drop_one}, "norm (|[width] = [288]"),
         ({"epsilon": math.nan}, "epsilon is|nan|finite"),
         ({"k_scales": drop_one}, "weight.blocks (|weight.scales (uint8 [6, 9])"),
-        ({"v_weight": torch.zeros(7, 288).bfloat16(), "v_scales": None}, "all be dense, or all MXFP4"),
-        ({"v_scales": layouts.embedded}, "the weights must have the same strides"),
+        ({"v_scales": None}, "must have scales if, and only if, it is packed"),
+        ({"v_format": 99}, "no planar format has the code 99"),
         ({"v_bias": drop_one}, "bias (|[N] = [7]"),
     ],
     "project_gated": [
@@ -434,7 +465,7 @@ def test_refusals(native, name, changes, message):
 @pytest.mark.parametrize(
     "name",
     [
-        *("flash_attn_func", "mxfp4_matmul", "q4_0_matmul", "moe_experts", "expert_matmul"),
+        *("flash_attn_func", "linear", "mxfp4_matmul", "q4_0_matmul", "moe_experts", "expert_matmul"),
         *("indexer_scores", "sparse_attention", "hyper_connection_expand", "gated_delta_rule", "delta_net"),
         *("project_gated", "project_residual", "routed_experts", "step_attention"),
     ],
@@ -449,7 +480,10 @@ def test_only_the_cpu_takes_f32_activations(target, name):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(calls.ALL) - {"moe_route", "greedy", "mxfp4_quantize", "mxfp4_from_gguf"})
+    "name",
+    sorted(
+        set(calls.ALL) - {"moe_route", "greedy", "mxfp4_quantize", "mxfp4_from_gguf", "quantize", "from_gguf"}
+    ),
 )
 @pytest.mark.parametrize("elsewhere", ["cpu", "cuda:1"])
 def test_tensors_on_two_devices(gpu, name, elsewhere):

@@ -77,6 +77,7 @@ def test_a_decoder_block_under_inductor_and_autocast(native):
 def test_the_meta_device_gives_shapes_and_dtypes(native, name):
     call = good_call(native, name)
     real, meta = (
-        pytree.tree_leaves(each()) for each in (call, call.mapped(lambda tensor: tensor.to("meta")))
+        [leaf for leaf in pytree.tree_leaves(each()) if not isinstance(leaf, str)]
+        for each in (call, call.mapped(lambda tensor: tensor.to("meta")))
     )
     assert [(x.shape, x.stride(), x.dtype) for x in meta] == [(x.shape, x.stride(), x.dtype) for x in real]

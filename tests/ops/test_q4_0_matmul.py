@@ -64,8 +64,24 @@ def test_the_largest_and_smallest_steps(target, m, int4):
         :, None
     ].view(torch.uint8)
     for activations in (torch.bfloat16, torch.float16):
-        check_q4_0(target, target.randn(m, 32, dtype=activations, std=2.0**-8), raw, None, int4)
+        # The GEMM kernel rounds weights to the activations' dtype, and f16 cannot hold the first two rows'.
+        overflows = activations == torch.float16 and m > 8 and not int4
+        check_q4_0(
+            target, target.randn(m, 32, dtype=activations, std=2.0**-8), raw[2 * overflows :], None, int4
+        )
         check_q4_0(target, target.randn(m, 32, dtype=activations, std=2.0**8), raw[2:], None, int4)
+
+
+def test_float_activations_have_the_gradients_and_errors_of_linear(native):
+    x, raw = native.randn(3, 64).requires_grad_(), random_q4_0(native, 5, 64)
+    results = (
+        native.lanewise.q4_0_matmul(x, raw),
+        native.lanewise.linear(x, native.lanewise.from_gguf(raw, 2)),
+    )
+    assert_same(*((out, torch.autograd.grad(out.sum(), x)) for out in results))
+    for bad in (raw[0], raw[:, :17], raw.half()):
+        with pytest.raises(RuntimeError, match="q4_0_matmul: raw"):
+            native.lanewise.q4_0_matmul(x, bad)
 
 
 def test_four_bit_activations_cost_about_a_tenth(native):

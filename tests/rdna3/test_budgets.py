@@ -62,20 +62,32 @@ def test_one_token_takes_four_lane_operations_a_weight(arch, name, dtype):
     assert 0 < operations <= 4
 
 
-@each_run_of(workloads.ONE_TOKEN)
+@each_run_of(workloads.PLANAR_TOKEN)
+def test_one_token_takes_six_for_a_planar_weight(arch, name, dtype):
+    assert 0 < count(name, arch, dtype).lane_operations_a_weight <= 6
+
+
+@each_run_of(workloads.ONE_TOKEN | workloads.PLANAR_TOKEN)
 def test_one_token_loads_codes_128_bits_at_a_time(arch, name, dtype):
     counted = count(name, arch, dtype)
     reads = [reads for weight in counted.codes for reads in counts.reads_at(counted.launches, weight.address)]
     assert {8 * width for each in reads for width, _ in each.bytes_by_width} == {128}
 
 
-@each_run_of(workloads.ONE_TOKEN | workloads.FEW_TOKENS)
+@each_run_of(workloads.ONE_TOKEN | workloads.PLANAR_TOKEN | workloads.FEW_TOKENS)
 def test_each_active_weight_byte_is_read_once(arch, name, dtype):
     counted = count(name, arch, dtype)
     assert counted.weights
     for label, weight in counted.weights.items():
         (reads,) = counts.reads_at(counted.launches, weight.address)
-        assert reads.total_bytes == reads.distinct_bytes == weight.needed_bytes, label
+        assert reads.distinct_bytes == weight.needed_bytes, label
+        # NVFP4's factor, or a word of zero points, spans several waves' parts of a row, and each reads it.
+        shared = (
+            4 / 256 * counted.codes[0].elements
+            if "scales" in label and name.startswith(("nvfp4", "int4"))
+            else 0
+        )
+        assert reads.total_bytes <= weight.needed_bytes + shared, label
 
 
 def test_report_covers_every_kernel():

@@ -14,7 +14,7 @@ import torch
 
 from tests.rdna3 import emulator
 from tests.rdna3.counts import Launch, lane_operations
-from tests.support import decoder, delta_rule
+from tests.support import decoder, delta_rule, planar
 from tests.support.targets import HALF_DTYPES, Target
 from tests.support.weights import random_mxfp4, random_q4_0, random_weight
 
@@ -35,7 +35,7 @@ EXPERTS = 8  # Fewer than either model has, so that tokens share some.
 @dataclass
 class Call:
     run: Callable[[], object]
-    weights: dict[str, torch.Tensor] = field(default_factory=dict)
+    weights: dict[str, object] = field(default_factory=dict)  # Dense, or QuantizedWeights.
     active_share: float = 1.0  # The part of each weight that the call needs.
     by_address: Sequence[torch.Tensor] = ()  # Tensors that a kernel finds in a table.
 
@@ -50,6 +50,7 @@ class Workload:
 class Weight:
     address: int
     needed_bytes: int
+    elements: int = 0  # The weights that those bytes stand for, if they are codes.
 
 
 @dataclass(frozen=True)
@@ -59,22 +60,27 @@ class Counted:
 
     @property
     def codes(self) -> list[Weight]:
-        return [weight for name, weight in self.weights.items() if name.endswith("blocks")]
+        return [weight for weight in self.weights.values() if weight.elements]
 
     @property
     def lane_operations_a_weight(self) -> float:
-        """0 for a call that names no four-bit weights."""
-        weights = 2 * sum(weight.needed_bytes for weight in self.codes)
+        """0 for a call that names no packed weights."""
+        weights = sum(weight.elements for weight in self.codes)
         return weights and lane_operations(self.launches) / weights
 
 
-def _mxfp4(*shape: int) -> tuple[torch.Tensor, ...]:
+def _packed(lanewise, weight_format: str, *shape: int):
     """One random row, repeated: drawing whole matrices would take longer than counting them."""
-    return tuple(part.repeat(*shape[:-1], *[1] * part.dim()) for part in random_mxfp4(HOST, shape[-1]))
+    if weight_format == "mxfp4":
+        blocks, scales = random_mxfp4(HOST, shape[-1])
+        row = lanewise.QuantizedWeight(blocks.flatten(), scales, "mxfp4")
+    else:
+        row = lanewise.QuantizedWeight(*planar.random_parts(HOST, weight_format, shape[-1]), weight_format)
+    return row.map(lambda part: part.repeat(*shape[:-1], 1))
 
 
-def _named(name: str, weight: tuple[torch.Tensor, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {f"{name} blocks": weight[0], f"{name} scales": weight[1]}
+def _operands(lanewise, weight) -> tuple:
+    return lanewise.functional.quantized.operands("workload", "weight", weight)
 
 
 def _backward(out: torch.Tensor) -> Call:
@@ -107,11 +113,11 @@ def _paged_attention(lanewise, dtype, *, head_size, queries, pages=64, page_size
     return Call(partial(lanewise.flash_attn_with_kvcache, q, *cache, *new, causal=True, **places))
 
 
-def _matmul(lanewise, dtype, *, m, n, k, backward=False):
-    x, weight = HOST.randn(m, k, dtype=dtype), _mxfp4(n, k)
+def _matmul(lanewise, dtype, *, m, n, k, backward=False, weight_format="mxfp4"):
+    x, weight = HOST.randn(m, k, dtype=dtype), _packed(lanewise, weight_format, n, k)
     if backward:
-        return _backward(lanewise.mxfp4_matmul(x.requires_grad_(), weight))
-    return Call(partial(lanewise.mxfp4_matmul, x, weight), _named("weight", weight))
+        return _backward(lanewise.linear(x.requires_grad_(), weight))
+    return Call(partial(lanewise.linear, x, weight), {"weight": weight})
 
 
 def _dense_matmul(lanewise, dtype, *, m, weight_format):
@@ -120,8 +126,16 @@ def _dense_matmul(lanewise, dtype, *, m, weight_format):
     return Call(partial(lanewise.expert_matmul, HOST.randn(m, 2880, dtype=dtype), ids, weight))
 
 
-def _experts(lanewise, dtype, *, tokens, hidden, inner, top_k, backward=False, **gating):
-    gate_up, down = _mxfp4(EXPERTS, 2 * inner, hidden), _mxfp4(EXPERTS, hidden, inner)
+def _expert_weights(lanewise, formats, hidden, inner):
+    return _packed(lanewise, formats[0], EXPERTS, 2 * inner, hidden), _packed(
+        lanewise, formats[1], EXPERTS, hidden, inner
+    )
+
+
+def _experts(
+    lanewise, dtype, *, tokens, hidden, inner, top_k, backward=False, formats=("mxfp4", "mxfp4"), **gating
+):
+    gate_up, down = _expert_weights(lanewise, formats, hidden, inner)
     scores = torch.rand(tokens, EXPERTS)
     scores[:, 1] = -1  # One expert stays idle, however many tokens there are.
     routing, ids = scores.topk(top_k)
@@ -129,25 +143,28 @@ def _experts(lanewise, dtype, *, tokens, hidden, inner, top_k, backward=False, *
     run = partial(lanewise.moe_experts, x, ids, routing, gate_up, down, **gating)
     if backward:
         return _backward(run())
-    return Call(run, _named("gate_up", gate_up) | _named("down", down), len(ids.unique()) / EXPERTS)
+    return Call(run, {"gate_up": gate_up, "down": down}, len(ids.unique()) / EXPERTS)
 
 
 def _norm(dtype, tokens, hidden):
     return HOST.randn(tokens, hidden, dtype=dtype), HOST.randn(hidden, dtype=dtype), 1e-5, 0.0
 
 
-def _project_qkv(lanewise, dtype, *, m, k, sizes):
-    q, key, v = (_mxfp4(n, k) for n in sizes)
+def _project_qkv(lanewise, dtype, *, m, k, sizes, formats=("mxfp4",) * 3):
+    weights = {name: _packed(lanewise, own, n, k) for name, own, n in zip("qkv", formats, sizes, strict=True)}
+    operands = [each for weight in weights.values() for each in (*_operands(lanewise, weight), None)]
+    return Call(partial(lanewise.functional.decoder.project_qkv, *_norm(dtype, m, k), *operands), weights)
+
+
+def _project_gated(lanewise, dtype, *, n, k, weight_format="mxfp4"):
+    gate, up = (_packed(lanewise, weight_format, n, k) for _ in range(2))
     run = partial(
-        lanewise.functional.decoder.project_qkv, *_norm(dtype, m, k), *q, None, *key, None, *v, None
+        lanewise.functional.decoder.project_gated,
+        *_norm(dtype, 1, k),
+        *_operands(lanewise, gate),
+        *_operands(lanewise, up),
     )
-    return Call(run, _named("q", q) | _named("k", key) | _named("v", v))
-
-
-def _project_gated(lanewise, dtype, *, n, k):
-    gate, up = _mxfp4(n, k), _mxfp4(n, k)
-    run = partial(lanewise.functional.decoder.project_gated, *_norm(dtype, 1, k), *gate, *up)
-    return Call(run, _named("gate", gate) | _named("up", up))
+    return Call(run, {"gate": gate, "up": up})
 
 
 def _project_residual(lanewise, dtype):
@@ -158,14 +175,24 @@ def _project_residual(lanewise, dtype):
 
 
 def _routed_experts(lanewise, dtype, *, tokens, hidden, inner, top_k):
-    gate_up, down = _mxfp4(EXPERTS, 2 * inner, hidden), _mxfp4(EXPERTS, hidden, inner)
+    gate_up, down = _expert_weights(lanewise, ("mxfp4", "mxfp4"), hidden, inner)
     router = torch.zeros(EXPERTS, hidden, dtype=dtype)  # So that every token takes the first experts.
     run = partial(
         lanewise.functional.decoder.routed_experts,
         *(*_norm(dtype, tokens, hidden), router, None, top_k, True, HOST.tensor([0])),
-        *(*gate_up, *down, None, None, "swiglu", None, 1.0, False, 1.0),
+        *(
+            *_operands(lanewise, gate_up),
+            *_operands(lanewise, down),
+            None,
+            None,
+            "swiglu",
+            None,
+            1.0,
+            False,
+            1.0,
+        ),
     )
-    return Call(run, _named("gate_up", gate_up) | _named("down", down), top_k / EXPERTS)
+    return Call(run, {"gate_up": gate_up, "down": down}, top_k / EXPERTS)
 
 
 def _step_attention(lanewise, dtype, *, head_size):
@@ -188,6 +215,13 @@ def _convert(lanewise, dtype):
     return Call(run)
 
 
+def _convert_planar(lanewise, dtype):
+    raw, weight = planar.random_gguf("q4_k", 64, 2048), HOST.randn(64, 2880, dtype=dtype)
+    return Call(
+        lambda: (lanewise.dequantize(lanewise.from_gguf(raw, 12), dtype), lanewise.quantize(weight, "nvfp4"))
+    )
+
+
 def _norm_and_rotary(lanewise, dtype):
     x, weight = HOST.randn(8, 2880, dtype=dtype), HOST.randn(2880, dtype=dtype)
     heads, angles = HOST.randn(2, 8, 8, 1, 64, dtype=dtype), HOST.randn(2, 8, 1, 64, dtype=dtype)
@@ -200,9 +234,9 @@ def _checksums(lanewise, dtype):
     return Call(lanewise.optim.copies.Checksums(weights), by_address=weights)
 
 
-def _q4_0(lanewise, dtype, *, m, int4):
+def _w4a4(lanewise, dtype, *, m):
     x, raw = HOST.randn(m, 4096, dtype=dtype), random_q4_0(HOST, 256, 4096)
-    return Call(partial(lanewise.q4_0_matmul, x, raw, int4_activations=int4))
+    return Call(partial(lanewise.q4_0_matmul, x, raw, int4_activations=True))
 
 
 def _loss(lanewise, dtype):
@@ -296,10 +330,26 @@ GEMMS = {
         ("mxfp4 matmul backward", _matmul, {"n": 2880, "k": 512, "backward": True}),
         ("dense matmul", _dense_matmul, {"weight_format": "dense"}),
         ("transposed matmul", _dense_matmul, {"weight_format": "transposed"}),
-        ("q4_0 matmul", _q4_0, {"int4": False}),
-        ("q4_0 matmul of int4", _q4_0, {"int4": True}),
+        ("q4_0 matmul of int4", _w4a4, {}),
     ]
     for m in (64, 256)
+} | {
+    f"q4_k matmul{phase}, {m} rows": _workload(_matmul, m=m, weight_format="q4_k", **sizes)
+    for phase, sizes in [("", {"n": 256, "k": 2048}), (" backward", {"n": 2048, "k": 256, "backward": True})]
+    for m in (64, 128)
+}
+# A card's 20 or 48 WGPs have as many rows each, in a matrix of 5120 or 12288.
+PLANAR_TOKEN = {
+    f"{name} matmul, 1 token": _workload(_matmul, m=1, n=256, k=4096, weight_format=name)
+    for name in planar.VARIED
+} | {
+    "q4_k and q6_k experts, 1 token": _workload(
+        _experts, tokens=1, hidden=2048, inner=256, top_k=2, formats=("q4_k", "q6_k")
+    ),
+    "q4_k and q6_k fused qkv, 1 token": _workload(
+        _project_qkv, m=1, k=2048, sizes=(512, 128, 128), formats=("q4_k", "q4_k", "q6_k")
+    ),
+    "q5_0 fused gate and up, 1 token": _workload(_project_gated, n=128, k=4096, weight_format="q5_0"),
 }
 ONE_TOKEN = {
     **{f"mxfp4 matmul, 1 token, {n} x {k}": _workload(_matmul, None, m=1, n=n, k=k) for n, k in MATRICES},
@@ -346,9 +396,9 @@ OTHERS = {
     "delta net, 64 tokens": _workload(_delta_net, tokens=64),
     "hyper-connections": _workload(_hyper_connections),
     "mxfp4 conversions": _workload(_convert),
-    "q4_0 matmul, 1 token": _workload(_q4_0, m=1, int4=False),
+    "planar conversions": _workload(_convert_planar),
 }
-WORKLOADS = PREFILL | LARGE_HEADS | GEMMS | ONE_TOKEN | FEW_TOKENS | OTHERS
+WORKLOADS = PREFILL | LARGE_HEADS | GEMMS | ONE_TOKEN | PLANAR_TOKEN | FEW_TOKENS | OTHERS
 
 
 @cache
@@ -362,8 +412,17 @@ def count(name: str, arch: str, dtype: str) -> Counted:
             emulator.allow(tensor)
         with emulator.counting() as launches:
             call.run()
-    weights = {
-        name: Weight(tensor.data_ptr(), round(tensor.nbytes * call.active_share))
-        for name, tensor in call.weights.items()
-    }
+
+    def needed(tensor, elements=0):
+        return Weight(
+            tensor.data_ptr(), *(round(size * call.active_share) for size in (tensor.nbytes, elements))
+        )
+
+    weights = {}
+    for name, weight in call.weights.items():
+        if isinstance(weight, torch.Tensor):
+            weights[name] = needed(weight)
+        else:
+            weights[f"{name} codes"] = needed(weight.codes, weight.shape.numel())
+            weights[f"{name} scales"] = needed(weight.scales)
     return Counted(launches, weights)

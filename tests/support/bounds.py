@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch.utils import _pytree as pytree
 
 F32_ULP = 2.0**-23
 # exp, log, tanh and division, as GPUs and SIMD polynomials approximate them.
@@ -99,4 +100,6 @@ def assert_within(actual, estimate):
 
 def assert_same(actual, expected):
     """Equal values, dtypes and shapes, with NaN equal to NaN. Takes tensors or tuples of them."""
+    # A QuantizedWeight holds a name, which torch compares only as numbers.
+    actual, expected = pytree.tree_map_only(str, lambda name: list(name.encode()), (actual, expected))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)

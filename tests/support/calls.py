@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils import _pytree as pytree
 
-from . import decoder, delta_rule
+from . import decoder, delta_rule, planar
 from .attention import packed_qkv, random_qkv
 from .masks import additive, random_keep
 from .moe import GPT_OSS, Layer, random_ids
@@ -101,11 +101,12 @@ def _expert_matmul(weight_format):
     }
 
 
-def _matmul(name, random_weight):
+def _matmul(name, random_weight, **options):
     return lambda target, dtype, tokens: {
         "x": target.randn(tokens, 1024, dtype=dtype),
         name: random_weight(target, 40, 1024),
         "bias": target.randn(40, dtype=torch.float32),
+        **options,
     }
 
 
@@ -219,6 +220,9 @@ def _step_attention(target, dtype, tokens):
 
 _DECODER = {
     "project_qkv": _projection(decoder.qkv_arguments, "mxfp4", (21, 7, 7), torch.float32),
+    "project_qkv:planar": _projection(
+        decoder.qkv_arguments, ("q4_0", "q8_0", "nvfp4"), (21, 7, 7), torch.float32
+    ),
     "project_gated": _projection(decoder.gated_arguments, "dense", 21),
     "project_residual": _projection(decoder.residual_arguments, "dense", 21, torch.float32),
     "routed_experts": _routed("transposed"),
@@ -237,11 +241,14 @@ _ARGUMENTS = {
     "flash_attn_with_kvcache": _cached,
     "flash_attn_with_kvcache:append": _appending,
     "mxfp4_matmul": _matmul("weight", random_mxfp4),
-    "q4_0_matmul": _matmul("raw", random_q4_0),
+    "linear": _matmul("weight", lambda target, *shape: planar.random_weight(target, "q4_k", *shape)),
+    "q4_0_matmul": _matmul("raw", random_q4_0, int4_activations=True),
     "moe_experts": _experts("transposed"),
     "moe_experts:mxfp4": _experts("mxfp4"),
+    "moe_experts:nvfp4": _experts("nvfp4"),
     "expert_matmul": _expert_matmul("dense"),
     "expert_matmul:mxfp4": _expert_matmul("mxfp4"),
+    "expert_matmul:q5_0": _expert_matmul("q5_0"),
     "moe_route": lambda target, dtype, tokens: {"logits": target.randn(tokens, 16, dtype=dtype), "top_k": 4},
     "vocab_ce_loss": lambda target, dtype, tokens: {
         "hidden": target.randn(tokens, 64, dtype=dtype),
@@ -270,6 +277,18 @@ _ARGUMENTS = {
     "mxfp4_from_gguf": lambda target, dtype, tokens: {
         "raw": target.randint(0, 256, tokens, 34, dtype=torch.uint8)
     },
+    "quantize": lambda target, dtype, tokens: {
+        "weight": target.randn(tokens, 64, dtype=dtype),
+        "format": "nvfp4",
+    },
+    "dequantize": lambda target, dtype, tokens: {
+        "weight": planar.random_weight(target, "q6_k", tokens, 256),
+        "dtype": dtype,
+    },
+    "from_gguf": lambda target, dtype, tokens: {
+        "raw": planar.random_gguf("q5_k", tokens, 256).to(target.device),
+        "ggml_type": 13,
+    },
     **_DECODER,
 }
 ALL = list(_ARGUMENTS)
@@ -284,6 +303,9 @@ GRADIENTS = {
     "flash_attn_func:masked": ["q", "k", "v"],
     "flash_attn_varlen_func": ["q", "k", "v"],
     "mxfp4_matmul": ["x", "bias"],
+    "linear": ["x", "bias"],
+    "moe_experts:nvfp4": ["x", "weights"],
+    "expert_matmul:q5_0": ["x"],
     "moe_experts": ["x", "weights"],
     "moe_experts:mxfp4": ["x", "weights"],
     "expert_matmul": ["x"],

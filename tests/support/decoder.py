@@ -56,12 +56,18 @@ def _plus_residual(target, estimate, residual, scale):
     return plus(Estimate(value * scale, (slack + sum_error(1) * value.abs()) * abs(scale)), residual)
 
 
-def _parts(weight):
-    return weight if isinstance(weight, tuple) else (weight, None)
+def weight_arguments(target, name, weight):
+    parts = target.lanewise.functional.quantized.operands("test", name, weight)
+    return dict(zip((name, f"{name}_scales", f"{name}_format"), parts, strict=True))
 
 
-def _whole(data, scales):
-    return data if scales is None else (data, scales)
+def _whole(target, arguments, name):
+    data, scales, code = (arguments[name + part] for part in ("", "_scales", "_format"))
+    if scales is None:
+        return data
+    return target.lanewise.QuantizedWeight(
+        data, scales, target.lanewise.functional.formats.BY_CODE[code].name
+    )
 
 
 def _norm_arguments(target, dtype, rows, k, offset):
@@ -75,11 +81,11 @@ def _norm_arguments(target, dtype, rows, k, offset):
 
 
 def qkv_arguments(target, dtype, weight_format, rows, k, sizes, bias=None, offset=0.0):
-    """`sizes` holds each matrix's N, and `bias` is the dtype of the biases."""
+    """`sizes` holds each matrix's N, and `bias` is the dtype of the biases. Each may have its own format."""
     arguments = _norm_arguments(target, dtype, rows, k, offset)
-    for name, n in zip("qkv", sizes, strict=True):
-        data, scales = _parts(random_weight(target, weight_format, dtype, n, k))
-        arguments |= {f"{name}_weight": data, f"{name}_scales": scales}
+    formats = [weight_format] * 3 if isinstance(weight_format, str) else weight_format
+    for name, n, own in zip("qkv", sizes, formats, strict=True):
+        arguments |= weight_arguments(target, name, random_weight(target, own, dtype, n, k))
         arguments[f"{name}_bias"] = bias and target.randn(n, dtype=bias)
     return arguments
 
@@ -87,55 +93,48 @@ def qkv_arguments(target, dtype, weight_format, rows, k, sizes, bias=None, offse
 def gated_arguments(target, dtype, weight_format, rows, k, n, offset=0.0):
     arguments = _norm_arguments(target, dtype, rows, k, offset)
     for name in ("gate", "up"):
-        arguments[name], arguments[f"{name}_scales"] = _parts(
-            random_weight(target, weight_format, dtype, n, k)
-        )
+        arguments |= weight_arguments(target, name, random_weight(target, weight_format, dtype, n, k))
     return arguments
 
 
 def residual_arguments(target, dtype, weight_format, rows, k, n, bias=None, scale=1.0):
-    weight, scales = _parts(random_weight(target, weight_format, dtype, n, k))
+    weight = weight_arguments(target, "weight", random_weight(target, weight_format, dtype, n, k))
     return {
         "x": target.randn(rows, k, dtype=dtype),
-        "weight": weight,
-        "scales": scales,
+        **weight,
         "bias": bias and target.randn(n, dtype=bias),
         "residual": target.randn(rows, n, dtype=dtype),
         "scale": scale,
     }
 
 
-def _normalized_product(target, arguments, data, scales):
+def _normalized_product(target, arguments, name):
     x = arguments["x"]
     value, errors = rounded(_normalized(x, arguments["norm"], arguments), x.dtype)
     # A slice that holds a row's whole norm has its subnormals this much higher than the row would.
     errors = errors + rounding_error(torch.zeros_like(value), x.dtype) * math.sqrt(x.shape[-1] / SLICE)
-    value, slack = product(value, values_of(_whole(data, scales)).T, errors)
+    value, slack = product(value, values_of(_whole(target, arguments, name)).T, errors)
     return Estimate(value, slack + target.is_rdna3 * rdna3_error(value, SLICE))
 
 
 def check_qkv(target, arguments):
     outputs = run(target, "project_qkv", arguments)
     for name, out in zip("qkv", outputs, strict=True):
-        data, scales, bias = (arguments[f"{name}_{part}"] for part in ("weight", "scales", "bias"))
         assert out.dtype == arguments["x"].dtype
-        assert_within(out, plus(_normalized_product(target, arguments, data, scales), bias))
+        assert_within(out, plus(_normalized_product(target, arguments, name), arguments[f"{name}_bias"]))
     return outputs
 
 
 def check_gated(target, arguments):
     out, dtype = run(target, "project_gated", arguments), arguments["x"].dtype
-    gate, up = (
-        _normalized_product(target, arguments, arguments[name], arguments[f"{name}_scales"])
-        for name in ("gate", "up")
-    )
+    gate, up = (_normalized_product(target, arguments, name) for name in ("gate", "up"))
     assert out.dtype == dtype
     assert_within(out, through(activate, *(_unless_fused(target, side, dtype) for side in (gate, up))))
     return out
 
 
 def check_residual(target, arguments):
-    out, matrix = run(target, "project_residual", arguments), _whole(arguments["weight"], arguments["scales"])
+    out, matrix = run(target, "project_residual", arguments), _whole(target, arguments, "weight")
     sums = plus(mxfp4_product(target, arguments["x"], values_of(matrix).T), arguments["bias"])
     assert out.dtype == arguments["x"].dtype
     assert_within(out, _plus_residual(target, sums, arguments["residual"], arguments["scale"]))
@@ -157,7 +156,7 @@ def experts_arguments(
     rows = _normalized(arguments["x"], arguments["norm"], arguments).value.cpu()
     router = (logits if bias is None else logits - router_bias).T.cpu() @ rows.pinverse().T
     for name in ("gate_up", "down"):
-        arguments[name], arguments[f"{name}_scales"] = _parts(getattr(layer, name))
+        arguments |= weight_arguments(target, name, getattr(layer, name))
         arguments[f"{name}_bias"] = getattr(layer, f"{name}_bias")
     defaults = {"activation": "swiglu", "limit": None, "alpha": 1.702, "interleaved": False}
     return {
@@ -210,7 +209,7 @@ def check_experts(target, arguments):
     value, slack = (part.repeat_interleave(ids.shape[1], 0) for part in _after_rounding(rows, x.dtype))
     layer = _LayerOfInexactRows(
         *(value, ids.reshape(-1, 1), torch.ones_like(value[:, :1])),
-        *(_whole(arguments[name], arguments[f"{name}_scales"]) for name in ("gate_up", "down")),
+        *(_whole(target, arguments, name) for name in ("gate_up", "down")),
         *(arguments["gate_up_bias"], arguments["down_bias"]),
         options={name: arguments[name] for name in ("activation", "limit", "alpha", "interleaved")},
         x_slack=slack,

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .bounds import Estimate, assert_within, plus, product, rdna3_error
+from .bounds import Estimate, assert_within, plus, product, rdna3_error, rounding_error, spread, sum_error
 from .moe import expert_matmul, summed_over_slots
 from .weights import q4_0_values, values_of
 
@@ -36,6 +36,29 @@ def check_mxfp4_gradient(target, grad, weight):
     assert_within(mxfp4_gradient(target, grad, weight), mxfp4_product(target, grad, values_of(weight)))
 
 
+def _weight_slack(x, matrix, dtype):
+    """Each weight may be rounded to `dtype`. Or its offset is applied apart, and cancels in f32."""
+    errors = rounding_error(matrix.abs(), dtype) + sum_error(1) * matrix.abs().amax(0)
+    return spread(errors.T, x.double().reshape(-1, len(matrix)).T).T.view(*x.shape[:-1], -1)
+
+
+def check_linear(target, x, weight, bias=None, is_exact=True):
+    """Checks the output and the gradient of x. `is_exact` says that x's dtype holds each weight."""
+
+    def estimate(rows, matrix):
+        value, slack = mxfp4_product(target, rows, matrix)
+        return Estimate(value, slack if is_exact else slack + _weight_slack(rows, matrix, x.dtype))
+
+    matrix, x = values_of(weight), x.detach().requires_grad_()
+    out, grad = (
+        target.lanewise.linear(x, weight, bias),
+        target.randn(*x.shape[:-1], len(matrix), dtype=x.dtype),
+    )
+    assert out.dtype == x.dtype
+    assert_within(out, plus(estimate(x.detach(), matrix.T), bias))
+    assert_within(torch.autograd.grad(out, x, grad)[0], estimate(grad, matrix))
+
+
 def as_int4(x):
     """The values that four-bit activations stand for. The divisions are f32, as the kernels' are."""
     blocks = x.float().unflatten(-1, (-1, 32))
@@ -48,7 +71,11 @@ def as_int4(x):
 def check_q4_0(target, x, raw, bias, int4):
     out = target.lanewise.q4_0_matmul(x, raw, bias, int4_activations=int4)
     assert out.dtype == x.dtype
-    assert_within(out, plus(product(as_int4(x) if int4 else x.double(), q4_0_values(raw).T), bias))
+    matrix = q4_0_values(raw).T
+    value, slack = product(as_int4(x) if int4 else x.double(), matrix)
+    if not int4:
+        slack = slack + _weight_slack(x, matrix, x.dtype)
+    assert_within(out, plus(Estimate(value, slack), bias))
     return out
 
 

@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from . import planar
+
 FORMATS = ["dense", "transposed", "mxfp4"]
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 E2M1 += [-magnitude for magnitude in E2M1]
@@ -23,6 +25,8 @@ def random_mxfp4(target, *shape):
 def random_weight(target, weight_format, dtype, *shape):
     if weight_format == "mxfp4":
         return random_mxfp4(target, *shape)
+    if weight_format in planar.ALL:
+        return planar.random_weight(target, weight_format, *shape)
     weight = target.randn(*shape, dtype=dtype, std=max(shape[-1], 1) ** -0.5)
     return weight.mT.contiguous().mT if weight_format == "transposed" else weight
 
@@ -30,7 +34,9 @@ def random_weight(target, weight_format, dtype, *shape):
 def values_of(weight):
     if isinstance(weight, torch.Tensor):
         return weight.double()
-    blocks, scales = weight
+    if len(weight) == 3 and weight.format != "mxfp4":
+        return planar.values_of(weight)
+    blocks, scales = weight[:2]
     codes = torch.stack([blocks & 15, blocks >> 4], dim=-1).reshape(*scales.shape, 32)
     code_values, scale_values = (
         torch.tensor(table, dtype=torch.float64, device=blocks.device) for table in (E2M1, E8M0)
@@ -39,7 +45,9 @@ def values_of(weight):
 
 
 def each_part(function, weight):
-    return function(weight) if isinstance(weight, torch.Tensor) else tuple(map(function, weight))
+    if isinstance(weight, torch.Tensor):
+        return function(weight)
+    return weight.map(function) if len(weight) == 3 else tuple(map(function, weight))
 
 
 def expert_of(weight, index):

@@ -1,4 +1,4 @@
-"""Attention, mixture-of-experts, four-bit matmul and CPU Adam kernels for CPUs, NVIDIA and AMD RDNA3."""
+"""Attention, mixture-of-experts, quantized matmul and CPU Adam kernels for CPUs, NVIDIA and AMD RDNA3."""
 
 import sys
 import typing
@@ -16,8 +16,9 @@ from .functional.hyper_connection import (
 )
 from .functional.kvcache import flash_attn_with_kvcache
 from .functional.loss import vocab_ce, vocab_ce_loss
-from .functional.matmul import mxfp4_matmul, q4_0_matmul
+from .functional.matmul import linear, mxfp4_matmul, q4_0_matmul
 from .functional.mxfp4 import MXFP4, mxfp4_dequantize, mxfp4_from_gguf, mxfp4_quantize, mxfp4_to_gguf
+from .functional.quantized import QuantizedWeight, dequantize, from_gguf, quantize
 from .functional.routing import moe_route
 from .functional.selection import indexer_scores, topk
 from .functional.sparse import sparse_attention
@@ -34,6 +35,8 @@ __all__ = [
     "CPUAdamW",
     "MXFP4Experts",
     "MXFP4Linear",
+    "QuantizedWeight",
+    "dequantize",
     "dequantize_",
     "describe",
     "expert_matmul",
@@ -41,6 +44,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "fp8_attention",
+    "from_gguf",
     "fuse_loss_",
     "gated_delta_rule",
     "hyper_connection_collapse",
@@ -49,6 +53,7 @@ __all__ = [
     "indexer_scores",
     "int8_attention",
     "layers",
+    "linear",
     "moe_experts",
     "moe_route",
     "mxfp4_dequantize",
@@ -57,6 +62,7 @@ __all__ = [
     "mxfp4_quantize",
     "mxfp4_to_gguf",
     "q4_0_matmul",
+    "quantize",
     "quantize_",
     "register_transformers",
     "sparse_attention",

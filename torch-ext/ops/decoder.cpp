@@ -23,8 +23,8 @@ int step_rows(const Call& call, const Argument& x) {
   return call.bounded(x, row_count(x), "rows", kMaxStepRows);
 }
 
-Weights matrix_of(Call& call, const Tensor& data, const OptionalTensor& scales, const Argument& x) {
-  const WeightArgument weight(call, kWeightNames, data, scales, WeightArgument::kSingle, x);
+Weights matrix_of(Call& call, WeightOperands operands, const Argument& x) {
+  const WeightArgument weight(call, kWeightNames, operands, WeightArgument::kSingle, x);
   check_features(call, x, weight.k, weight.argument());
   call.check(!weight.empty(), weight.argument(), " must not be empty");
   const Weights weights = weight.for_kernel(call);
@@ -41,13 +41,9 @@ class Projections {
     params.x = contiguous(call, this->x, kVectorBytes);
   }
 
-  StepProduct& add(const Tensor& data, const OptionalTensor& scales, const OptionalTensor& bias) {
+  StepProduct& add(WeightOperands weight, const OptionalTensor& bias) {
     StepProduct& product = params.products[params.count++];
-    product.weights = matrix_of(call, data, scales, x);
-    const Weights &own = product.weights, &first = params.products[0].weights;
-    call.check(own.format == first.format, "the weights must all be dense, or all MXFP4");
-    call.check(own.row_stride == first.row_stride && own.scale_row_stride == first.scale_row_stride,
-               "the weights must have the same strides");
+    product.weights = matrix_of(call, weight, x);
     product.bias = floats(call, "bias", bias, {product.weights.n}, "[N]");
     return product;
   }
@@ -68,37 +64,41 @@ class Projections {
 };
 
 std::tuple<Tensor, Tensor, Tensor> project_qkv(Tensor x, Tensor norm, double epsilon, double offset,
-                                               Tensor q_weight, OptionalTensor q_scales,
+                                               Tensor q_weight, OptionalTensor q_scales, int64_t q_format,
                                                OptionalTensor q_bias, Tensor k_weight,
-                                               OptionalTensor k_scales, OptionalTensor k_bias,
-                                               Tensor v_weight, OptionalTensor v_scales,
+                                               OptionalTensor k_scales, int64_t k_format,
+                                               OptionalTensor k_bias, Tensor v_weight,
+                                               OptionalTensor v_scales, int64_t v_format,
                                                OptionalTensor v_bias) {
   Projections op("project_qkv", x);
   op.params.norm = norm_of(op.call, "norm", norm, epsilon, offset, op.x);
-  const Tensor q = op.output_of(op.add(q_weight, q_scales, q_bias));
-  const Tensor k = op.output_of(op.add(k_weight, k_scales, k_bias));
-  const Tensor v = op.output_of(op.add(v_weight, v_scales, v_bias));
+  const Tensor q = op.output_of(op.add({q_weight, q_scales, q_format}, q_bias));
+  const Tensor k = op.output_of(op.add({k_weight, k_scales, k_format}, k_bias));
+  const Tensor v = op.output_of(op.add({v_weight, v_scales, v_format}, v_bias));
   op.launch();
   return {q, k, v};
 }
 
 Tensor project_gated(Tensor x, Tensor norm, double epsilon, double offset, Tensor gate_weight,
-                     OptionalTensor gate_scales, Tensor up_weight, OptionalTensor up_scales) {
+                     OptionalTensor gate_scales, int64_t gate_format, Tensor up_weight,
+                     OptionalTensor up_scales, int64_t up_format) {
   Projections op("project_gated", x);
   op.params.norm = norm_of(op.call, "norm", norm, epsilon, offset, op.x);
-  const Tensor out = op.output_of(op.add(gate_weight, gate_scales, std::nullopt));
+  const Tensor out = op.output_of(op.add({gate_weight, gate_scales, gate_format}, std::nullopt));
   const Weights &gate = op.params.products[0].weights,
-                &up = op.add(up_weight, up_scales, std::nullopt).weights;
-  op.call.check(up.n == gate.n, "gate and up must have one shape");
+                &up = op.add({up_weight, up_scales, up_format}, std::nullopt).weights;
+  op.call.check(up.n == gate.n && up_format == gate_format, "gate and up must have one shape and format");
+  op.call.check(up.row_stride == gate.row_stride && up.scale_row_stride == gate.scale_row_stride,
+                "gate and up must have the same strides");
   op.params.gated = true;
   op.launch();
   return out;
 }
 
-Tensor project_residual(Tensor x, Tensor weight, OptionalTensor scales, OptionalTensor bias,
+Tensor project_residual(Tensor x, Tensor weight, OptionalTensor scales, int64_t format, OptionalTensor bias,
                         Tensor residual_tensor, double scale) {
   Projections op("project_residual", x);
-  const Tensor out = op.output_of(op.add(weight, scales, bias));
+  const Tensor out = op.output_of(op.add({weight, scales, format}, bias));
   const Argument residual = op.call.argument("residual", residual_tensor);
   op.call.check_same_dtype(residual, op.x);
   op.call.check_shape(residual, out.sizes(), "[..., N]");
@@ -109,16 +109,17 @@ Tensor project_residual(Tensor x, Tensor weight, OptionalTensor scales, Optional
 
 Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset, Tensor router,
                      OptionalTensor router_bias, int64_t top_k, bool renormalize, Tensor counter,
-                     Tensor gate_up, OptionalTensor gate_up_scales, Tensor down, OptionalTensor down_scales,
-                     OptionalTensor gate_up_bias, OptionalTensor down_bias, std::string activation,
-                     std::optional<double> limit, double alpha, bool interleaved, double scale) {
+                     Tensor gate_up, OptionalTensor gate_up_scales, int64_t gate_up_format, Tensor down,
+                     OptionalTensor down_scales, int64_t down_format, OptionalTensor gate_up_bias,
+                     OptionalTensor down_bias, std::string activation, std::optional<double> limit,
+                     double alpha, bool interleaved, double scale) {
   Call call("routed_experts", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor);
   const int64_t tokens = step_rows(call, x);
   RoutedExpertsParams params{};
   params.norm = norm_of(call, "norm", norm, epsilon, offset, x);
   params.residual = {contiguous(call, x, kVectorBytes), call.finite("scale", scale)};
-  params.router = matrix_of(call, router, std::nullopt, x);
+  params.router = matrix_of(call, {router, std::nullopt, kDenseCode}, x);
   const int count =
       call.bounded(call.argument("router", router), params.router.n, "experts", kMaxRoutedExperts);
   const int most = lesser(count, kMaxRoutedTopK);
@@ -131,10 +132,17 @@ Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset
                ids = call.empty({tokens, top_k}, torch_int32());
   const Tensor weights = call.empty({tokens, top_k}, torch_dtype(DType::kF32)),
                out = call.empty(x.sizes, x.dtype);
-  const std::optional<ExpertsParams> layer =
-      experts_params(call, Argument("x", normalized),
-                     {ids, weights, gate_up, gate_up_scales, down, down_scales, gate_up_bias, down_bias,
-                      activation, limit, alpha, interleaved});
+  const std::optional<ExpertsParams> layer = experts_params(call, Argument("x", normalized),
+                                                            {ids,
+                                                             weights,
+                                                             {gate_up, gate_up_scales, gate_up_format},
+                                                             {down, down_scales, down_format},
+                                                             gate_up_bias,
+                                                             down_bias,
+                                                             activation,
+                                                             limit,
+                                                             alpha,
+                                                             interleaved});
   call.check(layer && layer->down.experts == count, "the router's ", count,
              " experts must be those of gate_up and down");
   params.experts = *layer;
@@ -207,20 +215,17 @@ Tensor attend(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Tensor cache, T
 const std::string kNormalized = "(Tensor x, Tensor norm, float epsilon, float weight_offset, ";
 
 const Registration kOps = {
-    {"project_qkv" + kNormalized +
-         "Tensor q_weight, Tensor? q_scales, Tensor? q_bias, Tensor k_weight, Tensor? k_scales, Tensor? "
-         "k_bias, "
-         "Tensor v_weight, Tensor? v_scales, Tensor? v_bias) -> (Tensor, Tensor, Tensor)",
+    {"project_qkv" + kNormalized + weight_schema("q") + ", Tensor? q_bias, " + weight_schema("k") +
+         ", Tensor? k_bias, " + weight_schema("v") + ", Tensor? v_bias) -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(&project_qkv)},
-    {"project_gated" + kNormalized +
-         "Tensor gate, Tensor? gate_scales, Tensor up, Tensor? up_scales) -> Tensor",
+    {"project_gated" + kNormalized + weight_schema("gate") + ", " + weight_schema("up") + ") -> Tensor",
      TORCH_BOX(&project_gated)},
-    {"project_residual(Tensor x, Tensor weight, Tensor? scales, Tensor? bias, Tensor residual, float scale) "
-     "-> Tensor",
+    {"project_residual(Tensor x, " + weight_schema("weight") +
+         ", Tensor? bias, Tensor residual, float scale) -> Tensor",
      TORCH_BOX(&project_residual)},
     {"routed_experts" + kNormalized +
          "Tensor router, Tensor? router_bias, int top_k, bool renormalize, Tensor(a!) counter, " +
-         kExpertsSchema + ", float scale) -> Tensor",
+         experts_schema() + ", float scale) -> Tensor",
      TORCH_BOX(&route_and_run)},
     {"step_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) cache, Tensor place, Tensor lengths, "
      "int most_keys, float? scale, float softcap, Tensor? sinks, int window_left, Tensor? q_norm=None, "

@@ -7,16 +7,17 @@
 #pragma GCC visibility push(hidden)
 namespace lanewise::binding {
 
-inline constexpr char kExpertsSchema[] =
-    "Tensor gate_up, Tensor? gate_up_scales, Tensor down, Tensor? down_scales, Tensor? gate_up_bias, "
-    "Tensor? down_bias, str activation, float? limit, float alpha, bool interleaved";
+inline std::string experts_schema() {
+  return weight_schema("gate_up") + ", " + weight_schema("down") +
+         ", Tensor? gate_up_bias, Tensor? down_bias, str activation, float? limit, float alpha, bool "
+         "interleaved";
+}
 
 // The arguments of moe_experts, which its backward pass takes too.
 struct ExpertsLayer {
-  const Tensor &ids, &weights, &gate_up;
-  const OptionalTensor& gate_up_scales;
-  const Tensor& down;
-  const OptionalTensor &down_scales, &gate_up_bias, &down_bias;
+  const Tensor &ids, &weights;
+  WeightOperands gate_up, down;
+  const OptionalTensor &gate_up_bias, &down_bias;
   const std::string& activation;
   std::optional<double> limit;
   double alpha;
@@ -57,9 +58,9 @@ inline std::optional<ExpertsParams> experts_params(Call& call, const Argument& x
   params.ids = indices(call, ids);
   params.weights = floats(call, "weights", layer.weights, ids.sizes, "[T, top_k]");
 
-  const WeightArgument gate_up(call, {"gate_up", "gate_up.blocks", "gate_up.scales"}, layer.gate_up,
-                               layer.gate_up_scales, WeightArgument::kByExpert, x);
-  const WeightArgument down(call, {"down", "down.blocks", "down.scales"}, layer.down, layer.down_scales,
+  const WeightArgument gate_up(call, {"gate_up", "gate_up.blocks", "gate_up.codes", "gate_up.scales"},
+                               layer.gate_up, WeightArgument::kByExpert, x);
+  const WeightArgument down(call, {"down", "down.blocks", "down.codes", "down.scales"}, layer.down,
                             WeightArgument::kByExpert, x);
   check_features(call, x, gate_up.k, gate_up.argument());
   call.check(down.experts == gate_up.experts && down.n == gate_up.k && 2 * down.k == gate_up.n,

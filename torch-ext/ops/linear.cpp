@@ -1,29 +1,27 @@
 // Products with one weight, or with each row's expert. With `backward`, they use the weight's transpose.
 #include "formats/q4_0/format.h"
-#include "ops/weights.h"
+#include "ops/slabs.h"
 
 namespace lanewise::binding {
 namespace {
 
-// Completes `params` with the rows of x and the weight, and runs it into `out`.
-Tensor multiply(Call& call, LinearParams params, const Argument& x, const WeightArgument& weight,
-                Tensor out) {
+// Completes `params` with the rows of x, and runs it into `out`.
+Tensor multiply(Call& call, LinearParams params, const Argument& x, Tensor out) {
   const Rows rows = vector_rows(call, x);
   params.x = rows.data;
   params.x_stride = rows.stride;
-  params.weights = weight.for_kernel(call);
   params.out = output_data(out);
   call.launch([&](const auto& context) { return linear(params, context); });
   return out;
 }
 
-Tensor matmul(const char* op, const Tensor& x_tensor, const Tensor& data, const OptionalTensor& scales,
-              const OptionalTensor& bias, bool backward) {
+Tensor matmul(const char* op, const Tensor& x_tensor, WeightOperands operands, const OptionalTensor& bias,
+              bool backward) {
   Call call(op, "x", x_tensor);
   const Argument x = call.argument("x", x_tensor);
   LinearParams params{};
   params.dtype = call.activation_dtype(x);
-  const WeightArgument weight(call, kWeightNames, data, scales, WeightArgument::kSingle, x);
+  const WeightArgument weight(call, kWeightNames, operands, WeightArgument::kSingle, x);
   check_features(call, x, backward ? weight.n : weight.k, weight.argument());
   call.check(!(backward && bias), "the backward pass takes no bias");
   params.backward = backward;
@@ -33,25 +31,30 @@ Tensor matmul(const char* op, const Tensor& x_tensor, const Tensor& data, const 
 
   const Tensor out = call.empty(x.shape_with(1, {backward ? weight.k : weight.n}), x.dtype);
   if (params.rows == 0 || weight.empty()) return bias_alone(out, bias);
-  return multiply(call, params, x, weight, out);
+  params.weights = weight.for_kernel(call);
+  if (!suits_slabs(call, params)) return multiply(call, params, x, out);
+  multiply_slabs(call, params, x, bias, out);
+  return out;
 }
 
-Tensor mxfp4_matmul(Tensor x, Tensor blocks, Tensor scales, OptionalTensor bias, bool backward) {
-  return matmul("mxfp4_matmul", x, blocks, std::move(scales), bias, backward);
+// Errors bear the name of the public function, `caller`.
+Tensor packed_matmul(Tensor x, Tensor codes, OptionalTensor scales, int64_t format, OptionalTensor bias,
+                     bool backward, std::string caller) {
+  return matmul(caller.c_str(), x, {codes, scales, format}, bias, backward);
 }
 
 Tensor dense_matmul(Tensor x, Tensor weight, OptionalTensor bias) {
-  return matmul("dense_matmul", x, weight, std::nullopt, bias, false);
+  return matmul("dense_matmul", x, {weight, std::nullopt, kDenseCode}, bias, false);
 }
 
 // With `sum_slots`, the output is [T, 1, features]: the gradient of an x that a token's slots share.
-Tensor expert_matmul(Tensor x_tensor, Tensor ids_tensor, Tensor data, OptionalTensor scales, bool backward,
-                     bool sum_slots) {
+Tensor expert_matmul(Tensor x_tensor, Tensor ids_tensor, Tensor data, OptionalTensor scales, int64_t format,
+                     bool backward, bool sum_slots) {
   Call call("expert_matmul", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor), ids = call.argument("ids", ids_tensor);
   LinearParams params{};
   params.dtype = call.activation_dtype(x);
-  const WeightArgument weight(call, kWeightNames, data, scales, WeightArgument::kByExpert, x);
+  const WeightArgument weight(call, kWeightNames, {data, scales, format}, WeightArgument::kByExpert, x);
   call.check(x.dims() == 2 || x.dims() == 3, x, " must have shape [T, K] or [T, top_k, K]");
   check_features(call, x, backward ? weight.n : weight.k, weight.argument());
   const bool slots_share_x = x.dims() == 2 || x.size(1) == 1;
@@ -66,10 +69,11 @@ Tensor expert_matmul(Tensor x_tensor, Tensor ids_tensor, Tensor data, OptionalTe
   if (params.rows == 0 || weight.empty()) return zeroed(out);
   params.rows_per_input = slots_share_x ? static_cast<int>(slots) : 1;
   params.rows_per_output = sum_slots ? static_cast<int>(slots) : 1;
-  return multiply(call, params, x, weight, out);
+  params.weights = weight.for_kernel(call);
+  return multiply(call, params, x, out);
 }
 
-Tensor q4_matmul(Tensor x_tensor, Tensor raw_tensor, OptionalTensor bias, bool int4_activations) {
+Tensor w4a4_matmul(Tensor x_tensor, Tensor raw_tensor, OptionalTensor bias) {
   Call call("q4_0_matmul", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor), raw = call.argument("raw", raw_tensor);
   Q4MatmulParams params{};
@@ -82,7 +86,6 @@ Tensor q4_matmul(Tensor x_tensor, Tensor raw_tensor, OptionalTensor bias, bool i
   check_features(call, x, params.k, raw);
   params.m = call.bounded(x, row_count(x), "rows", kMaxLinearRows);
   params.bias = floats(call, "bias", bias, {params.n}, "[N]");
-  params.int4_activations = int4_activations;
 
   const Tensor out = call.empty(x.shape_with(1, {params.n}), x.dtype);
   if (params.m == 0 || raw.empty()) return bias_alone(out, bias);
@@ -98,14 +101,13 @@ Tensor q4_matmul(Tensor x_tensor, Tensor raw_tensor, OptionalTensor bias, bool i
 }
 
 const Registration kOps = {
-    {"mxfp4_matmul(Tensor x, Tensor blocks, Tensor scales, Tensor? bias, bool backward) -> Tensor",
-     TORCH_BOX(&mxfp4_matmul)},
+    {"linear(Tensor x, " + weight_schema("weight") + ", Tensor? bias, bool backward, str caller) -> Tensor",
+     TORCH_BOX(&packed_matmul)},
     {"dense_matmul(Tensor x, Tensor weight, Tensor? bias) -> Tensor", TORCH_BOX(&dense_matmul)},
-    {"expert_matmul(Tensor x, Tensor ids, Tensor weight, Tensor? scales, bool backward, bool sum_slots)"
-     " -> Tensor",
+    {"expert_matmul(Tensor x, Tensor ids, " + weight_schema("weight") +
+         ", bool backward, bool sum_slots) -> Tensor",
      TORCH_BOX(&expert_matmul)},
-    {"q4_0_matmul(Tensor x, Tensor raw, Tensor? bias, bool int4_activations) -> Tensor",
-     TORCH_BOX(&q4_matmul)},
+    {"w4a4_matmul(Tensor x, Tensor raw, Tensor? bias) -> Tensor", TORCH_BOX(&w4a4_matmul)},
 };
 
 }  // namespace

@@ -95,15 +95,22 @@ Tensor moe_route_backward(Tensor grad_tensor, Tensor logits_tensor, Tensor ids, 
 }
 
 Tensor moe_experts(Tensor x_tensor, Tensor ids, Tensor weights, Tensor gate_up, OptionalTensor gate_up_scales,
-                   Tensor down, OptionalTensor down_scales, OptionalTensor gate_up_bias,
-                   OptionalTensor down_bias, std::string activation, std::optional<double> limit,
-                   double alpha, bool interleaved) {
+                   int64_t gate_up_format, Tensor down, OptionalTensor down_scales, int64_t down_format,
+                   OptionalTensor gate_up_bias, OptionalTensor down_bias, std::string activation,
+                   std::optional<double> limit, double alpha, bool interleaved) {
   Call call("moe_experts", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor);
-  std::optional<ExpertsParams> params =
-      experts_params(call, x,
-                     {ids, weights, gate_up, gate_up_scales, down, down_scales, gate_up_bias, down_bias,
-                      activation, limit, alpha, interleaved});
+  std::optional<ExpertsParams> params = experts_params(call, x,
+                                                       {ids,
+                                                        weights,
+                                                        {gate_up, gate_up_scales, gate_up_format},
+                                                        {down, down_scales, down_format},
+                                                        gate_up_bias,
+                                                        down_bias,
+                                                        activation,
+                                                        limit,
+                                                        alpha,
+                                                        interleaved});
   const Tensor out = call.empty(x.sizes, x.dtype);
   if (!params) return zeroed(out);
   params->out = output_data(out);
@@ -113,16 +120,23 @@ Tensor moe_experts(Tensor x_tensor, Tensor ids, Tensor weights, Tensor gate_up, 
 
 // Gives the gradients of x and, in f32, of the routing weights.
 TensorPair moe_experts_backward(Tensor grad_tensor, Tensor x_tensor, Tensor ids, Tensor weights,
-                                Tensor gate_up, OptionalTensor gate_up_scales, Tensor down,
-                                OptionalTensor down_scales, OptionalTensor gate_up_bias,
-                                OptionalTensor down_bias, std::string activation, std::optional<double> limit,
-                                double alpha, bool interleaved) {
+                                Tensor gate_up, OptionalTensor gate_up_scales, int64_t gate_up_format,
+                                Tensor down, OptionalTensor down_scales, int64_t down_format,
+                                OptionalTensor gate_up_bias, OptionalTensor down_bias, std::string activation,
+                                std::optional<double> limit, double alpha, bool interleaved) {
   Call call("moe_experts", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor), grad = call.argument("grad", grad_tensor);
-  const std::optional<ExpertsParams> forward =
-      experts_params(call, x,
-                     {ids, weights, gate_up, gate_up_scales, down, down_scales, gate_up_bias, down_bias,
-                      activation, limit, alpha, interleaved});
+  const std::optional<ExpertsParams> forward = experts_params(call, x,
+                                                              {ids,
+                                                               weights,
+                                                               {gate_up, gate_up_scales, gate_up_format},
+                                                               {down, down_scales, down_format},
+                                                               gate_up_bias,
+                                                               down_bias,
+                                                               activation,
+                                                               limit,
+                                                               alpha,
+                                                               interleaved});
   call.check_same_dtype(grad, x);
   call.check_shape(grad, x.sizes, "[T, H]");
 
@@ -135,7 +149,7 @@ TensorPair moe_experts_backward(Tensor grad_tensor, Tensor x_tensor, Tensor ids,
   return {grad_x, grad_weights};
 }
 
-const std::string kSharedArguments = std::string("Tensor x, Tensor ids, Tensor weights, ") + kExpertsSchema;
+const std::string kSharedArguments = std::string("Tensor x, Tensor ids, Tensor weights, ") + experts_schema();
 
 const Registration kOps = {
     {"moe_route(Tensor logits, Tensor? bias, Tensor? ids, int top_k, str scoring, bool renormalize, "

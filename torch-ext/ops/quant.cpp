@@ -10,12 +10,6 @@ using mxfp4::kBlockSize;
 using mxfp4::kGgufBlockBytes;
 using BlocksAndScales = std::tuple<Tensor, Tensor>;
 
-// The params of a conversion serve both directions, so they point at their input as if it were writable.
-template <class T = uint8_t>
-T* input_run(Call& call, const Argument& argument, int64_t alignment) {
-  return const_cast<T*>(contiguous<T>(call, argument, alignment));
-}
-
 // Allocates the MXFP4 form of `source`, and points `params` at it.
 template <class Params>
 BlocksAndScales new_mxfp4(const Call& call, const Argument& source, int width, Params& params) {
@@ -54,17 +48,9 @@ BlocksAndScales quantize(Tensor weight_tensor) {
 }
 
 Tensor dequantize(Tensor blocks, Tensor scales, torch::headeronly::ScalarType scalar_type) {
-  using torch::headeronly::ScalarType;
   Call call("mxfp4_dequantize", kWeightNames.blocks, blocks);
   Mxfp4Params params{};
-  switch (scalar_type) {
-    case ScalarType::BFloat16: params.dtype = DType::kBF16; break;
-    case ScalarType::Half: params.dtype = DType::kF16; break;
-    case ScalarType::Float: params.dtype = DType::kF32; break;
-    default:
-      call.fail("dtype is ", torch::headeronly::toString(scalar_type),
-                ", but must be bfloat16, float16 or float32");
-  }
+  params.dtype = dequantized_dtype(call, scalar_type);
   const Tensor values = read_mxfp4(call, blocks, scales, kBlockSize, torch_dtype(params.dtype), params);
   if (params.blocks == 0) return values;
   params.values = output_data(values);

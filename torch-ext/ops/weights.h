@@ -1,18 +1,47 @@
-// Weight arguments: dense matrices and MXFP4 pairs, alone or stacked by expert.
+// Weight arguments: dense or packed matrices, alone or stacked by expert.
 #pragma once
 
 #include "binding/layout.h"
 #include "formats/mxfp4/format.h"
 #include "linear/params.h"
+#include "ops/formats.h"
 
 #pragma GCC visibility push(hidden)
 namespace lanewise::binding {
 
 struct WeightNames {
-  const char *dense, *blocks, *scales;
+  const char *dense, *blocks, *codes, *scales;  // MXFP4's codes are called blocks.
 };
 
-inline constexpr WeightNames kWeightNames = {"weight", "weight.blocks", "weight.scales"};
+inline constexpr WeightNames kWeightNames = {"weight", "weight.blocks", "weight.codes", "weight.scales"};
+
+// A weight as an op's schema has it.
+struct WeightOperands {
+  const Tensor& data;
+  const OptionalTensor& scales;  // None if it is dense.
+  int64_t format;
+};
+
+inline std::string weight_schema(const std::string& name) {
+  return "Tensor " + name + ", Tensor? " + name + "_scales, int " + name + "_format";
+}
+
+inline int64_t planar_scale_alignment(const Call& call) { return call.on_gpu() ? 4 : 1; }
+
+// The params of a conversion serve both directions, so they point at their input as if it were writable.
+template <class T = uint8_t>
+T* input_run(Call& call, const Argument& argument, int64_t alignment) {
+  return const_cast<T*>(contiguous<T>(call, argument, alignment));
+}
+
+inline DType dequantized_dtype(const Call& call, torch::headeronly::ScalarType type) {
+  using torch::headeronly::ScalarType;
+  if (type == ScalarType::BFloat16) return DType::kBF16;
+  if (type == ScalarType::Half) return DType::kF16;
+  call.check(type == ScalarType::Float, "dtype is ", torch::headeronly::toString(type),
+             ", but must be bfloat16, float16 or float32");
+  return DType::kF32;
+}
 
 // Scales are [..., K/32]. Blocks are [..., K/32, 16] or [..., K/2].
 inline void check_mxfp4(const Call& call, const Argument& blocks, const Argument& scales) {
@@ -41,22 +70,35 @@ class WeightArgument {
  public:
   enum Stacking { kSingle, kByExpert };
 
-  // The weight is MXFP4 if it has scales, and otherwise has the dtype of `x`.
-  WeightArgument(const Call& call, const WeightNames& names, const Tensor& data, const OptionalTensor& scales,
-                 Stacking stacking, const Argument& x)
-      : data_(call.argument(scales ? names.blocks : names.dense, data)), row_dim_(stacking == kByExpert) {
-    if (scales) {
-      scales_ = call.argument(names.scales, *scales);
+  // A dense weight has the dtype of `x`.
+  WeightArgument(const Call& call, const WeightNames& names, WeightOperands weight, Stacking stacking,
+                 const Argument& x)
+      : format_(weight.format == kDenseCode   ? WeightFormat::kDense
+                : weight.format == kMxfp4Code ? WeightFormat::kMxfp4
+                                              : WeightFormat::kPlanar),
+        data_(call.argument(is_dense()   ? names.dense
+                            : is_mxfp4() ? names.blocks
+                                         : names.codes,
+                            weight.data)),
+        row_dim_(stacking == kByExpert) {
+    call.check(weight.scales.has_value() != is_dense(), data_,
+               " must have scales if, and only if, it is packed");
+    if (is_dense()) {
+      call.check_same_dtype(data_, x);
+    } else if (scales_ = call.argument(names.scales, *weight.scales); is_mxfp4()) {
       check_mxfp4(call, data_, *scales_);
     } else {
-      call.check_same_dtype(data_, x);
+      planar_ = planar_layout(call, data_, *scales_, weight.format);
     }
-    const Argument& matrix = scales_ ? *scales_ : data_;
+    const Argument& matrix = is_mxfp4() ? *scales_ : data_;
     call.check(matrix.dims() == row_dim_ + 2, matrix, " must have shape [", row_dim_ ? "E, " : "", "N, ",
-               scales_ ? "K/32]" : "K]");
+               is_dense()   ? "K]"
+               : is_mxfp4() ? "K/32]"
+                            : "bytes]");
     experts = call.bounded(data_, row_dim_ ? data_.size(0) : 1, "experts", kMaxExperts);
     n = call.bounded(data_, data_.size(row_dim_), "output features", kMaxLinearFeatures);
-    k = call.bounded(data_, matrix.size(-1) * (scales_ ? mxfp4::kBlockSize : 1), "input features",
+    const int64_t units = is_mxfp4() ? matrix.size(-1) : planar_.units;
+    k = call.bounded(data_, is_dense() ? matrix.size(-1) : units * planar::kUnitWeights, "input features",
                      kMaxLinearFeatures);
     call.check(k % 8 == 0, data_, " must have a last dimension that is a multiple of 8");
   }
@@ -71,18 +113,18 @@ class WeightArgument {
     weights.experts = experts;
     weights.n = n;
     weights.k = k;
+    weights.format = format_;
+    weights.planar = planar_;
     if (scales_) {
-      weights.format = WeightFormat::kMxfp4;
-      locate(aligned_rows(call, data_, row_dim_ + 1, weight_alignment(call, data_)), k / 2, weights.data,
-             weights.expert_stride, weights.row_stride);
-      locate(aligned_rows(call, *scales_, row_dim_ + 1, 1), k / mxfp4::kBlockSize, weights.scales,
-             weights.scale_expert_stride, weights.scale_row_stride);
+      locate(aligned_rows(call, data_, row_dim_ + 1, weight_alignment(call, data_)),
+             is_mxfp4() ? k / 2 : planar_.code_bytes, weights.data, weights.expert_stride,
+             weights.row_stride);
+      locate(aligned_rows(call, *scales_, row_dim_ + 1, is_mxfp4() ? 1 : planar_scale_alignment(call)),
+             scales_->size(-1), weights.scales, weights.scale_expert_stride, weights.scale_row_stride);
     } else if (const std::optional<Argument> transposed = readable_transpose(call)) {
-      weights.format = WeightFormat::kDense;
       weights.is_transposed = true;
       locate(*transposed, n, weights.data, weights.expert_stride, weights.row_stride);
     } else {
-      weights.format = WeightFormat::kDense;
       locate(aligned_rows(call, data_, row_dim_ + 1, weight_alignment(call, data_)), k, weights.data,
              weights.expert_stride, weights.row_stride);
     }
@@ -90,6 +132,9 @@ class WeightArgument {
   }
 
  private:
+  bool is_dense() const { return format_ == WeightFormat::kDense; }
+  bool is_mxfp4() const { return format_ == WeightFormat::kMxfp4; }
+
   // The weight as [..., K, N], if that is how it is stored and the kernels can read it there.
   std::optional<Argument> readable_transpose(Call& call) const {
     if (data_.strides[row_dim_] != 1 || n % 8 != 0) return std::nullopt;
@@ -109,8 +154,10 @@ class WeightArgument {
     row_stride = stride_of(aligned, row_dim_, row_length) * bytes;
   }
 
+  WeightFormat format_;
   Argument data_;
   std::optional<Argument> scales_;
+  planar::Layout planar_{};
   int row_dim_;
 };
 

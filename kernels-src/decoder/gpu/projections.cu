@@ -14,7 +14,7 @@ namespace lanewise::linear_gpu {
 struct FusedProjection {
   // What differs between the matrices.
   struct Part {
-    const uint8_t *data, *scales;
+    Weights weights;  // Only planar ones may differ in more than their addresses.
     Floats bias;
     void* out;
     int size_n, first_block, blocks;
@@ -145,14 +145,11 @@ struct Fusion {
 };
 
 template <class T, class Format>
-__global__ void __launch_bounds__(kResidentWarps* kLanes)
-    fused_gemv(LANEWISE_IN_PLACE FusedProjection fused) {
-  const int block = blockIdx.x;
-  const auto& part =
-      fused.parts[(block >= fused.parts[1].first_block) + (block >= fused.parts[2].first_block)];
+LANEWISE_DEVICE void project_part(const FusedProjection& fused, const FusedProjection::Part& part) {
   Projection projection = fused.common;
-  projection.weights.data = part.data;
-  projection.weights.scales = part.scales;
+  if constexpr (kIsPlanar<Format>) projection.weights = part.weights;
+  projection.weights.data = part.weights.data;
+  projection.weights.scales = part.weights.scales;
   projection.size_n = part.size_n;
   // These are set here, so that the compiler drops the code for experts.
   projection.groups = {projection.groups.rows, kGemvInputs, 1, 1};
@@ -160,17 +157,37 @@ __global__ void __launch_bounds__(kResidentWarps* kLanes)
   projection.bias = {};
   projection.activation.interleaved = false;
 
-  const SegmentQueue queue(projection, block - part.first_block, part.blocks);
+  const SegmentQueue queue(projection, blockIdx.x - part.first_block, part.blocks);
   if (kVendor == Vendor::kNvidia) {
     const Segment first = SegmentQueue(queue).pop();
     const int k = warp_id() * kSliceK;
-    prefetch_slices<Format>(projection, first, k, fused.up_gap, fused.up_scale_gap);
+    ReaderOf<T, Format>::prefetch_first(projection, first, k, fused.up_gap, fused.up_scale_gap);
     if (part.bias.data && thread_id() < first.tiles)
       prefetch(part.bias.address((first.first_tile + thread_id()) * kSliceRows));
     if (const int own = k + lane_id() * kVectorElements; fused.norm.weight && own < projection.size_k)
       prefetch(static_cast<const uint16_t*>(fused.norm.weight) + own);
   }
   multiply_segments<T, Format>(projection, queue, Fusion<T>{fused, part});
+}
+
+template <class T, class Format>
+__global__ void __launch_bounds__(kResidentWarps* kLanes)
+    fused_gemv(LANEWISE_IN_PLACE FusedProjection fused) {
+  const int block = blockIdx.x;
+  const auto& part =
+      fused.parts[(block >= fused.parts[1].first_block) + (block >= fused.parts[2].first_block)];
+  if constexpr (kIsPlanar<Format>) {
+    // One kernel for all kinds of codes, since GGUF files mix them among Q, K and V.
+    planar::with_codes(part.weights.planar.format,
+                       [&](auto codes) { project_part<T, Planar<decltype(codes)>>(fused, part); });
+  } else {
+    project_part<T, Format>(fused, part);
+  }
+}
+
+bool share_a_kernel(const Weights& a, const Weights& b) {
+  const bool has_same_strides = a.row_stride == b.row_stride && a.scale_row_stride == b.scale_row_stride;
+  return a.format == b.format && (a.format == WeightFormat::kPlanar || has_same_strides);
 }
 
 // Gives each part blocks in proportion to its tiles, in one wave if there is room for that. Returns them all.
@@ -198,7 +215,7 @@ FusedProjection describe(const StepProjectionParams& params) {
   common.gated = params.gated;
   for (int i = 0; i < (params.gated ? 1 : params.count); ++i) {
     const auto& [weights, bias, out] = params.products[i];
-    fused.parts[i] = {weights.data, weights.scales, bias, out, weights.n * (params.gated ? 2 : 1), 0, 0};
+    fused.parts[i] = {weights, bias, out, weights.n * (params.gated ? 2 : 1), 0, 0};
   }
   fused.norm = params.norm;
   fused.residual = params.residual;
@@ -215,6 +232,15 @@ namespace lanewise {
 
 Status step_projection(const StepProjectionParams& params, const gpu::Context& context) {
   using namespace linear_gpu;
+  for (int i = 1; i < params.count; ++i) {
+    if (share_a_kernel(params.products[0].weights, params.products[i].weights)) continue;
+    StepProjectionParams first = params, rest = params;
+    first.count = i;
+    rest.count = params.count - i;
+    for (int j = 0; j < rest.count; ++j) rest.products[j] = params.products[i + j];
+    LANEWISE_TRY(step_projection(first, context));
+    return step_projection(rest, context);
+  }
   FusedProjection fused = describe(params);
   const GemvShape shape = gemv_shape(kVendor, fused.common.size_k);
   const int blocks = share_blocks(fused.parts, context.device.sm_count * shape.blocks_per_sm);

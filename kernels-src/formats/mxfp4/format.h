@@ -1,9 +1,7 @@
 // MXFP4 as OCP Microscaling v1.0 defines it, one block at a time, shared by every backend.
 #pragma once
 
-#include <cmath>
-
-#include "arch/types.h"
+#include "formats/floats.h"
 
 namespace lanewise::mxfp4 {
 
@@ -31,11 +29,7 @@ LANEWISE_INLINE uint32_t scale_for(uint32_t largest) {
 
 // Rounds to the nearest code, ties to even, and saturates at 6. A NaN block gets codes of 0.
 LANEWISE_INLINE uint32_t code_for(float value, uint32_t scale) {
-  if (scale == kNanScale) return 0;
-  const float m = fabsf(value) * scale_value(254 - scale);
-  const uint32_t magnitude =
-      (m > 0.25f) + (m >= 0.75f) + (m > 1.25f) + (m >= 1.75f) + (m > 2.5f) + (m >= 3.5f) + (m > 5.0f);
-  return magnitude | (bit_cast<uint32_t>(value) >> 28 & 8);
+  return scale == kNanScale ? 0 : e2m1_code(value * scale_value(254 - scale));
 }
 
 LANEWISE_INLINE void block_to_gguf(const uint8_t* codes, uint8_t scale, uint8_t* raw) {

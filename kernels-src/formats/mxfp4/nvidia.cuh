@@ -2,28 +2,11 @@
 // is lane / 4 and t is lane % 4.
 #pragma once
 
+#include "formats/e2m1_nvidia.cuh"
 #include "formats/gpu.cuh"
 #include "formats/mxfp4/scale_bands.cuh"
 
 namespace lanewise::gpu {
-
-// Widens eight E2M1 codes by moving bits alone. The sign goes to the sign bit, the two exponent bits to the
-// bottom of the exponent, and the mantissa bit just below them. That gives the code's value times 2^-126 in
-// bf16, or 2^-14 in f16, subnormals included. Pair j of the result holds codes j and j + 4.
-template <class T>
-LANEWISE_DEVICE Vector16 spread_codes(uint32_t codes) {
-  if constexpr (kIsBF16<T>) {
-    constexpr uint32_t kMagnitudes = 0x01DC01DCu, kKeep = 0x81C081C0u;
-    const uint32_t low = select_bits<kMagnitudes>(codes << 2, codes << 8);
-    const uint32_t high = select_bits<kMagnitudes>(codes >> 6, codes);
-    return {{low << 4 & kKeep, low & kKeep, high << 4 & kKeep, high & kKeep}};
-  } else {
-    constexpr uint32_t kSigns = 0x80808080u, kKeep = 0x8E008E00u;
-    const uint32_t even = select_bits<kSigns>(codes << 4, codes << 1);
-    const uint32_t odd = select_bits<kSigns>(codes, codes >> 3);
-    return {{even << 8 & kKeep, odd << 8 & kKeep, even & kKeep, odd & kKeep}};
-  }
-}
 
 // A pair of 2^126 in bf16, or of 2^14 in f16.
 template <class T>
@@ -37,13 +20,6 @@ LANEWISE_DEVICE uint32_t fold_scales(uint32_t low, uint32_t high) {
   return low * 0x80u + high * 0x800000u + 0x3F003F00u;
 }
 
-template <class T>
-LANEWISE_DEVICE Vector16 scale_pairs(Vector16 pairs, uint32_t factors) {
-  LANEWISE_UNROLL
-  for (uint32_t& pair : pairs.word) pair = multiply_pairs<T>(pair, factors);
-  return pairs;
-}
-
 // Pair j holds codes j and j + 4, times the two halves of `factors`.
 template <class T>
 LANEWISE_DEVICE Vector16 decode_codes(uint32_t codes, uint32_t factors) {
@@ -52,13 +28,7 @@ LANEWISE_DEVICE Vector16 decode_codes(uint32_t codes, uint32_t factors) {
 
 // A lane has two blocks in each of its two rows.
 template <class T>
-struct Mxfp4SliceDecoder {
-  // Matches spread_codes: pair j holds inputs j and j + 4.
-  LANEWISE_DEVICE static Vector16 arrange(Vector16 x) {
-    return {{__byte_perm(x.word[0], x.word[2], 0x5410), __byte_perm(x.word[0], x.word[2], 0x7632),
-             __byte_perm(x.word[1], x.word[3], 0x5410), __byte_perm(x.word[1], x.word[3], 0x7632)}};
-  }
-
+struct Mxfp4SliceDecoder : E2m1Order {
   template <class Slice, class Rescale, class Use>
   LANEWISE_DEVICE static void decode(const Slice& slice, Rescale rescale, Use use) {
     if (kIsBF16<T> && !any_lane(largest(slice.scales) > kMaxFoldedScale)) {

@@ -1,29 +1,9 @@
-// Decodes Q4_0 to mma fragments on NVIDIA. gpu.cuh has the contract.
+// Q4_0 times int4 activations, on NVIDIA. gpu.cuh has the contract.
 #pragma once
 
 #include "arch/nvidia/tiles.cuh"
 
 namespace lanewise::gpu {
-
-// Each nibble is ORed into the mantissa of a constant, and one fma subtracts the constant and 8.
-template <class T, class Tile>
-LANEWISE_DEVICE void load_q4_0(FragmentA (&fragments)[2][2], Tile codes, int first_row, int block) {
-  // 128 in bf16, or 1024 in f16: at that exponent, the lowest mantissa bit is worth 1.
-  constexpr uint32_t kOrigin = kIsBF16<T> ? 0x43004300u : 0x64006400u;
-  constexpr uint32_t kOnes = kIsBF16<T> ? 0x3F803F80u : 0x3C003C00u, kMinusEight = kOrigin | 0x80088008u;
-  const uint32_t own = codes.place(first_row + lane_id() / 4, 0),
-                 bytes_2t_and_next = 0x1100 + 0x2222 * (lane_id() % 4);
-  LANEWISE_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const Vector16 all = *shared_at<Vector16>(codes.offset(own, codes.place(8 * i, block)));
-    LANEWISE_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      const uint32_t bytes = __byte_perm(all.word[j % 2 * 2], all.word[j % 2 * 2 + 1], bytes_2t_and_next);
-      fragments[j / 2][i / 2].pairs[j % 2 * 2 + i % 2] =
-          multiply_add_pairs<T>(select_bits<0x000F000Fu>(bytes >> j / 2 * 4, kOrigin), kOnes, kMinusEight);
-    }
-  }
-}
 
 // Uses the int8 mma, since later cards have no int4 one.
 struct Int4Product {

@@ -1,25 +1,9 @@
-// Decodes Q4_0 to WMMA fragments on RDNA3. gpu.cuh has the contract.
+// Q4_0 times int4 activations, on RDNA3. gpu.cuh has the contract.
 #pragma once
 
 #include "arch/rdna3/tiles.cuh"
 
 namespace lanewise::gpu {
-
-template <class T, class Tile>
-LANEWISE_DEVICE void load_q4_0(FragmentA (&fragments)[2][2], Tile codes, int first_row, int block) {
-  const Vector16 all =
-      *shared_at<Vector16>(codes.offset(codes.place(first_row + lane_id(), 0), codes.place(0, block)));
-  LANEWISE_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    LANEWISE_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t bytes = (all.word[i / 2] >> 4 * half & 0x0F0F0F0Fu) >> i % 2 * 16;
-      share_own_row(fragments[half], i,
-                    pack_exact<T>(static_cast<float>(bytes & 0xFF) - 8.0f,
-                                  static_cast<float>(bytes >> 8 & 0xFF) - 8.0f));
-    }
-  }
-}
 
 // Uses the int4 WMMA. The inputs are packed in Q4_0's own nibble order, so the weights need no permuting.
 struct Int4Product {

@@ -1,7 +1,7 @@
 // Rows times weights on the CPU: groups rows by expert, shares the tiles among threads, and sums the results.
 #include <algorithm>
 
-#include "formats/q4_0/tables.h"
+#include "formats/list.h"
 #include "linear/cpu/extreme_scales.h"
 #include "linear/cpu/product.h"
 
@@ -17,8 +17,9 @@ Matrices Matrices::forward(const Weights& w, DType dtype, Floats bias) {
                                                  : Encoding::kF16;
   Matrices matrices{dense, w.experts, w.k, w.n, !w.is_transposed, w.data, w.expert_stride, w.row_stride};
   matrices.bias = bias;
-  if (w.format == WeightFormat::kMxfp4) {
-    matrices.encoding = Encoding::kMxfp4;
+  if (w.format != WeightFormat::kDense) {
+    matrices.encoding = w.format == WeightFormat::kMxfp4 ? Encoding::kMxfp4 : Encoding::kPlanar;
+    matrices.planar = w.planar;
     matrices.scales = w.scales;
     matrices.scale_expert_stride = w.scale_expert_stride;
     matrices.scale_row_stride = w.scale_row_stride;

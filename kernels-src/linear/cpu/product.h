@@ -19,7 +19,7 @@ inline constexpr int kColumnGrain = 96;
 // A tile of more rows goes to the GEMM.
 inline constexpr int kMaxGemvRows = 8;
 
-enum class Encoding { kF32, kBF16, kF16, kMxfp4, kQ4_0 };
+enum class Encoding { kF32, kBF16, kF16, kMxfp4, kPlanar };
 
 // A stack of matrices that each take `size_k` inputs to `columns` outputs, which is N.
 struct Matrices {
@@ -30,6 +30,7 @@ struct Matrices {
   int64_t expert_stride, row_stride;
   const uint8_t* scales = nullptr;
   int64_t scale_expert_stride = 0, scale_row_stride = 0;
+  planar::Layout planar = {};
   Floats bias = {};  // [count, columns]
 
   static Matrices forward(const Weights& weights, DType dtype, Floats bias);

@@ -5,7 +5,7 @@
 #include "formats/steps_simd.h"
 #include "formats/dense/decode_simd.h"
 #include "formats/mxfp4/decode_simd.h"
-#include "formats/q4_0/decode_simd.h"
+#include "formats/planar_simd.h"
 #include "linear/cpu/gemv_simd.h"
 #include "linear/cpu/gemm_simd.h"
 // clang-format on
@@ -61,6 +61,7 @@ inline void multiply_matrix(const Matrices& matrix, const void* const* rows, DTy
     case Encoding::kF16: return multiply(DenseWeights<DType::kF16>{{data, stride, length}});
     case Encoding::kMxfp4:
       return multiply(Mxfp4Weights{data, stride, matrix.scales, matrix.scale_row_stride});
-    case Encoding::kQ4_0: return multiply(Q4Weights{data, stride});
+    case Encoding::kPlanar:
+      return multiply(PlanarWeights{data, stride, matrix.scales, matrix.scale_row_stride, matrix.planar});
   }
 }

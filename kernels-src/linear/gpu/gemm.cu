@@ -12,8 +12,10 @@ class Mainloop : public Stages<T, kKernel, Format, kOrientation> {
   using Base = Stages<T, kKernel, Format, kOrientation>;
   using InputTile = typename Base::InputTile;
 
-  // RDNA3's narrow tile is often mostly empty, and an idle WMMA costs as much as a busy one.
-  static constexpr bool kSkipsEmptyTiles = kVendor == Vendor::kRdna3 && kKernel == Kernel::kNarrowTile;
+  // These tiles are often mostly empty, and an idle multiply costs as much as a busy one.
+  static constexpr bool kSkipsEmptyTiles =
+      kKernel == Kernel::kNarrowTile ? kVendor == Vendor::kRdna3 : kIsPlanar<Format>;
+  static constexpr int kSkipGrain = kVendor == Vendor::kRdna3 ? 16 : 32;
   // Not for packed weights, where ptxas 13.0 miscompiles the copies.
   static constexpr bool kReadsWeightsOnce = kKernel == Kernel::kNarrowTile && !kIsPacked<Format>;
 
@@ -38,7 +40,7 @@ class Mainloop : public Stages<T, kKernel, Format, kOrientation> {
     weights_.read(stage + InputTile::kBytes, k, rescale, [&](const FragmentA(&weights)[2][2], int k_offset) {
       LANEWISE_UNROLL
       for (int j = 0; j < Base::kInputs / 16; ++j) {
-        if (kSkipsEmptyTiles && j > 0 && 16 * j >= count_) continue;
+        if (kSkipsEmptyTiles && 16 * j >= kSkipGrain && 16 * j / kSkipGrain * kSkipGrain >= count_) continue;
         LANEWISE_UNROLL
         for (int half = 0; half < 2; ++half) {
           const FragmentB input = inputs.template load<FragmentB>(16 * j, k_offset + 16 * half);

@@ -1,7 +1,7 @@
 // The GEMM kernel: a multistage pipeline in shared memory. A Mainloop type loads and multiplies each stage.
 //
-// Weights stay in their stored format in shared memory, and are decoded into A fragments. The inputs are the
-// B operand, so accumulators are [output, input].
+// MXFP4 stays packed in shared memory, and is decoded into A fragments. Planar weights are decoded on their
+// way there. The inputs are the B operand, so accumulators are [output, input].
 #pragma once
 
 #include "linear/gpu/tile_loaders.cuh"

@@ -94,7 +94,7 @@ struct HopperTiles : Stages<BF16, kKernel, Format, kOrientation> {
       }
       wgmma::wait<0>(sums);
       ring.mark_empty(iteration - 1);
-      if constexpr (can_add_splits(kIsPacked<Format>, kOrientation)) {
+      if constexpr (can_add_splits(kWeightFormat<Format>, kOrientation)) {
         if (projection.adds_own_splits) return write_cluster_sums<Base>(projection, block, warp, sums);
       }
       if (projection.out_dtype == DType::kF32)
@@ -165,17 +165,15 @@ Status launch_hopper_tiles(const Projection& given, const Context& context) {
 }
 
 Launch hopper_gemm_launch(const Projection& projection, Kernel kernel) {
-  return with_format(projection.weights.format, [&](auto format) -> Launch {
-    using Format = decltype(format);
-    // The narrow tile is chosen only for packed K-major weights.
-    if constexpr (kIsPacked<Format>) {
-      if (kernel == Kernel::kHopperNarrowTile)
-        return launch_hopper_tiles<Kernel::kHopperNarrowTile, Format, Orientation::kKMajor>;
-    }
-    if (projection.orientation == Orientation::kKMajor)
-      return launch_hopper_tiles<Kernel::kHopperWideTile, Format, Orientation::kKMajor>;
-    return launch_hopper_tiles<Kernel::kHopperWideTile, Format, Orientation::kNMajor>;
-  });
+  constexpr auto kWide = Kernel::kHopperWideTile;
+  const bool is_k_major = projection.orientation == Orientation::kKMajor;
+  // Planar weights never come here, and the narrow tile is chosen only for K-major MXFP4.
+  if (kernel != kWide) return launch_hopper_tiles<Kernel::kHopperNarrowTile, Mxfp4, Orientation::kKMajor>;
+  const auto wide = [&](auto format) -> Launch {
+    return is_k_major ? launch_hopper_tiles<kWide, decltype(format), Orientation::kKMajor>
+                      : launch_hopper_tiles<kWide, decltype(format), Orientation::kNMajor>;
+  };
+  return projection.weights.format == WeightFormat::kMxfp4 ? wide(Mxfp4{}) : wide(Dense{});
 }
 
 }  // namespace lanewise::linear_gpu

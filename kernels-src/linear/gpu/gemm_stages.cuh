@@ -1,19 +1,20 @@
 // A pipeline stage of the GEMM kernel: a tile of inputs, then one of weights.
 #pragma once
 
+#include "linear/gpu/formats.cuh"
 #include "linear/gpu/gemm_weights.cuh"
 
 namespace lanewise::linear_gpu {
 
 template <class T, Kernel kKernel, class Format, Orientation kOrientation>
 struct Stages {
-  static constexpr TileShape kShape = tile_shape(gpu::kVendor, kKernel, gpu::kIsPacked<Format>, kOrientation);
+  static constexpr TileShape kShape = tile_shape(gpu::kVendor, kKernel, kWeightFormat<Format>, kOrientation);
   static constexpr int kThreads = kShape.threads(), kOutputs = kShape.outputs(), kInputs = kShape.inputs;
   static constexpr int kTileK = kShape.size_k, kStages = kShape.stages;
   static constexpr int kBlocksPerSm = kShape.blocks_per_sm;
 
   using InputTile = gpu::KMajorTile<kInputs, kTileK>;
-  using Weights = WeightStage<Format, kOrientation, kOutputs, kTileK>;
+  using Weights = WeightStage<T, Format, kOrientation, kOutputs, kTileK>;
   using Reader = std::conditional_t<gpu::kIsPacked<Format>, PackedReader<T, Weights, is_hopper(kKernel)>,
                                     DenseReader<Weights>>;
   using Sums = gpu::Accumulator[2][kInputs / 16];

@@ -2,19 +2,18 @@
 // Outputs past N read valid weights, and the epilogue drops them.
 #pragma once
 
-#include "formats/gpu.cuh"
-#include "linear/gpu/tile_loaders.cuh"
+#include "linear/gpu/planar_loader.cuh"
 
 namespace lanewise::linear_gpu {
 
-template <class FormatType, Orientation kOrientation, int kOutputs, int kSizeK>
+template <class T, class FormatType, Orientation kOrientation, int kSizeN, int kSizeK>
 struct WeightStage {
   using Format = FormatType;
   static constexpr bool kIsKMajor = kOrientation == Orientation::kKMajor;
-  static constexpr int kTileK = kSizeK;
+  static constexpr int kOutputs = kSizeN, kTileK = kSizeK;
   static constexpr int kVectorWeights = gpu::kVectorWeights<Format>, kPacking = gpu::kPacking<Format>;
 
-  // Codes are copied undecoded, kPacking to a 16-bit element.
+  // MXFP4's codes are copied undecoded, kPacking to a 16-bit element.
   using Tile = std::conditional_t<
       kIsKMajor, gpu::KMajorTile<kOutputs, kTileK / kPacking>,
       std::conditional_t<gpu::kIsPacked<Format>, gpu::KMajorTile<kTileK, kOutputs / kPacking>,
@@ -28,15 +27,19 @@ struct WeightStage {
   }
 
   template <int kThreads, bool kIsReadOnce>
-  using Loader = std::conditional_t<kIsKMajor, KMajorLoader<Tile, kThreads, kVectorWeights, kIsReadOnce>,
-                                    NMajorLoader<Tile, kThreads, kIsReadOnce>>;
+  using Loader = std::conditional_t<
+      gpu::kIsPlanar<Format>, PlanarLoader<T, WeightStage, kThreads>,
+      std::conditional_t<kIsKMajor, KMajorLoader<Tile, kThreads, kVectorWeights, kIsReadOnce>,
+                         NMajorLoader<Tile, kThreads, kIsReadOnce>>>;
 
   template <int kThreads, bool kIsReadOnce>
   LANEWISE_DEVICE static Loader<kThreads, kIsReadOnce> loader(const Projection& projection,
                                                               const BlockTile& block) {
     const int64_t row_stride = projection.weights.row_stride;
     const uint8_t* data = projection.weights.data + block.group.expert * projection.weights.expert_stride;
-    if constexpr (kIsKMajor) {
+    if constexpr (gpu::kIsPlanar<Format>) {
+      return {projection, block};
+    } else if constexpr (kIsKMajor) {
       return {block, kOutputs, [&](int row) { return data + stored(projection, block, row) * row_stride; }};
     } else {
       return {block, row_stride, [&](int vector) {

@@ -8,7 +8,7 @@ template <class T, class Format>
 __global__ void __launch_bounds__(kResidentWarps* kLanes) linear_gemv(Projection projection) {
   if (!projection.follows_own_kernel) {
     if (kIsPacked<Format> && kVendor == Vendor::kNvidia && !projection.groups.ids.data) {
-      prefetch_slices<Format>(projection, SegmentQueue(projection).pop(), warp_id() * kSliceK);
+      ReaderOf<T, Format>::prefetch_first(projection, SegmentQueue(projection).pop(), warp_id() * kSliceK);
     }
     pdl_wait_and_trigger();
   }
@@ -23,7 +23,7 @@ Status launch_gemv(const Projection& projection, const Context& context) {
   if (tiles > INT32_MAX) return {"the call has more tiles than the GEMV kernel can count"};
   const int64_t blocks = lesser<int64_t>(tiles, context.device.sm_count * shape.blocks_per_sm);
   return with_element_type(projection.dtype, [&](auto type) {
-    return with_format(projection.weights.format, [&](auto format) {
+    return with_gemv_format(projection.weights, [&](auto format) {
       return launch<linear_gemv<decltype(type), decltype(format)>>(context, blocks, shape.warps * kLanes,
                                                                    shape.shared_bytes, projection);
     });

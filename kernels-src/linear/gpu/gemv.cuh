@@ -9,7 +9,7 @@
 //              +---------+---------+---------+
 //      tile 1  |  slice  |  slice  |  slice  |  in registers: decode, then multiply by the inputs
 //              +---------+---------+---------+
-//      tile 2  |  slice  |  slice  |  slice  |  128-bit loads in flight (two packed slices, or a dense one)
+//      tile 2  |  slice  |  slice  |  slice  |  128-bit loads in flight (one slice, or two of 4 bits)
 //              +---------+---------+---------+
 //                   |         |         |
 //                   +---------+---------+--> barrier --> sum over warps --> bias, activation, store
@@ -20,12 +20,12 @@
 // A Fusion adds to the prologue and the epilogue. Unfused has the members that it needs.
 #pragma once
 
-#include "linear/gpu/projection.cuh"
+#include "linear/gpu/planar_reader.cuh"
 
 #if defined(__HIP__)
-#include "linear/gpu/slice_rdna3.cuh"
+#include "linear/gpu/planar_slice_rdna3.cuh"
 #else
-#include "linear/gpu/slice_nvidia.cuh"
+#include "linear/gpu/planar_slice_nvidia.cuh"
 #endif
 
 namespace lanewise::linear_gpu {
@@ -34,116 +34,10 @@ using namespace gpu;
 
 static_assert(kGemvInputs == kSliceInputs && kGemvK == kSliceK);
 
-constexpr int kSlicePairs = kSliceRows / 2;
 constexpr int kWarpBytes = gemv_warp_bytes(kVendor);
 
-// A dense slice has several times the bytes and needs no decoding, so one in flight is enough.
-template <class Format>
-constexpr int kSlicesInFlight = kIsPacked<Format> ? 2 : 1;
-
-// Where the scale for one of a row's vectors lies among the row's scales, in bytes.
-template <class Format>
-LANEWISE_DEVICE int scale_offset(int vector) {
-  if constexpr (kIsPacked<Format>) {
-    constexpr int kBlockVectors = Format::kBlockSize / kVectorWeights<Format>;
-    return vector / kBlockVectors * Format::kScaleBytes;
-  } else {
-    return 0;
-  }
-}
-
-struct Segment {
-  Group group;
-  int first_tile, tiles;
-};
-
-// Points a lane at the same row of each tile of a segment in turn. Rows are in the epilogue's pair order.
-template <class Format>
-struct RowCursor {
-  const uint8_t* data;
-  const uint8_t* scales;
-
-  RowCursor() = default;
-
-  LANEWISE_DEVICE RowCursor(const Projection& projection, Segment segment, int row, int vector) {
-    const Weights& weights = projection.weights;
-    const uint32_t stored_row = projection.stored_index(segment.first_tile * kSlicePairs + row / 2, row % 2),
-                   expert = segment.group.expert;
-    data = weights.data + expert * weights.expert_stride + stored_row * weights.row_stride +
-           vector * kVectorBytes;
-    scales = weights.scales + expert * weights.scale_expert_stride + stored_row * weights.scale_row_stride +
-             scale_offset<Format>(vector);
-  }
-
-  LANEWISE_DEVICE void advance(const Projection& projection) {
-    const int rows = projection.stored_index(kSlicePairs, 0);
-    data += rows * projection.weights.row_stride;
-    scales += rows * projection.weights.scale_row_stride;
-  }
-};
-
-LANEWISE_DEVICE int rows_of(const Projection& projection, Segment segment) {
-  return lesser(projection.size_n - segment.first_tile * kSliceRows, segment.tiles * kSliceRows);
-}
-
-// A warp's slices of a segment's weights, in order.
-template <class Slice, class Format>
-class SliceReader {
- public:
-  LANEWISE_DEVICE SliceReader(const Projection& projection, Segment segment, int first_k)
-      : projection_(projection), rows_left_(rows_of(projection, segment) - Slice::row(0)) {
-    const int vector = first_k / kVectorWeights<Format> + Slice::vector(0);
-    vectors_left_ = projection.size_k / kVectorWeights<Format> - vector;
-    LANEWISE_UNROLL
-    for (int r = 0; r < Slice::kRows; ++r) rows_[r] = {projection, segment, Slice::row(r), vector};
-  }
-
-  // Vectors past K are not loaded, and stay zero. Nor are rows past N, whose sums are dropped.
-  LANEWISE_DEVICE void read(Slice& slice) {
-    LANEWISE_UNROLL
-    for (int r = 0; r < Slice::kRows; ++r) {
-      LANEWISE_UNROLL
-      for (int p = 0; p < Slice::kVectors; ++p) {
-        const int step = p * Slice::kVectorStep;
-        if (r >= rows_left_ || step >= vectors_left_) continue;
-        slice.vectors[r][p] = load_evicting(rows_[r].data + step * kVectorBytes);
-        if constexpr (kIsPacked<Format>)
-          slice.scales[r * Slice::kVectors + p] =
-              Format::load_scale(rows_[r].scales + scale_offset<Format>(step));
-      }
-      rows_[r].advance(projection_);
-    }
-    rows_left_ -= kSliceRows;
-  }
-
-  LANEWISE_DEVICE void shift_odd_rows(int64_t data_bytes, int64_t scale_bytes) {
-    LANEWISE_UNROLL
-    for (int r = 0; r < Slice::kRows; ++r) {
-      rows_[r].data += Slice::row(r) % 2 * data_bytes;
-      rows_[r].scales += Slice::row(r) % 2 * scale_bytes;
-    }
-  }
-
- private:
-  const Projection& projection_;
-  RowCursor<Format> rows_[Slice::kRows];
-  int rows_left_, vectors_left_;
-};
-
-// Prefetches a warp's first slices into L2. Odd rows lie the gaps further on.
-template <class Format>
-LANEWISE_DEVICE void prefetch_slices(const Projection& projection, Segment segment, int first_k,
-                                     int64_t data_gap = 0, int64_t scale_gap = 0) {
-  // The lanes that share a row have one or two cache lines each.
-  constexpr int kRowLanes = kLanes / (kSlicesInFlight<Format> * kSliceRows), kLineBytes = 128;
-  constexpr int kLaneBytes = kSliceK / kRowLanes * Format::kBits / 8;
-  const int row = lane_id() / kRowLanes, k = first_k + lane_id() % kRowLanes * kSliceK / kRowLanes;
-  if (k >= projection.size_k || row >= rows_of(projection, segment)) return;
-  const RowCursor<Format> cursor(projection, segment, row, k / kVectorWeights<Format>);
-  prefetch(cursor.data + row % 2 * data_gap);
-  if (kLaneBytes > kLineBytes) prefetch(cursor.data + row % 2 * data_gap + kLineBytes);
-  if (kIsPacked<Format> && warp_id() % 4 == 0) prefetch(cursor.scales + row % 2 * scale_gap);
-}
+template <class T, class Format>
+using ReaderOf = SliceReader<typename SliceProduct<T, Format>::Slice, Format>;
 
 // When a segment starts to load its weights. Inputs are needed first, but weights that may be read ahead of
 // the PDL wait can overlap the previous kernel.
@@ -200,7 +94,7 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
   // and so delay the inputs'.
   const int input =
       opaque(shuffle(projection.input_index(projection.groups.row(segment.group, lane_id())), lane_id()));
-  SliceReader<Slice, Format> reader(projection, segment, first_k);
+  ReaderOf<T, Format> reader(projection, segment, first_k);
   fusion.aim(reader);
   Slice slices[kInFlight] = {};
   const auto start_weights = [&] {
@@ -290,7 +184,8 @@ class SegmentQueue {
 
   LANEWISE_DEVICE Segment pop() {
     const Group group = groups_[next_ / group_tiles_];
-    const uint32_t first = next_ % group_tiles_, room = kWarpBytes / 4 / kSliceRows / greater(group.count, 1);
+    const uint32_t first = next_ % group_tiles_,
+                   room = gemv_sum_bytes(kVendor) / 4 / kSliceRows / greater(group.count, 1);
     const uint32_t tiles = lesser(lesser(end_ - next_, group_tiles_ - first), room);
     next_ += tiles;
     return {group, static_cast<int>(first), static_cast<int>(tiles)};

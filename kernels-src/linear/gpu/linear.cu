@@ -113,10 +113,9 @@ Status Pipeline::project_and_combine(Projection projection, const Launcher& laun
 }
 
 Launcher Pipeline::launcher_for(const Projection& projection) const {
-  const bool is_packed =
-      with_format(projection.weights.format, [](auto format) { return kIsPacked<decltype(format)>; });
+  const WeightFormat format = projection.weights.format;
   const int experts = groups_.ids.data ? groups_.experts : 0;
-  const Workload work{dtype_, is_packed, projection.orientation, groups_.rows, experts, rows_per_token_};
+  const Workload work{dtype_, format, projection.orientation, groups_.rows, experts, rows_per_token_};
   const Plan plan = choose(work, kVendor, context_.device);
   if (plan.kernel == Kernel::kGemv) return {plan.group_rows, plan.max_groups, std::nullopt, launch_gemv};
   Launch gemm = gemm_launch(projection, plan.kernel);
@@ -124,7 +123,7 @@ Launcher Pipeline::launcher_for(const Projection& projection) const {
     if (is_hopper(plan.kernel)) gemm = hopper_gemm_launch(projection, plan.kernel);
   }
   return {plan.group_rows, plan.max_groups, tile_shape(kVendor, plan.kernel, work), gemm,
-          is_hopper(plan.kernel) && can_add_splits(is_packed, projection.orientation)};
+          is_hopper(plan.kernel) && can_add_splits(format, projection.orientation)};
 }
 
 Status Pipeline::launch(Projection projection, const Launcher& launcher, void* out, DType out_dtype) {

@@ -2,28 +2,55 @@
 // vendor's SliceProduct multiplies it by up to 8 input rows.
 #pragma once
 
-#include "formats/gpu.cuh"
+#include "formats/planar.cuh"
 
 namespace lanewise::gpu {
 
 inline constexpr int kSliceRows = 16, kSliceK = 256, kSliceInputs = 8;
 
-// kLanesAlongK neighbouring lanes read neighbouring vectors of one row.
-template <class Format, int kLanesAlongK>
-struct WeightSlice {
+// kLanesAlongK neighbouring lanes read neighbouring vectors of one row. A vector has kWeights weights.
+template <int kWeights, int kLanesAlongK>
+struct SliceShape {
   static constexpr int kRows = kSliceRows * kLanesAlongK / kLanes;
-  static constexpr int kVectors = kSliceK / kVectorWeights<Format> / kLanesAlongK;
+  static constexpr int kVectors = kSliceK / kWeights / kLanesAlongK;
   static constexpr int kVectorStep = kLanesAlongK;
-
-  Vector16 vectors[kRows][kVectors];
-  uint32_t scales[kRows * kVectors];  // Of each vector's block, if the format is packed.
 
   LANEWISE_DEVICE static int row(int r) { return lane_id() / kLanesAlongK * kRows + r; }
   LANEWISE_DEVICE static int vector(int p) { return lane_id() % kLanesAlongK + p * kLanesAlongK; }
 
   // Which of the slice's vectors of inputs the lane's i-th eight weights of a row multiply.
   LANEWISE_DEVICE static int input_vector(int i) {
-    return vector(i / kPacking<Format>) * kPacking<Format> + i % kPacking<Format>;
+    constexpr int kPacking = kWeights / kVectorElements;
+    return vector(i / kPacking) * kPacking + i % kPacking;
+  }
+};
+
+template <class Format, int kLanesAlongK, class Shape = SliceShape<kVectorWeights<Format>, kLanesAlongK>>
+struct WeightSlice : Shape {
+  Vector16 vectors[Shape::kRows][Shape::kVectors];
+  uint32_t scales[Shape::kRows * Shape::kVectors];  // Of each vector's block, if the format is packed.
+};
+
+// On RDNA3 a lane has one unit in each of four rows. So four lanes can read a narrow plane 128 bits at a
+// time, a row each, and then transpose it.
+template <int kWords>
+inline constexpr bool kIsReadByQuads = kVendor == Vendor::kRdna3 && (kWords == 1 || kWords == 2);
+
+// Here a unit takes the place of a vector.
+template <int kLanesAlongK, class Shape = SliceShape<planar::kUnitWeights, kLanesAlongK>>
+struct PlanarSlice : Shape {
+  planar::Unit units[Shape::kRows][Shape::kVectors];
+  int format, groups[Shape::kVectors];
+
+  template <class Codes>
+  LANEWISE_DEVICE void find_factors(planar::Factors (&factors)[Shape::kRows][Shape::kVectors]) const {
+    planar::with_format_of<Codes>(format, [&](auto type) {
+      LANEWISE_UNROLL
+      for (int i = 0; i < Shape::kRows * Shape::kVectors; ++i) {
+        const int r = i / Shape::kVectors, p = i % Shape::kVectors;
+        factors[r][p] = type.factors(units[r][p], groups[p]);
+      }
+    });
   }
 };
 

@@ -1,5 +1,5 @@
 """The ops' Python bindings: signatures, autocast, autograd and fake kernels. They depend on torch alone."""
 
-from . import sampling
+from . import checkpoint_formats, sampling
 
-__all__ = ["sampling"]  # No public name would import it.
+__all__ = ["checkpoint_formats", "sampling"]  # No public name would import them.

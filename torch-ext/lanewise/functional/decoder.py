@@ -1,6 +1,6 @@
 """The fused ops of a decoder layer, for a decode step. They have no gradients, so they are not public.
 
-A weight is (data, scales or None, bias or None), and a norm is (weight, epsilon, offset of the weight).
+A weight is (data, scales or None, format code, bias or None), and a norm is (weight, epsilon, weight offset).
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
 
 @fake("project_qkv")
 def _(x: Tensor, _norm: Tensor, _epsilon: float, _offset: float, *weights: Any) -> tuple[Tensor, ...]:
-    return tuple(_product(x, weight) for weight in weights[::3])
+    return tuple(_product(x, weight) for weight in weights[::4])
 
 
 @fake("project_gated")

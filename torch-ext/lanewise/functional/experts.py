@@ -1,4 +1,4 @@
-"""The experts of a mixture-of-experts layer, on dense or MXFP4 weights."""
+"""The experts of a mixture-of-experts layer, on dense or packed weights."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from .dispatch import (
     refused_gradients,
     wants_gradient,
 )
-from .mxfp4 import BLOCK_SIZE, packed_bytes
+from .quantized import PackedWeight, input_features, operands
 
-Weight = Union[Tensor, tuple[Tensor, Tensor]]
+Weight = Union[Tensor, PackedWeight]
 
 _moe_experts = ops.moe_experts.default
 _expert_matmul = ops.expert_matmul.default
@@ -46,46 +46,49 @@ def moe_experts(
 ) -> Tensor:
     """Runs x [T, H] through the experts that ids [T, top_k] name, and sums them by `weights`.
 
-    `gate_up` [E, 2I, H] and `down` [E, H, I] are dense or MXFP4. `activation` is "swiglu" or "gpt_oss", and
+    `gate_up` [E, 2I, H] and `down` [E, H, I] are dense or packed. `activation` is "swiglu" or "gpt_oss", and
     is clamped if `limit` is given. An id outside [0, E) adds nothing. It has gradients for x and `weights`.
     """
     check_numbers("moe_experts", limit=limit, alpha=alpha)
     dtype = autocast_dtype("moe_experts", "x", x)
     if dtype is not None:
         x = cast(x, dtype)
-    gate_up, gate_up_scales = _data_and_scales("moe_experts", "gate_up", gate_up, dtype)
-    down, down_scales = _data_and_scales("moe_experts", "down", down, dtype)
-    tensors = (x, ids, weights, gate_up, gate_up_scales, down, down_scales, gate_up_bias, down_bias)
+    first = _operands("moe_experts", "gate_up", gate_up, dtype)
+    second = _operands("moe_experts", "down", down, dtype)
     options = (activation, limit, alpha, interleaved)
+    tensors = (x, ids, weights, *first[:2], *second[:2], gate_up_bias, down_bias)
     if wants_gradient(*tensors):
-        return _Experts.apply(options, *tensors)
-    return _moe_experts(*tensors, *options)
+        return _Experts.apply((first[2], second[2], *options), *tensors)
+    return _moe_experts(x, ids, weights, *first, *second, gate_up_bias, down_bias, *options)
 
 
 def expert_matmul(x: Tensor, ids: Tensor, weight: Weight) -> Tensor:
-    """out[t, r] = weight[ids[t, r]] @ x[t], or @ x[t, r], for a dense or MXFP4 weight [E, N, K].
+    """out[t, r] = weight[ids[t, r]] @ x[t], or @ x[t, r], for a dense or packed weight [E, N, K].
 
     An id outside [0, E) gives a row of zeros. It has a gradient for x.
     """
     dtype = autocast_dtype("expert_matmul", "x", x)
     if dtype is not None:
         x = cast(x, dtype)
-    data, scales = _data_and_scales("expert_matmul", "weight", weight, dtype)
+    data, scales, code = _operands("expert_matmul", "weight", weight, dtype)
     if wants_gradient(x, data):
-        return _ExpertMatmul.apply(x, ids, data, scales)
-    return _expert_matmul(x, ids, data, scales, False, False)
+        return _ExpertMatmul.apply(x, ids, data, scales, code)
+    return _expert_matmul(x, ids, data, scales, code, False, False)
 
 
-def _data_and_scales(
+def _operands(
     op: str, name: str, weight: Weight, autocast: torch.dtype | None
-) -> tuple[Tensor, Tensor | None]:
-    if not isinstance(weight, Tensor):
-        return packed_bytes(op, name, weight)
-    if autocast is None or weight.dtype == autocast:
-        return weight, None
-    if weight.dim() == 3 and weight.stride(0) == 0:  # Experts that share storage are cast once.
-        return cast(weight[:1], autocast).expand(weight.shape), None
-    return cast(weight, autocast), None
+) -> tuple[Tensor, Tensor | None, int]:
+    if isinstance(weight, Tensor) and autocast is not None and weight.dtype != autocast:
+        # Experts that share storage are cast once.
+        is_shared = weight.dim() == 3 and weight.stride(0) == 0
+        weight = cast(weight[:1], autocast).expand(weight.shape) if is_shared else cast(weight, autocast)
+    return operands(op, name, weight)
+
+
+def _in_schema_order(tensors: Any, options: Any) -> tuple[Any, ...]:
+    """Puts each weight's format code after its scales."""
+    return (*tensors[:5], options[0], *tensors[5:7], options[1], *tensors[7:], *options[2:])
 
 
 class _Experts(torch.autograd.Function):
@@ -93,7 +96,7 @@ class _Experts(torch.autograd.Function):
     def forward(ctx: Any, options: Any, *tensors: Any) -> Tensor:
         ctx.options = options
         ctx.save_for_backward(*tensors)
-        return _moe_experts(*tensors, *options)
+        return _moe_experts(*_in_schema_order(tensors, options))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -102,15 +105,15 @@ class _Experts(torch.autograd.Function):
         names = ("gate_up", "gate_up.scales", "down", "down.scales", "gate_up_bias", "down_bias")
         frozen = dict(zip(names, tensors[3:]))
         refused = refused_gradients("moe_experts", grad, frozen, ctx.needs_input_grad[4:], _FROZEN)
-        grad_x, grad_weights = ops.moe_experts_backward(grad, *tensors, *ctx.options)
+        grad_x, grad_weights = ops.moe_experts_backward(grad, *_in_schema_order(tensors, ctx.options))
         return (None, grad_x, None, grad_weights, *refused)
 
 
 class _ExpertMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ids: Tensor, data: Tensor, scales: Tensor | None) -> Tensor:
-        out = _expert_matmul(x, ids, data, scales, False, False)
-        ctx.x_dims = x.dim()
+    def forward(ctx: Any, x: Tensor, ids: Tensor, data: Tensor, scales: Tensor | None, code: int) -> Tensor:
+        out = _expert_matmul(x, ids, data, scales, code, False, False)
+        ctx.x_dims, ctx.code = x.dim(), code
         ctx.slots_share_x = x.dim() == 2 or bool(x.shape[1] == 1)
         ctx.save_for_backward(ids, data, scales)
         return out
@@ -122,8 +125,8 @@ class _ExpertMatmul(torch.autograd.Function):
         (refused,) = refused_gradients(
             "expert_matmul", grad, {"weight": data}, ctx.needs_input_grad[2:], _FROZEN
         )
-        grad_x = _expert_matmul(grad, ids, data, scales, True, ctx.slots_share_x)
-        return grad_x.squeeze(1) if ctx.x_dims == 2 else grad_x, None, refused, None
+        grad_x = _expert_matmul(grad, ids, data, scales, ctx.code, True, ctx.slots_share_x)
+        return grad_x.squeeze(1) if ctx.x_dims == 2 else grad_x, None, refused, None, None
 
 
 @fake("moe_experts")
@@ -138,7 +141,7 @@ def _(grad: Tensor, x: Tensor, ids: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @fake("expert_matmul")
 def _(
-    x: Tensor, ids: Tensor, weight: Tensor, scales: Tensor | None, backward: bool, sum_slots: bool
+    x: Tensor, ids: Tensor, weight: Tensor, scales: Tensor | None, code: int, backward: bool, sum_slots: bool
 ) -> Tensor:
-    k = weight.shape[-1] if scales is None else scales.shape[-1] * BLOCK_SIZE
+    k = input_features(weight, scales, code)
     return x.new_empty((x.shape[0], 1 if sum_slots else ids.shape[-1], k if backward else weight.shape[1]))

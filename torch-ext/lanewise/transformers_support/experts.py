@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from ..functional.dispatch import wants_gradient
 from ..functional.experts import expert_matmul, moe_experts
+from ..functional.formats import DENSE_CODE
+from ..functional.quantized import operands
 from ..functional.tokenwise import takes_dtype
 from ..modules.gating import GPT_OSS_ALPHA, Gating, gating_of, limit_and_alpha
 from ..modules.packed import is_packed
@@ -144,11 +146,12 @@ def operands_of(experts: Any) -> tuple[Any, ...] | None:
     """The weights and activation as the op `moe_experts` takes them, if the module runs just that op."""
     names = ("gate_up_proj", "down_proj")
     if is_packed(experts):
-        weights = [getattr(experts, f"{name}_{part}") for name in names for part in ("blocks", "scales")]
+        pairs = [(getattr(experts, f"{name}_blocks"), getattr(experts, f"{name}_scales")) for name in names]
+        weights = [each for pair in pairs for each in operands("moe_experts", "weight", pair)]
         biases = [getattr(experts, f"{name}_bias") for name in names]
         return *weights, *biases, experts.activation, experts.limit, experts.alpha, experts.interleaved
     is_ours = implementation_of(vars(experts).get("config"), "experts") == "lanewise"
     if not is_ours or why_not_served(experts, getattr(experts, "down_proj", None)):
         return None
     gating, (first, down, *biases) = _gating(experts), _weights_of(experts, experts.down_proj)
-    return None if gating is None else (first, None, down, None, *biases, *gating)
+    return None if gating is None else (first, None, DENSE_CODE, down, None, DENSE_CODE, *biases, *gating)

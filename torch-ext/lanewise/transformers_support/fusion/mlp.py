@@ -24,7 +24,7 @@ class SwigluForm:
         return part[mlp.down_proj](F.silu(part[mlp.gate_proj](x)) * part[mlp.up_proj](x))
 
     def run(self, mlp: Any, x: Tensor, norm: Norm, scale: float, step: Any) -> Tensor:
-        hidden = decoder.project_gated(x, *norm, *weight_of(mlp.gate_proj)[:2], *weight_of(mlp.up_proj)[:2])
+        hidden = decoder.project_gated(x, *norm, *weight_of(mlp.gate_proj)[:3], *weight_of(mlp.up_proj)[:3])
         return decoder.project_residual(hidden, *weight_of(mlp.down_proj), x, scale)
 
 

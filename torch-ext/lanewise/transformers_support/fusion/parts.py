@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...functional import decoder
+from ...functional.quantized import operands
 from ...modules.packed import is_packed
 from ..norms import form_of_norm
 
@@ -41,5 +42,7 @@ def are_projections(module: nn.Module, *names: str) -> bool:
     )
 
 
-def weight_of(linear: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    return linear._parameters["weight"], linear.weight_scales if is_packed(linear) else None, linear.bias
+def weight_of(linear: Any) -> tuple[Tensor, Tensor | None, int, Tensor | None]:
+    data = linear._parameters["weight"]
+    weight = (data, linear.weight_scales) if is_packed(linear) else data
+    return *operands("generate", "weight", weight), linear.bias

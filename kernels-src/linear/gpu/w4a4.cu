@@ -1,7 +1,5 @@
-// The Q4_0 matmul on the GPU: a main loop for the GEMM kernel.
-//
-// A code times its f16 scale does not fit 16 bits, so the codes are multiplied as they are, and each block's
-// sums are scaled in f32.
+// Q4_0 weights times int4 activations, on the GPU: a main loop for the GEMM kernel. Each block is multiplied
+// in integers, and its sums are scaled in f32.
 #include "formats/q4_0/format.h"
 #include "formats/q4_0/gpu.cuh"
 #include "linear/gpu/gemm.cuh"
@@ -14,8 +12,6 @@ using namespace gpu;
 using namespace linear_gpu;
 
 constexpr int kQuantizeWarps = 8;
-
-struct Int4 {};  // An element type: activations rounded by quantize_activations.
 
 // A warp rounds one block of 32 activations to int4. `steps` gets the block's scale.
 __global__ void __launch_bounds__(kQuantizeWarps* kLanes)
@@ -100,25 +96,21 @@ class BlockLoader {
   int k_left_;
 };
 
-template <class T>
 class Mainloop {
-  static constexpr bool kIsInt4 = std::is_same_v<T, Int4>;
-
  public:
-  static constexpr TileShape kShape = q4_0_tile_shape(kVendor, kIsInt4);
+  static constexpr TileShape kShape = w4a4_tile_shape(kVendor);
   static constexpr int kThreads = kShape.threads(), kOutputs = kShape.outputs(), kInputs = kShape.inputs;
   static constexpr int kTileK = kShape.size_k, kStages = kShape.stages;
   static constexpr int kBlocksPerSm = kShape.blocks_per_sm;
   struct Outputs {
-    static constexpr float kUnit = kIsInt4 ? Int4Product::kUnit : 1.0f;
+    static constexpr float kUnit = Int4Product::kUnit;
 
     LANEWISE_DEVICE static int output_of(int tile, int row) { return 16 * tile + row; }
   };
 
  private:
-  static constexpr int kBlocks = kTileK / kBlockSize,
-                       kInputBlockBytes = kIsInt4 ? Int4Product::kInputBlockBytes : 2 * kBlockSize;
-  static constexpr int kOwnSteps = kIsInt4 ? kInputs * kBlocks / kThreads : 0;
+  static constexpr int kBlocks = kTileK / kBlockSize, kInputBlockBytes = Int4Product::kInputBlockBytes;
+  static constexpr int kOwnSteps = kInputs * kBlocks / kThreads;
 
   using Inputs = KMajorTile<kInputs, kBlocks * kInputBlockBytes / 2>;
   using Blocks = BlockLoader<kOutputs, kBlocks, kThreads>;
@@ -167,40 +159,21 @@ class Mainloop {
         scales[i % 2][i / 2] =
             Blocks::scale(codes.base, first_row + i % 2 * 16 + Accumulator::row(i / 2), block);
       }
-      if constexpr (kIsInt4) {
-        // Adding a small integer to this float's bits adds it to the float's value. Its product with an f16
-        // scale is exact, so one fma both converts the integer and scales it.
-        constexpr float kOrigin = 0x1.8p23f;
-        const Int4Product::Weights weights[2] = {Int4Product::load_weights(codes, first_row, block),
-                                                 Int4Product::load_weights(codes, first_row + 16, block)};
-        for_each_tile(sums, [&](Accumulator& sum, int tile, int row) {
-          const Accumulator dots = Int4Product::multiply(
-              weights[tile], Int4Product::load_inputs(inputs, row, block), bit_cast<int>(kOrigin));
-          LANEWISE_UNROLL
-          for (int i = 0; i < Accumulator::kValues; ++i) {
-            const float scale = scales[tile][Accumulator::slot_of(i)];
-            const float step = steps_in(stage)[block * kInputs + row + Accumulator::column(i)];
-            sum.values[i] = fmaf(fmaf(dots.values[i], scale, -kOrigin * scale), step, sum.values[i]);
-          }
-        });
-      } else {
-        FragmentA weights[2][2];
-        load_q4_0<T>(weights, codes, first_row, block);
-        FragmentB halves[2];
-        for_each_tile(sums, [&](Accumulator& sum, int tile, int row) {
-          Accumulator dots{};
-          LANEWISE_UNROLL
-          for (int half = 0; half < 2; ++half) {
-            if (tile == 0)
-              halves[half] = inputs.template load<FragmentB>(row, block * kBlockSize + 16 * half);
-            multiply_add<T>(dots, weights[half][tile], halves[half]);
-          }
-          LANEWISE_UNROLL
-          for (int i = 0; i < Accumulator::kValues; ++i) {
-            sum.values[i] = fmaf(dots.values[i], scales[tile][Accumulator::slot_of(i)], sum.values[i]);
-          }
-        });
-      }
+      // Adding a small integer to this float's bits adds it to the float's value. Its product with an f16
+      // scale is exact, so one fma both converts the integer and scales it.
+      constexpr float kOrigin = 0x1.8p23f;
+      const Int4Product::Weights weights[2] = {Int4Product::load_weights(codes, first_row, block),
+                                               Int4Product::load_weights(codes, first_row + 16, block)};
+      for_each_tile(sums, [&](Accumulator& sum, int tile, int row) {
+        const Accumulator dots = Int4Product::multiply(
+            weights[tile], Int4Product::load_inputs(inputs, row, block), bit_cast<int>(kOrigin));
+        LANEWISE_UNROLL
+        for (int i = 0; i < Accumulator::kValues; ++i) {
+          const float scale = scales[tile][Accumulator::slot_of(i)];
+          const float step = steps_in(stage)[block * kInputs + row + Accumulator::column(i)];
+          sum.values[i] = fmaf(fmaf(dots.values[i], scale, -kOrigin * scale), step, sum.values[i]);
+        }
+      });
     }
   }
 
@@ -222,17 +195,15 @@ class Mainloop {
   KMajorLoader<Inputs, kThreads, kBlockSize * kVectorBytes / kInputBlockBytes> inputs_;
   Blocks weights_;
   const float* steps_;
-  float own_steps_[kOwnSteps + 1];
+  float own_steps_[kOwnSteps];
   int size_k_, count_;
 };
 
-template <class T>
-__global__ void LANEWISE_BLOCKS_OF(Mainloop<T>::kThreads, Mainloop<T>::kBlocksPerSm)
-    q4_0_gemm(Projection projection) {
-  multiply_tile<Mainloop<T>>(projection);
+__global__ void LANEWISE_BLOCKS_OF(Mainloop::kThreads, Mainloop::kBlocksPerSm)
+    w4a4_gemm(Projection projection) {
+  multiply_tile<Mainloop>(projection);
 }
 
-template <class T>
 Status multiply(const Q4MatmulParams& params, Inputs inputs, const float* steps, const Context& context) {
   Pipeline pipeline(context, params.dtype, params.m, 1, {}, 1);
   Weights weights{};
@@ -242,9 +213,9 @@ Status multiply(const Q4MatmulParams& params, Inputs inputs, const float* steps,
   weights.row_stride = params.raw_stride;
   Projection projection = pipeline.describe(weights, /*backward=*/false, params.bias, inputs);
   projection.input_steps = steps;
-  const TileShape shape = Mainloop<T>::kShape;
+  const TileShape shape = Mainloop::kShape;
   const Launcher launcher{shape.inputs, ceil_div(params.m, shape.inputs), shape,
-                          launch_tiles<Mainloop<T>, q4_0_gemm<T>>};
+                          launch_tiles<Mainloop, w4a4_gemm>};
   return pipeline.project_and_combine(projection, launcher, {1, {}, params.out});
 }
 
@@ -252,17 +223,12 @@ Status multiply(const Q4MatmulParams& params, Inputs inputs, const float* steps,
 
 Status q4_0_matmul(const Q4MatmulParams& params, const gpu::Context& context) {
   using namespace q4_0;
-  if (!params.int4_activations) {
-    return with_element_type(params.dtype, [&](auto type) {
-      return multiply<decltype(type)>(params, {params.x, params.x_stride, 1}, nullptr, context);
-    });
-  }
   const int64_t row_blocks = params.k / kBlockSize, row_bytes = row_blocks * Int4Product::kInputBlockBytes;
   uint8_t* codes = context.scratch.allocate<uint8_t>(params.m * row_bytes);
   float* steps = context.scratch.allocate<float>(params.m * row_blocks);
   LANEWISE_TRY(launch<quantize_activations>(context, params.m * ceil_div(row_blocks, kQuantizeWarps),
                                             kQuantizeWarps * kLanes, 0, params, codes, steps));
-  return multiply<Int4>(params, {codes, row_bytes / 2, 1}, steps, context);
+  return multiply(params, {codes, row_bytes / 2, 1}, steps, context);
 }
 
 }  // namespace lanewise

@@ -1,4 +1,4 @@
-// The Q4_0 matmul on the CPU. Float activations take the shared product, and int4 ones their own.
+// Q4_0 weights times int4 activations, on the CPU.
 #include "formats/q4_0/format.h"
 #include "linear/cpu/product.h"
 
@@ -55,22 +55,11 @@ void multiply_int4_activations(const Q4MatmulParams& params, const Context& cont
   });
 }
 
-void multiply_float_activations(const Q4MatmulParams& params, const Context& context) {
-  Matrices matrix{Encoding::kQ4_0, 1, params.k, params.n, true, params.raw, 0, params.raw_stride};
-  matrix.bias = params.bias;
-  multiply_rows(context, matrix, {{params.x, params.dtype}, params.x_stride, 1}, RowGroups({}, params.m, 1),
-                {params.dtype, params.out, params.m, 1});
-}
-
 }  // namespace
 }  // namespace cpu
 
 Status q4_0_matmul(const Q4MatmulParams& params, const cpu::Context& context) {
-  if (params.int4_activations) {
-    cpu::multiply_int4_activations(params, context);
-  } else {
-    cpu::multiply_float_activations(params, context);
-  }
+  cpu::multiply_int4_activations(params, context);
   return {};
 }
 

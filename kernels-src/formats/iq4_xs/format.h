@@ -1,0 +1,28 @@
+// GGUF's IQ4_XS: an f16 factor, eight six-bit scales, then 256 nibbles that look up a table.
+#pragma once
+
+#include "formats/gguf.h"
+
+namespace lanewise::planar {
+
+// The half is the int8 scales of two units, and the word is their block's f16 factor.
+struct Iq4Xs : FormatDefaults {
+  using Codes = Iq4;
+  static constexpr const char* kName = "iq4_xs";
+  static constexpr int kWordUnits = 8, kHalfUnits = 2;
+  static constexpr GgufType kGguf = {23, 8, 136};
+
+  LANEWISE_INLINE static Factors factors(const Unit& unit, int index) {
+    const float scale = f16_value(unit.word) * static_cast<int8_t>(unit.half >> (index & 1) * 8);
+    return Factors::symmetric(Iq4::kCentre, scale, scale);
+  }
+
+  LANEWISE_INLINE static Unit read_gguf(const uint8_t* block, int i) {
+    const auto scale = [&](int j) -> uint8_t {
+      return ((block[4 + j / 2] >> j % 2 * 4 & 15) | (read_half(block + 2) >> 2 * j & 3) << 4) - 32;
+    };
+    return read_nibbles(block + 8 + 16 * i, read_half(block), scale(i & ~1) | scale(i | 1) << 8);
+  }
+};
+
+}  // namespace lanewise::planar

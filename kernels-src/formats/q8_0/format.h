@@ -1,0 +1,35 @@
+// GGUF's Q8_0: an f16 scale, then 32 signed bytes.
+#pragma once
+
+#include "formats/gguf.h"
+
+namespace lanewise::planar {
+
+struct Q8_0 : Scaled<Int8> {
+  static constexpr const char* kName = "q8_0";
+  static constexpr GgufType kGguf = {8, 1, 34};
+  static constexpr bool kCanQuantize = true;
+
+  LANEWISE_INLINE static Unit read_gguf(const uint8_t* block, int) {
+    UnitBytes bytes = load_unaligned<UnitBytes>(block + 2);
+    for (uint32_t& word : bytes.words) word ^= 128 * kEachByte;
+    return Int8::pack(bytes, 0, read_half(block));
+  }
+
+  // Gives llama.cpp's bytes. A unit that no f16 scale can cover becomes NaN.
+  LANEWISE_INLINE static Unit quantize(const float (&values)[kUnitWeights], float) {
+    uint32_t largest = 0;
+    for (const float value : values) largest = greater(largest, magnitude_bits(value));
+    const float scale = bit_cast<float>(largest) / 127.0f;
+    const bool fits = scale < 65520.0f, has_codes = fits && scale > 0x1p-100f;
+    const float inverse = 1.0f / scale;
+    UnitBytes bytes{};
+    for (int i = 0; i < kUnitWeights; ++i) {
+      const int code = has_codes ? static_cast<int>(roundf(values[i] * inverse)) : 0;
+      bytes.words[i / 4] |= static_cast<uint32_t>(code + 128) << i % 4 * 8;
+    }
+    return Int8::pack(bytes, 0, fits ? rounded_bits<10, 15>(scale) : 0x7E00);
+  }
+};
+
+}  // namespace lanewise::planar

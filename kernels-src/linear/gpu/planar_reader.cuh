@@ -1,0 +1,100 @@
+// Loads a warp's slices of planar weights. Units past K are not loaded, and stay zero, as do their scales.
+#pragma once
+
+#include "linear/gpu/slice_reader.cuh"
+
+namespace lanewise::linear_gpu {
+
+template <class Slice, class Codes>
+class SliceReader<Slice, Planar<Codes>> {
+  using Cursor = RowCursor<Planar<Codes>>;
+
+ public:
+  LANEWISE_DEVICE SliceReader(const Projection& projection, Segment segment, int first_k)
+      : projection_(projection),
+        rows_left_(rows_of(projection, segment) - Slice::row(0)),
+        first_unit_(first_k / planar::kUnitWeights + Slice::vector(0)) {
+    LANEWISE_UNROLL
+    for (int r = 0; r < Slice::kRows; ++r) rows_[r] = {projection, segment, Slice::row(r), 0};
+    quad_row_ = {projection, segment, Slice::row(lane_id() % 4), 0};
+  }
+
+  LANEWISE_DEVICE void read(Slice& slice) {
+    const planar::Layout& layout = projection_.weights.planar;
+    slice.format = layout.format;
+    LANEWISE_UNROLL
+    for (int p = 0; p < Slice::kVectors; ++p) {
+      const uint32_t index = first_unit_ + p * Slice::kVectorStep;
+      slice.groups[p] = index >> layout.group_shift;
+      LANEWISE_UNROLL
+      for (int r = 0; r < Slice::kRows; ++r) {
+        if (r >= rows_left_ || index >= layout.units) continue;
+        planar::Unit& unit = slice.units[r][p];
+        load_own<Codes::kLowWords>(unit.low, r, 0, index);
+        load_own<Codes::kHighWords>(unit.high, r, layout.high_start, index);
+        load_scales(unit, layout, rows_[r].scales, index);
+      }
+    }
+    load_for_quad<Codes::kLowWords, &planar::Unit::low>(slice, 0);
+    load_for_quad<Codes::kHighWords, &planar::Unit::high>(slice, layout.high_start);
+    LANEWISE_UNROLL
+    for (Cursor& row : rows_) row.advance(projection_);
+    quad_row_.advance(projection_);
+    rows_left_ -= kSliceRows;
+  }
+
+  // A lane takes one row of the first two slices.
+  LANEWISE_DEVICE static void prefetch_first(const Projection& projection, Segment segment, int first_k,
+                                             int64_t data_gap = 0, int64_t scale_gap = 0) {
+    const planar::Layout& layout = projection.weights.planar;
+    const uint32_t index = first_k / planar::kUnitWeights;
+    if (index >= layout.units || lane_id() >= rows_of(projection, segment)) return;
+    const Cursor cursor(projection, segment, lane_id(), 0);
+    const uint8_t *codes = cursor.data + lane_id() % 2 * data_gap,
+                  *scales = cursor.scales + lane_id() % 2 * scale_gap;
+    prefetch(codes + 4 * Codes::kLowWords * index);
+    if (Codes::kHighWords > 0) prefetch(codes + (layout.high_start + 4 * Codes::kHighWords * index));
+    if (layout.word_shift >= 0) prefetch(scales + 4 * (index >> layout.word_shift));
+    if (layout.half_shift >= 0) prefetch(scales + (layout.halves_start + 2 * (index >> layout.half_shift)));
+  }
+
+  LANEWISE_DEVICE void shift_odd_rows(int64_t data_bytes, int64_t scale_bytes) {
+    LANEWISE_UNROLL
+    for (int r = 1; r < Slice::kRows; r += 2) {
+      rows_[r].data += data_bytes;
+      rows_[r].scales += scale_bytes;
+    }
+    quad_row_.data += lane_id() % 2 * data_bytes;
+  }
+
+ private:
+  template <int kWords>
+  LANEWISE_DEVICE void load_own(uint32_t (&words)[4], int r, uint32_t start, uint32_t index) const {
+    if constexpr (!kIsReadByQuads<kWords>)
+      load_plane<kWords, true>(words, rows_[r].data + (start + 4 * kWords * index));
+  }
+
+  // Lane q of a quad reads all four lanes' units of row q. They are left where its own four rows' belong.
+  template <int kWords, auto kPlane>
+  LANEWISE_DEVICE void load_for_quad(Slice& slice, uint32_t start) const {
+    if constexpr (kIsReadByQuads<kWords>) {
+      const uint32_t index = first_unit_ & ~3u;
+      if (lane_id() % 4 >= rows_left_ || index >= projection_.weights.planar.units) return;
+      LANEWISE_UNROLL
+      for (int v = 0; v < kWords; ++v) {
+        const Vector16 vector =
+            load_evicting(quad_row_.data + (start + 4 * kWords * index) + v * kVectorBytes);
+        LANEWISE_UNROLL
+        for (int i = 4 * v; i < 4 * v + 4; ++i)
+          (slice.units[i / kWords][0].*kPlane)[i % kWords] = vector.word[i % 4];
+      }
+    }
+  }
+
+  const Projection& projection_;
+  Cursor rows_[Slice::kRows], quad_row_;
+  int rows_left_;
+  uint32_t first_unit_;
+};
+
+}  // namespace lanewise::linear_gpu

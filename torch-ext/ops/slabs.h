@@ -1,0 +1,88 @@
+// A large product on a GPU: expands a planar weight one slab at a time, and lets torch's GEMM multiply it.
+// With this many rows the expansion is a small part of the time, and torch reaches the vendor's best kernels.
+#pragma once
+
+#include <array>
+
+#include "ops/weights.h"
+#include "quant/planar_params.h"
+
+#pragma GCC visibility push(hidden)
+namespace lanewise::binding {
+
+inline int tune(const char* name, int fallback) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : fallback;
+}
+#define kLeastSlabRows tune("T_ROWS", 256)
+// The largest that the target cards' last-level caches hold.
+#define kSlabBytes (int64_t{tune("T_SLAB", 32)} << 20)
+
+// torch's GEMM would round any other bias.
+inline bool suits_slabs(const Call& call, const LinearParams& params) {
+  return call.on_gpu() && params.weights.format == WeightFormat::kPlanar && params.rows >= kLeastSlabRows &&
+         (!params.bias.data || params.bias.dtype == params.dtype);
+}
+
+inline Tensor narrowed(const Tensor& tensor, int64_t dim, int64_t start, int64_t length) {
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_aten_narrow(tensor.get(), dim, start, length, &handle));
+  return Tensor(handle);
+}
+
+inline Tensor as_matrix(const Call& call, const Argument& x) {
+  const int64_t rows = row_count(x), length = x.size(-1);
+  if (const auto stride = row_stride(x))
+    return restrided(x.tensor, {rows, length}, {*stride, x.strides.back()});
+  const Tensor copy = call.empty(x.sizes, x.dtype);
+  copy_into(copy, x.tensor);
+  return restrided(copy, {rows, length}, {length, 1});
+}
+
+// out = x @ weight.T + bias, on views.
+inline void linear_into(const Call& call, const Tensor& out, const Tensor& x, const Tensor& weight,
+                        const OptionalTensor& bias) {
+  using torch::stable::detail::from;
+  std::array<StableIValue, 4> stack{from(x), from(weight), from(bias), from(out)};
+  call.check(
+      torch_call_dispatcher("aten::linear", "out", stack.data(), TORCH_ABI_VERSION) == AOTI_TORCH_SUCCESS,
+      "torch's GEMM failed, perhaps out of memory");
+  torch::stable::detail::to<Tensor>(stack[0]);  // Releases the result's handle.
+}
+
+// A slab has all the weights of some outputs, so no sum is rounded twice.
+inline void multiply_slabs(Call& call, const LinearParams& params, const Argument& x,
+                           const OptionalTensor& bias, const Tensor& out) {
+  const Weights& weights = params.weights;
+  const int64_t inputs = params.backward ? weights.n : weights.k,
+                outputs = params.backward ? weights.k : weights.n;
+  constexpr int64_t kGrain = 256;  // Whole tiles of the GEMM, and whole units.
+  const int64_t most = greater(kSlabBytes / (2 * inputs) / kGrain, int64_t{1}) * kGrain;
+  const int64_t size = lesser(round_up(ceil_div(outputs, ceil_div(outputs, most)), kGrain), outputs);
+  const Tensor slab = call.empty({size * inputs}, torch_dtype(params.dtype));
+  const Tensor rows = as_matrix(call, x), matrix = restrided(out, {params.rows, outputs}, {outputs, 1});
+
+  for (int64_t first = 0; first < outputs; first += size) {
+    const int64_t count = lesser(size, outputs - first), row = params.backward ? 0 : first;
+    DequantizeParams part{{weights.planar, params.backward ? inputs : count,
+                           const_cast<uint8_t*>(weights.data) + row * weights.row_stride,
+                           const_cast<uint8_t*>(weights.scales) + row * weights.scale_row_stride,
+                           weights.row_stride, weights.scale_row_stride},
+                          0,
+                          weights.planar.units,
+                          params.dtype,
+                          output_data(slab)};
+    if (params.backward) {
+      part.first_unit = static_cast<int>(first / planar::kUnitWeights);
+      part.units = static_cast<int>(count / planar::kUnitWeights);
+    }
+    call.launch([&](const auto& context) { return planar_dequantize(part, context); });
+    const Tensor weight =
+        restrided(slab, {count, inputs}, params.backward ? Shape{1, count} : Shape{inputs, 1});
+    linear_into(call, narrowed(matrix, 1, first, count), rows, weight,
+                bias ? OptionalTensor(narrowed(*bias, 0, first, count)) : std::nullopt);
+  }
+}
+
+}  // namespace lanewise::binding
+#pragma GCC visibility pop
