@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-_PACKAGES = ("torch", "triton", "kernels", "transformers", "humming-kernels")
+_PACKAGES = ("torch", "triton", "kernels", "transformers", "humming-kernels", "fla-core")
 
 
 @functools.cache

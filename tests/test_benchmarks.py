@@ -19,7 +19,7 @@ from benchmarks.rounds import median_of
 from benchmarks.runner import ON_REQUEST, BenchmarkError, Runner, select
 from benchmarks.settings import Settings
 from benchmarks.workload import Contender, Row, Workload
-from benchmarks.workloads import adamw, attention, deepseek, experts, matmul
+from benchmarks.workloads import adamw, attention, deepseek, delta_rule, experts, matmul
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -169,6 +169,8 @@ SMALL_ROWS = {
     "indexer": lambda *on: deepseek._indexer(2, 50, *on),
     "sparse": lambda *on: deepseek._sparse(2, 600, *on),
     "hyper": lambda *on: deepseek._hyper_connection(1, *on),
+    "delta-step": lambda *on: delta_rule._rule(2, 1, 2, *on),
+    "delta-prefill": lambda *on: delta_rule._rule(1, 70, 2, *on),
     "adamw": lambda lanewise, _: adamw._adamw(lanewise, CPU),
     "adamw-split": lambda lanewise, device: adamw._split(3, device, lanewise, CPU),
 }
@@ -180,6 +182,7 @@ def test_ours_and_the_peers_agree_with_the_reference(native, monkeypatch, name):
     monkeypatch.setattr(adamw, "_ELEMENTS", 100)
     monkeypatch.setattr(matmul.humming, "matmul", lambda *_: [])  # It would compile for a minute.
     monkeypatch.setattr(matmul.humming, "experts", lambda *_: [])
+    monkeypatch.setattr(delta_rule, "_fla", lambda _: None)
     result = measured(
         SMALL_ROWS[name], native.lanewise, CPU if name.startswith("adamw") else torch.device(native.device)
     )

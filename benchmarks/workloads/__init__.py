@@ -14,6 +14,7 @@ from . import (
     attention_packed,
     attention_training,
     deepseek,
+    delta_rule,
     experts,
     generate,
     host_time,
@@ -35,6 +36,7 @@ def rows(device: torch.device, settings: Settings) -> list[Row]:
             matmul,
             experts,
             deepseek,
+            delta_rule,
             adamw,
             loss,
         )
