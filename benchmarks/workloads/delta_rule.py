@@ -73,7 +73,9 @@ def _rule(batch: int, tokens: int, heads: int, lanewise: ModuleType, device: tor
 
 
 def rows(device: torch.device) -> list[Row]:
-    shapes = {"b1": (1, 1), "b8": (8, 1)} | (
-        {"t4096": (1, 4096)} if device.type == "cuda" else {"t512": (1, 512)}
-    )
-    return [Row(f"delta-rule/{name}", partial(_rule, *shape, 32)) for name, shape in shapes.items()]
+    prefill = 4096 if device.type == "cuda" else 512
+    shapes = {"b1": (1, 1), "b8": (8, 1), f"t{prefill}": (1, prefill)}
+    return [
+        Row(f"delta-rule/{name}", partial(_rule, batch, tokens, 32))
+        for name, (batch, tokens) in shapes.items()
+    ]

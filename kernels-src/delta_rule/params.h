@@ -87,8 +87,9 @@ struct DeltaNetParams : DeltaShape {
   // Or, for a step that a graph replays: the addresses of two of each state, side by side, and a count whose
   // parity says which come before. The step can then follow a cache that moves, and be repeated or dropped.
   const int64_t *place, *length;
-  bool is_group_major;  // The output's heads run [group, key_heads], and not [key_heads, group].
-  void* out;            // [batch, tokens, value_heads, value_size], contiguous.
+  int64_t conv_bytes, rule_bytes;  // Of one state.
+  bool is_group_major;             // The output's heads run [group, key_heads], and not [key_heads, group].
+  void* out;                       // [batch, tokens, value_heads, value_size], contiguous.
 
   // The convolution's channels are q's, then k's, then v's.
   LANEWISE_INLINE int key_channels() const { return key_heads * key_size; }
@@ -99,9 +100,8 @@ struct DeltaNetParams : DeltaShape {
   }
 
   LANEWISE_INLINE NetStates states_at(int64_t conv_address, int64_t rule_address, int64_t count) const {
-    const int skipped = count & 1 ? sequences : 0;
-    return {reinterpret_cast<char*>(conv_address) + conv_start(skipped, 0) * size_of(dtype),
-            reinterpret_cast<float*>(rule_address) + state_start(skipped, 0)};
+    return {reinterpret_cast<void*>(conv_address + (count & 1 ? conv_bytes : 0)),
+            reinterpret_cast<float*>(rule_address + (count & 1 ? rule_bytes : 0))};
   }
 
   LANEWISE_INLINE int64_t out_start(int batch, int token, int key_head, int member) const {

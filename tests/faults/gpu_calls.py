@@ -31,6 +31,8 @@ def small_calls(name, dtype):
         calls.with_gradients(call, name)
         if name in calls.PLACED:  # Its `place`, like the router's counter, is trusted.
             call(lengths=out_of_range(call.arguments["lengths"]))
+        elif name == "gated_delta_rule:packed":  # Decreasing offsets may read scratch that nothing wrote.
+            call(cu_seqlens=out_of_range(call.arguments["cu_seqlens"]).sort().values)
         elif name not in calls.DECODER and any(
             tensor.dtype in (torch.int32, torch.int64) for tensor in call.tensors()
         ):

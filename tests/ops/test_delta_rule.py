@@ -49,6 +49,15 @@ def test_packed_sequences(target, dtype, offsets):
 
 
 @each_form
+def test_decreasing_offsets_stay_in_bounds(target, dtype, tokens):
+    """The interpreter and the sanitizers check each access."""
+    offsets = target.tensor([tokens, 1, tokens - 1, -7, 2**31 - 1, 2])
+    arguments = rule_arguments(target, dtype, 1, tokens, cu_seqlens=offsets)
+    state = target.lanewise.gated_delta_rule(**arguments)[1]
+    assert_same(state[::2], arguments["initial_state"][::2])  # Those sequences are empty.
+
+
+@each_form
 def test_a_nan_stays_in_its_sequence(target, tokens):
     edge = tokens // 2
     arguments = rule_arguments(target, torch.bfloat16, 1, tokens, cu_seqlens=target.tensor([0, edge, tokens]))

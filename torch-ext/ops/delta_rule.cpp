@@ -161,15 +161,18 @@ Tensor run_step(Tensor q, Tensor k, Tensor v, Tensor z, Tensor a, Tensor b, Tens
   DeltaNetParams net =
       net_of(call, q, k, v, z, a, b, conv_weight, a_log, dt_bias, norm_weight, epsilon, is_group_major);
   call.bounded(call.argument("q", q), net.tokens, "tokens", kMaxNetStepTokens);
-  const auto check_pair = [&](const char* name, const Tensor& pair, DType dtype, Sizes shape,
-                              const char* meaning) {
+  const auto bytes_of_one = [&](const char* name, const Tensor& pair, DType dtype, Sizes shape,
+                                const char* meaning) {
     const Argument argument = in_place(call, name, pair, torch_dtype(dtype), shape, meaning);
     call.check(is_aligned(output_data(pair), kVectorBytes), argument, " must be 16-byte aligned");
+    return pair.numel() / 2 * size_of(dtype);
   };
-  check_pair("conv_states", conv_states, net.dtype, {2, net.sequences, net.channels(), kConvWidth},
-             "[2, batch, channels, width]");
-  check_pair("states", states, DType::kF32, {2, net.sequences, net.value_heads, net.key_size, net.value_size},
-             "[2, batch, value_heads, key_size, value_size]");
+  net.conv_bytes =
+      bytes_of_one("conv_states", conv_states, net.dtype, {2, net.sequences, net.channels(), kConvWidth},
+                   "[2, batch, channels, width]");
+  net.rule_bytes = bytes_of_one("states", states, DType::kF32,
+                                {2, net.sequences, net.value_heads, net.key_size, net.value_size},
+                                "[2, batch, value_heads, key_size, value_size]");
   net.place = static_cast<const int64_t*>(in_place(call, "place", place, torch_int64(), {3}, "[3]").data());
   net.length = static_cast<const int64_t*>(
       in_place(call, "lengths", lengths, torch_int64(), {1 + net.sequences}, "[1 + batch]").data());

@@ -92,7 +92,7 @@ LANEWISE_DEVICE Gates gates_at(const DeltaNetParams& net, NetHead at) {
   const uint32_t a = head_at(net.a, at.batch, at.token, at.key_head)[at.member];
   const uint32_t b = head_at(net.b, at.batch, at.token, at.key_head)[at.member];
   const int head = at.key_head * net.group + at.member;
-  const float a_log = load_float(net.a_log, head), dt_bias = load_float(net.dt_bias, head);
+  const float a_log = load_gate(net.a_log, head), dt_bias = load_gate(net.dt_bias, head);
   return gates_of(unpack<T>(a).x, unpack<T>(b).x, a_log, dt_bias);
 }
 

@@ -110,8 +110,8 @@ __global__ void __launch_bounds__(kPrepareThreads) prepare(DeltaRuleParams param
   start(query_copy, queries, params.q);
   commit_copies();
   const int64_t index = params.head_index(chunk.batch, chunk.begin + lane, head);
-  const float decay = lane < count ? expf(load_float(params.g, index)) : 1.0f;
-  const float beta = lane < count ? load_float(params.beta, index) : 0.0f;
+  const float decay = lane < count ? expf(load_gate(params.g, index)) : 1.0f;
+  const float beta = lane < count ? load_gate(params.beta, index) : 0.0f;
   key_copy.finish(keys);
   query_copy.finish(queries);
   wait_for_copies<0>();

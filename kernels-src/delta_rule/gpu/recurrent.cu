@@ -8,7 +8,7 @@ namespace delta_rule {
 
 // A block is one strip of one head's state.
 template <class T>
-__global__ void __launch_bounds__(kMaxDeltaKeySize / kTileSide * kLanes)
+__global__ void LANEWISE_BLOCKS_OF(kMaxDeltaKeySize / kTileSide * kLanes, 3)
     run_recurrent(DeltaRuleParams params) {
   uint32_t block = blockIdx.x;
   const int first_column = take_digit(block, ceil_div(params.value_size, kTileSide)) * kTileSide;
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kMaxDeltaKeySize / kTileSide * kLanes)
     const Vector16 q_bits = state.has_rows() ? load_global<Vector16>(q) : Vector16{};
     const Vector16 k_bits = state.has_rows() ? load_global<Vector16>(k) : Vector16{};
     const uint64_t v_bits = state.has_columns() ? load_global<uint64_t>(v) : 0;
-    const float g = load_float(params.g, index), beta = load_float(params.beta, index);
+    const float g = load_gate(params.g, index), beta = load_gate(params.beta, index);
     const float2 low = unpack<T>(static_cast<uint32_t>(v_bits)), high = unpack<T>(v_bits >> 32);
     const Token token{
         widened<T>(q_bits), widened<T>(k_bits), {{low.x, low.y, high.x, high.y}}, expf(g), beta};

@@ -14,6 +14,14 @@ LANEWISE_DEVICE const uint16_t* head_at(const TokenHeads& heads, int batch, int 
   return static_cast<const uint16_t*>(heads.data) + heads.start(batch, token, head);
 }
 
+// `load_float` with no branch, which would make each of several loads wait for the one before.
+LANEWISE_DEVICE float load_gate(Floats from, int64_t i) {
+  const uint16_t* halves = static_cast<const uint16_t*>(from.address(i));
+  const uint32_t low = halves[0], high = halves[from.dtype == DType::kF32];
+  const float wide = bit_cast<float>(high << 16 | (from.dtype == DType::kF32 ? low : 0));
+  return from.dtype == DType::kF16 ? unpack<F16>(low).x : wide;
+}
+
 // Packed tokens before the first sequence, or after the last, give zeros. The blocks of those two sequences
 // write them, each for its own kColumns from `first_column`.
 template <int kColumns>

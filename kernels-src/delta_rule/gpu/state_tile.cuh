@@ -61,19 +61,20 @@ class StateTile {
 
   // A null state is zeros.
   LANEWISE_DEVICE void load(const float* head) {
-    const bool is_present = head && has_rows() && has_columns();
     LANEWISE_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      rows_[i] = bit_cast<F32x4>(is_present ? load_global<Vector16>(head + own() + i * shape_.value_size)
-                                            : Vector16{});
-    }
+    for (F32x4& each : rows_) each = {};
+    if (!head || !has_rows() || !has_columns()) return;
+    const float* from = opaque(head + own());
+    LANEWISE_UNROLL
+    for (int i = 0; i < kRows; ++i)
+      rows_[i] = bit_cast<F32x4>(load_global<Vector16>(from + i * shape_.value_size));
   }
 
   LANEWISE_DEVICE void store(float* head) const {
     if (!has_rows() || !has_columns()) return;
+    float* to = head + own();
     LANEWISE_UNROLL
-    for (int i = 0; i < kRows; ++i)
-      store_global(head + own() + i * shape_.value_size, bit_cast<Vector16>(rows_[i]));
+    for (int i = 0; i < kRows; ++i) store_global(to + i * shape_.value_size, bit_cast<Vector16>(rows_[i]));
   }
 
   // Gives the output's columns to every lane. It has a barrier, and uses the start of shared memory.

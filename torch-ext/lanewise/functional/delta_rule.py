@@ -72,7 +72,7 @@ def _(q: Tensor, _k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 def _(
     q: Tensor, _k: Tensor, v: Tensor, _z: Tensor, a: Tensor, _b: Tensor, conv_weight: Tensor, *_: Any
 ) -> tuple[Tensor, ...]:
-    (batch, _, key_heads, key_size), group = q.shape, a.shape[3]
+    (batch, _tokens, key_heads, key_size), group = q.shape, a.shape[3]
     state = q.new_empty((batch, key_heads * group, key_size, v.shape[3] // group), dtype=torch.float32)
     return v.new_empty(v.shape).flatten(2), q.new_empty((batch, *conv_weight.shape)), state
 
