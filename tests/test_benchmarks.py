@@ -182,9 +182,10 @@ def test_ours_and_the_peers_agree_with_the_reference(native, monkeypatch, name):
     monkeypatch.setattr(adamw, "_ELEMENTS", 100)
     monkeypatch.setattr(matmul.humming, "matmul", lambda *_: [])  # It would compile for a minute.
     monkeypatch.setattr(matmul.humming, "experts", lambda *_: [])
-    monkeypatch.setattr(delta_rule, "_fla", lambda _: None)
     result = measured(
-        SMALL_ROWS[name], native.lanewise, CPU if name.startswith("adamw") else torch.device(native.device)
+        SMALL_ROWS[name],
+        native.lanewise,
+        CPU if name.startswith(("adamw", "delta")) else torch.device(native.device),
     )
     assert result.ours.problem is None
     assert any(peer.counted for peer in result.peers)

@@ -1,9 +1,8 @@
-"""The gated delta rule, against flash-linear-attention and transformers' torch code."""
+"""The gated delta rule, against flash-linear-attention on a GPU and transformers' torch code on the CPU."""
 
 from __future__ import annotations
 
 import importlib
-import inspect
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -25,11 +24,8 @@ def _fla(tokens: int) -> Rule:
 
 
 def _transformers(tokens: int) -> Rule:
-    """Unwrapped, since its wrapper calls flash-linear-attention where that is installed."""
     qwen = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
-    return inspect.unwrap(
-        qwen.torch_chunk_gated_delta_rule if tokens > 1 else qwen.torch_recurrent_gated_delta_rule
-    )
+    return qwen.torch_chunk_gated_delta_rule if tokens > 1 else qwen.torch_recurrent_gated_delta_rule
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
@@ -60,10 +56,11 @@ def _rule(batch: int, tokens: int, heads: int, lanewise: ModuleType, device: tor
 
         return Contender(name, prepare, setting, lambda out: out.flatten(2))
 
-    peers = [contender("transformers", partial(_transformers, tokens))]
     if device.type == "cuda":
         fla = partial(contender, "flash-linear-attention", partial(_fla, tokens))
-        peers += [fla(), fla("transposed state", state_v_first=True)]
+        peers = [fla(), fla("transposed state", state_v_first=True)]
+    else:
+        peers = [contender("transformers", partial(_transformers, tokens))]
     return Workload(
         contender("Lanewise", lambda: lanewise.gated_delta_rule),
         peers,
