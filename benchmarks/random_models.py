@@ -63,7 +63,7 @@ def _packed_skeleton(lanewise: ModuleType, shape: dict[str, Any]) -> Any:
     with torch.device("meta"):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.generation_config.pad_token_id = EOS
-    lanewise.quantize_(model, progress=False)
+    lanewise.quantize_(model, format="mxfp4", progress=False)
     return model.eval().requires_grad_(False)
 
 

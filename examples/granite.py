@@ -1,4 +1,4 @@
-"""A real MoE model on Lanewise's attention and experts, dense and MXFP4, beside stock transformers."""
+"""A real MoE model on Lanewise's attention and experts, dense and packed, beside stock transformers."""
 
 from __future__ import annotations
 
@@ -81,6 +81,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.granite", description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a Hub name or a local folder (default: %(default)s)")
     parser.add_argument("--prompts", nargs="+", default=PROMPTS)
+    parser.add_argument("--format", default="nvfp4", choices=("nvfp4", "mxfp4", "q8_0"))
     parser.add_argument("--tokens", type=int, default=64, help="the most tokens in each answer")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(arguments)
@@ -100,10 +101,10 @@ def main(arguments: list[str] | None = None) -> None:
 
     lanewise.register_transformers(model=model)
     comparison.add("Lanewise, bf16", model)
-    lanewise.quantize_(model, skip=["*.self_attn"])
-    comparison.add("Lanewise, MXFP4 experts", model)
-    lanewise.quantize_(model)
-    comparison.add("Lanewise, all MXFP4", model)
+    lanewise.quantize_(model, format=options.format, skip=["*.self_attn"])
+    comparison.add(f"Lanewise, {options.format.upper()} experts", model)
+    lanewise.quantize_(model, format=options.format)
+    comparison.add(f"Lanewise, all {options.format.upper()}", model)
 
     print(
         f"\nAgainst stock, over the {len(comparison.reference)} tokens of its answers",

@@ -163,8 +163,16 @@ def test_saving(run, lanewise):
     lanewise.register_transformers()
     model = build("qwen3_moe")
     loaded = run(model=model, AutoModelForCausalLM=transformers.AutoModelForCausalLM)["model"]
-    assert loaded is not model and loaded.model.layers[0].mlp.experts.is_mxfp4
+    assert loaded is not model and loaded.model.layers[0].mlp.experts.formats == ("nvfp4", "nvfp4")
     assert_same(loaded.state_dict(), model.state_dict())
+
+
+@example("transformers.md", "quantization_config=packing")
+def test_packing_while_loading(run, lanewise):
+    lanewise.register_transformers()
+    build("llama").save_pretrained("dense")
+    model = run(name="dense", AutoModelForCausalLM=transformers.AutoModelForCausalLM)["model"]
+    assert (model.model.layers[0].mlp.up_proj.format, model.lm_head.format) == ("nvfp4", "q8_0")
 
 
 @example("transformers.md", "LoraConfig")

@@ -8,9 +8,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .tiny import EAGER, OURS, build, our_ops, save_gpt_oss
+from .tiny import EAGER, OURS, LargestFloats, build, our_ops, save_gpt_oss
 
 SAVED = Path(__file__).parent / "saved_format_1"
 TOKENS = torch.tensor([[5, 9, 3, 17, 30, 4, 11, 8]])
@@ -29,16 +28,6 @@ def gpt_oss(tmp_path):
 
 def expanded_by_transformers(folder):
     return load(folder, quantization_config=transformers.Mxfp4Config(dequantize=True), **EAGER).float()
-
-
-class LargestFloats(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.is_floating_point() and not result.is_meta:
-            self.elements = max(self.elements, result.numel())
-        return result
 
 
 def test_gpt_oss_loads_without_expanding_its_experts(gpt_oss, monkeypatch):
@@ -131,8 +120,8 @@ def test_format_1_keeps_opening():
 
 def test_a_later_format_is_refused():
     config = transformers.AutoConfig.from_pretrained(SAVED)
-    config.quantization_config["format"] = 2
-    with pytest.raises(RuntimeError, match="format 2, but this version reads only format 1"):
+    config.quantization_config["format"] = 3
+    with pytest.raises(RuntimeError, match="format 3, but this version reads only formats up to 2"):
         load(SAVED, config=config)
 
 

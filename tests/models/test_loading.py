@@ -63,7 +63,7 @@ def sources(lanewise, tmp_path_factory):
     expand = transformers.Mxfp4Config(dequantize=True)
     dense = transformers.AutoModelForCausalLM.from_pretrained(published, quantization_config=expand, **EAGER)
     model = build("qwen3_moe")
-    lanewise.quantize_(model, progress=False)
+    lanewise.quantize_(model, format="mxfp4", progress=False)
     model.save_pretrained(ours)
     lanewise.dequantize_(model)
     with torch.no_grad():
@@ -236,10 +236,14 @@ def test_modules_to_not_convert_takes_globs_suffixes_and_regular_expressions(
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"modules": None}, "modules is None, but must be a list"),
+        ({"modules": None}, "modules is None, but must be a dict"),
+        ({"modules": {O_PROJ: ["q2_k"]}}, "is in ['q2_k'], which this version of Lanewise does not have"),
+        ({"modules": {O_PROJ: ["q4_k"]}}, "['q4_k'] does not fit its weights"),
+        ({"modules": {EXPERTS: ["mxfp4"]}}, "['mxfp4'] does not fit its weights"),
+        ({"format": 1}, "but must be a list of names"),
         ({"format": "1"}, "format is '1', but must be 1"),
-        ({"modules": ["model.norm"]}, "model.norm is packed, but its class is"),
-        ({"modules": []}, "has no model.layers.0.mlp.experts.down_proj"),
+        ({"modules": {"model.norm": ["mxfp4"]}}, "model.norm is packed, but its class is"),
+        ({"modules": {}}, "has no model.layers.0.mlp.experts.down_proj"),
     ],
 )
 def test_a_config_that_does_not_fit_its_tensors_is_refused(copy_of, edit, message):

@@ -96,7 +96,7 @@ def test_quantize_after_adapters_packs_the_base_and_keeps_them(lanewise, tmp_pat
             peft.get_peft_model(base, config) if way == "get_peft_model" else base.add_adapter(config) or base
         )
     assert len(lanewise.quantize_(models[1], skip=skip)) == len(names)
-    assert second.config.quantization_config["modules"] == names
+    assert list(second.config.quantization_config["modules"]) == names
     results = [loss_and_gradients(model) for model in models]
     assert len(results[1][1]) == 10
     torch.testing.assert_close(*results, rtol=0, atol=0)

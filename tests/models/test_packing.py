@@ -161,20 +161,6 @@ LEFT = {
         r"h\.\*\.attn\.c_attn.*class is Conv1D",
     ),
     "llama4_text": ({**MOE, "intermediate_size_mlp": 64}, r"feed_forward\.experts.*experts interface"),
-    "nemotron_h": (
-        {
-            **DECODER,
-            "layers_block_type": ["moe", "attention"],
-            "n_routed_experts": 4,
-            "moe_intermediate_size": 32,
-        }
-        | {"moe_shared_expert_intermediate_size": 32},
-        r"mixer\.experts.*no gate",
-    ),
-    "gemma4_text": (
-        {**MOE, "enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0},
-        r"\.experts.*its activation",
-    ),
 }
 
 

@@ -95,7 +95,7 @@ def test_unregistering_keeps_the_packing(lanewise):
     for each in (stock, model):
         lanewise.quantize_(each, progress=False)
     lanewise.unregister_transformers(model)
-    assert set(our_ops(lambda: model(TOKENS))) == {"moe_experts", "mxfp4_matmul"}
+    assert set(our_ops(lambda: model(TOKENS))) == {"moe_experts", "linear"}
     assert model(TOKENS).logits.equal(stock(TOKENS).logits)
 
 

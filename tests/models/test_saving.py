@@ -169,7 +169,7 @@ def test_compressed_tensors_with_a_quantized_cache_is_refused(lanewise, tmp_path
         lanewise.quantize_(load(tmp_path))
 
 
-@pytest.mark.parametrize("scheme", ["W4A16", "FP8_DYNAMIC"])
+@pytest.mark.parametrize("scheme", ["W8A16", "FP8_DYNAMIC"])
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_model_from_compressed_tensors(lanewise, tmp_path, scheme, has_run):
     save_compressed(tmp_path, scheme)

@@ -1,12 +1,14 @@
 """Tiny random models, and the comparison of ours with eager."""
 
 import copy
+import itertools
 from collections import Counter
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 SMALL = {"vocab_size": 97, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 DECODER = {**SMALL, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
@@ -77,6 +79,51 @@ def save_gpt_oss(folder):
     return folder
 
 
+class LargestFloats(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and not result.is_meta:
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def random_packed(lanewise, format, shape):
+    """Any codes, under scales that are finite and keep the weights near 0.1."""
+    if format in ("mxfp4", "nvfp4", "q8_0"):
+        return lanewise.quantize(0.1 * torch.randn(shape), format)
+    if format == "int4":
+        codes, zeros = (torch.randint(16, (*shape[:-1], n), dtype=torch.uint8) for n in (shape[-1], 1))
+        scales = torch.full(zeros.shape, 0.02, dtype=torch.bfloat16)
+        return lanewise.functional.checkpoint_formats.from_int4(codes, scales, zeros)
+    layout = lanewise.functional.formats.FORMATS[format]
+    start, *factors = {"q5_0": (0, 0.01), "q4_k": (0, 4e-4, 3e-3), "q6_k": (208, 6e-5)}[format]
+    raw = torch.randint(256, (*shape[:-1], shape[-1] // layout.block_size, layout.gguf_block_bytes)).byte()
+    raw[..., start : start + 2 * len(factors)] = torch.tensor(factors).half().view(torch.uint8)
+    return lanewise.from_gguf(raw.flatten(-2), layout.ggml_type)
+
+
+def mix_formats(lanewise, model):
+    """Gives the embedding and each projection random weights, in the next format that fits."""
+    packing, used = lanewise.transformers_support.packing, set()
+    formats = itertools.cycle(["q6_k", "q4_k", "nvfp4", "int4", "q5_0", "mxfp4", "q8_0"])
+    for name, module in list(model.named_modules()):
+        if name.endswith(("_proj", "experts", "embed_tokens")):
+            weights = [
+                random_packed(
+                    lanewise, next(f for f in formats if shape[-1] % 256 == 0 or "_k" not in f), shape
+                )
+                for shape in (weight.shape for weight in packing.convert.weights_of(module))
+            ]
+            device = next(module.parameters()).device
+            used.update(packing.convert.swap_in(model, name, *(each.to(device) for each in weights)).formats)
+    if model.config.tie_word_embeddings:
+        packing.convert.swap_in(model, "lm_head", model.get_input_embeddings().packed())
+    packing.saving.record_packing(model)
+    return used
+
+
 def our_ops(run):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         run()
@@ -114,9 +161,12 @@ class Pair:
         if not self.is_exact:
             self.remove_near_ties()
 
-    def pack(self):
-        """Ours becomes MXFP4, and eager gets the same values."""
-        self.lanewise.quantize_(self.ours, progress=False)
+    def pack(self, format="nvfp4"):
+        """Ours is packed, in a format of quantize_'s or in a "mix", and eager gets the same values."""
+        if format == "mix":
+            mix_formats(self.lanewise, self.ours)
+        else:
+            self.lanewise.quantize_(self.ours, format=format, progress=False)
         dense = copy.deepcopy(self.ours)
         self.lanewise.dequantize_(dense)
         self.eager.load_state_dict(dense.state_dict())

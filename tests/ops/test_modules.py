@@ -81,7 +81,7 @@ def test_loading_reads_other_spellings_as_bytes(lanewise, assign):
 
 def test_loading_refuses_numbers_for_bytes(lanewise):
     layer = lanewise.MXFP4Linear(64, 2)
-    with pytest.raises(RuntimeError, match=r"weight is torch\.float32, but must hold MXFP4 bytes"):
+    with pytest.raises(RuntimeError, match=r"weight is torch\.float32, but must hold packed bytes"):
         layer.load_state_dict({**stored_linear(), "weight": torch.ones(2, 32)})
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
         layer.load_state_dict({**stored_linear(), "weight": torch.ones(4, 1, 16, dtype=torch.uint8)})

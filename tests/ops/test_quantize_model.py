@@ -112,14 +112,24 @@ def clamped_after_the_activation(gate_up):
     return nn.functional.silu(gate).clamp(max=7.0) * up.clamp(-7.0, 7.0)
 
 
-def test_experts_with_another_activation_stay_dense(lanewise):
+def test_experts_keep_an_activation_that_moe_experts_lacks(lanewise):
     gelu = small_moe("qwen3_moe", **MODELS["qwen3_moe"], hidden_act="gelu")
     nearly = small_moe("qwen3_moe", **MODELS["qwen3_moe"])
     vars(nearly.model.layers[0].mlp.experts).update(limit=7.0, _apply_gate=clamped_after_the_activation)
+    inputs = 10 * torch.randn(5, 64), torch.rand(5, 4).argsort()[:, :2], torch.rand(5, 2)
     for model in (gelu, nearly):
-        assert not any("experts" in name for name in lanewise.quantize_(model))
-        with pytest.raises(RuntimeError, match="cannot be packed, because its activation"):
-            lanewise.MXFP4Experts.from_experts(model.model.layers[0].mlp.experts)
+        assert "model.layers.0.mlp.experts" in lanewise.quantize_(model)
+        experts = model.model.layers[0].mlp.experts
+        model.config._experts_implementation = "batched_mm"  # Eager's code does not call _apply_gate.
+        torch.testing.assert_close(experts(*inputs), experts.to_dense()(*inputs), rtol=1e-4, atol=1e-3)
+
+
+def test_an_mxfp4_state_dict_in_another_format_names_the_way_back(lanewise):
+    old, new = (nn.Sequential(nn.Linear(64, 8)) for _ in range(2))
+    lanewise.quantize_(old, format="mxfp4")
+    lanewise.quantize_(new)
+    with pytest.raises(RuntimeError, match='is in nvfp4; pack the model with format="mxfp4"'):
+        new.load_state_dict(old.state_dict())
 
 
 def test_each_module_that_is_left_has_its_reason(lanewise, capsys):
@@ -128,8 +138,10 @@ def test_each_module_that_is_left_has_its_reason(lanewise, capsys):
     prune.identity(model.pruned, "weight")
     model.patched.forward = lambda x: x
     model.wide.double()
+    model.table = nn.Embedding(32, 32)
     causes = {
-        "embed": "embedding",
+        "embed": "tied",
+        "table": "embedding",
         "mlp.gate": "router",
         "mlp.router": "router",
         "mlp.odd": "multiple of 32",

@@ -24,7 +24,7 @@ class Switched(Pair):
         for ours, eager in zip(self.ours.buffers(), self.eager.buffers(), strict=True):
             eager.copy_(ours)  # Sixteen bits round the rotary's frequencies, which tells in a long text.
         if packed:
-            self.pack()
+            self.pack("nvfp4" if packed is True else packed)
         self.lanewise.register_transformers(model=self.ours)
         self._monkeypatch = monkeypatch
         self.steps = self.spy(self.module("buffers").Buffers, "commit", lambda _, tokens: tokens)

@@ -29,6 +29,17 @@ def test_on_every_target(target, switch, kind, packed):
     assert check(switch(target, kind, packed), 2, ["011111"], 3) == {}
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "q8_0", "mix"])
+def test_other_formats(native, switch, format):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "tie_word_embeddings": True}
+    assert check(switch(native, "qwen3_moe", format, **sizes), 2) == {}
+
+
+def test_gate_and_up_in_two_formats(native, switch):
+    reasons = check(switch(native, "llama", "mix"), 0).values()
+    assert list(reasons) == ["its gate and up projections differ in format"] * 2
+
+
 def test_an_unfused_layer_on_every_target(target, switch):
     assert len(check(switch(target, "gemma2"), 0, ["011111"], 3)) == 2
 

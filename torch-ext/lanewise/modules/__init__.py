@@ -1,6 +1,7 @@
-"""Modules that hold MXFP4 weights. Their state dicts are stored formats, set out in docs/api.md."""
+"""Modules that hold packed weights. Their state dicts are stored formats, set out in docs/storage.md."""
 
-from .experts import MXFP4Experts
-from .linear import MXFP4Linear
+from .embedding import QuantizedEmbedding
+from .experts import MXFP4Experts, QuantizedExperts
+from .linear import MXFP4Linear, QuantizedLinear
 
-__all__ = ["MXFP4Experts", "MXFP4Linear"]
+__all__ = ["MXFP4Experts", "MXFP4Linear", "QuantizedEmbedding", "QuantizedExperts", "QuantizedLinear"]

@@ -23,7 +23,7 @@ def wants_stored_bytes(reader: FrameType) -> bool:
 
 def refuse_write() -> NoReturn:
     raise RuntimeError(
-        "MXFP4Linear: a packed weight cannot be changed or trained; call dequantize_(model) first, or leave "
+        "Lanewise: a packed weight cannot be changed or trained; call dequantize_(model) first, or leave "
         "the layer dense with quantize_'s skip"
     )
 

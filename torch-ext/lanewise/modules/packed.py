@@ -1,20 +1,16 @@
-"""What the MXFP4 modules share: making, loading and expanding their bytes."""
+"""What the packed modules share: making, loading and expanding their bytes."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, ClassVar
+from collections.abc import Sequence
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
 
-from ..functional.mxfp4 import (
-    BLOCK_BYTES,
-    BLOCK_DTYPES,
-    BLOCK_SIZE,
-    FLOAT_DTYPES,
-    SCALE_DTYPES,
-    mxfp4_dequantize,
-)
+from ..functional.formats import FORMATS
+from ..functional.mxfp4 import BLOCK_BYTES, BLOCK_DTYPES, BLOCK_SIZE, FLOAT_DTYPES, SCALE_DTYPES
+from ..functional.quantized import QuantizedWeight, dequantize, quantize
 
 # Each runs whenever a packed module is made or unpickled. transformers_support installs its guards this way.
 creation_hooks: list[Callable[[], None]] = []
@@ -23,7 +19,7 @@ _BOUND_TO_THE_INSTANCE = ("forward", "_old_forward", "_hf_hook", "_compiled_call
 
 
 def is_packed(module: nn.Module) -> bool:
-    return getattr(type(module), "is_mxfp4", False)
+    return getattr(type(module), "is_lanewise_packed", False)
 
 
 def packed_names(model: nn.Module) -> list[str]:
@@ -39,12 +35,44 @@ def portable_attributes(module: nn.Module) -> dict[str, Any]:
     }
 
 
+def without_parameters(module: nn.Module) -> Any:
+    shell = object.__new__(type(module))
+    vars(shell).update(portable_attributes(module))
+    shell._parameters = dict.fromkeys(module._parameters)
+    return shell
+
+
 def frozen(tensor: Tensor) -> nn.Parameter:
+    """Bytes that are a parameter already stay that object, which is how two modules are tied."""
+    if isinstance(tensor, nn.Parameter) and tensor.dtype == torch.uint8:
+        return tensor
     return nn.Parameter(tensor.detach(), requires_grad=False)
 
 
-def zero_bytes(*shape: int, device: Any) -> nn.Parameter:
-    return frozen(torch.zeros(shape, dtype=torch.uint8, device=device))
+def zero_weight(shape: Sequence[int], format: str, device: Any) -> QuantizedWeight:
+    codes, scales = (
+        torch.zeros(*shape[:-1], width, dtype=torch.uint8, device=device)
+        for width in FORMATS[format].row_bytes(shape[-1])
+    )
+    return QuantizedWeight(codes, scales, format)
+
+
+def rounded(weight: Tensor, format: str, device: Any = None) -> QuantizedWeight:
+    """`quantize`, on `device`. A stack that must be moved or transposed is copied a matrix at a time."""
+    weight, device = weight.detach(), torch.device(weight.device if device is None else device)
+    if weight.is_meta:  # This serves the formats that `quantize` cannot make, too.
+        return zero_weight(weight.shape, format, "meta")
+    if weight.dim() == 2 or (weight.is_contiguous() and weight.device == device):
+        return quantize(weight.to(device), format)
+    stack = zero_weight(weight.shape, format, device)
+    for codes, scales, matrix in zip(stack.codes, stack.scales, weight):
+        codes[:], scales[:], _ = rounded(matrix, format, device)
+    return stack
+
+
+def expanded(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """`dequantize`, to any floating-point dtype."""
+    return dequantize(weight, dtype if dtype in FLOAT_DTYPES else torch.float32).to(dtype)
 
 
 def check_whole_blocks(module: str, **sizes: int) -> None:
@@ -57,7 +85,7 @@ def as_bytes(caller: str, key: str, stored: Tensor, other_dtypes: tuple[torch.dt
     if stored.dtype != torch.uint8 and stored.dtype not in other_dtypes:
         allowed = " or ".join(map(str, (torch.uint8, *other_dtypes)))
         raise RuntimeError(
-            f"{caller}: {key} is {stored.dtype}, but must hold MXFP4 bytes, as {allowed}; dense weights "
+            f"{caller}: {key} is {stored.dtype}, but must hold packed bytes, as {allowed}; dense weights "
             "are loaded before quantize_"
         )
     return stored.view(torch.uint8)
@@ -66,10 +94,12 @@ def as_bytes(caller: str, key: str, stored: Tensor, other_dtypes: tuple[torch.dt
 class Packed(nn.Module):
     """The base of modules whose weights are bytes, which `.to(dtype)` and loading must not cast."""
 
-    is_mxfp4 = True  # Stands in for isinstance, which would miss the same class from another build.
-    _block_keys: ClassVar[tuple[str, ...]]
-    _scale_keys: ClassVar[tuple[str, ...]]
-    dense_keys: ClassVar[tuple[str, ...]]  # The parameters of the dense module that can no longer train.
+    # Stands in for isinstance, which would miss the same class from another build.
+    is_lanewise_packed = True
+    formats: tuple[str, ...]  # One for each packed weight, as are the keys.
+    block_keys: tuple[str, ...]
+    scale_keys: tuple[str, ...]
+    dense_keys: tuple[str, ...]  # The parameters of the dense module that can no longer train.
     dense_dtype: torch.dtype  # The dtype that the weights would have now, had they stayed dense.
 
     def __init__(self, dtype: torch.dtype | None) -> None:
@@ -94,20 +124,29 @@ class Packed(nn.Module):
                 f"{type(self).__name__}: {adapters[0]} has no adapter to go to; call dequantize_(model) "
                 "before the adapter is added"
             )
-        for names, dtypes in ((self._block_keys, BLOCK_DTYPES), (self._scale_keys, SCALE_DTYPES)):
+        for names, dtypes in ((self.block_keys, BLOCK_DTYPES), (self.scale_keys, SCALE_DTYPES)):
             for name in names:
                 stored, own = state_dict.get(prefix + name), self.get_parameter(name)
                 if not isinstance(stored, Tensor):
                     continue
                 stored = as_bytes(type(self).__name__, prefix + name, stored, dtypes)
-                if names is self._block_keys and own.shape in _other_block_shapes(stored):
+                if dtypes is BLOCK_DTYPES and own.shape in _other_block_shapes(stored):
                     stored = stored.reshape(own.shape)
                 state_dict[prefix + name] = stored
+        self._refuse_mxfp4_for_another_format(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _dense(self, blocks: Tensor, scales: Tensor, dtype: torch.dtype | None) -> Tensor:
-        dtype = dtype or self.dense_dtype
-        return mxfp4_dequantize((blocks, scales), dtype if dtype in FLOAT_DTYPES else torch.float32).to(dtype)
+    def _refuse_mxfp4_for_another_format(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """A state dict does not name its format, and torch would speak only of a size mismatch."""
+        for format, blocks, scales in zip(self.formats, self.block_keys, self.scale_keys):
+            stored = [state_dict.get(prefix + key) for key in (blocks, scales)]
+            sizes = [each.numel() for each in stored if isinstance(each, Tensor)]
+            is_as_mxfp4 = len(sizes) == 2 and sizes[0] == BLOCK_BYTES * sizes[1]
+            if format != "mxfp4" and is_as_mxfp4 and sizes[1] != self.get_parameter(scales).numel():
+                raise RuntimeError(
+                    f"{type(self).__name__}: {prefix}{scales} has the size of MXFP4's scales, but the module "
+                    f'is in {format}; pack the model with format="mxfp4"'
+                )
 
 
 def _run_creation_hooks() -> None:

@@ -16,7 +16,7 @@ _OLDEST_TESTED, _NEWEST_TESTED = (5, 17), (5, 27)
 
 
 def register_transformers(*, model: Any = None) -> None:
-    """Makes "lanewise" an attention and an experts implementation, and keeps MXFP4 checkpoints packed.
+    """Makes "lanewise" an attention and an experts implementation, and keeps four-bit checkpoints packed.
 
     Given a loaded `model`, it also moves every layer that we can serve onto our kernels.
     """
@@ -24,11 +24,11 @@ def register_transformers(*, model: Any = None) -> None:
 
     _warn_if_untested(transformers.__version__)  # First, so that it explains an import that fails.
 
-    from .packing import accounting, checkpoints
+    from .packing import accounting, methods
 
     register_attention(NAME)
     register_experts()
-    checkpoints.register()
+    methods.register()
     accounting.register()
     if model is not None:
         switch(model)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..functional.dispatch import wants_gradient
-from ..functional.experts import expert_matmul, moe_experts
+from ..functional.experts import moe_experts
 from ..functional.formats import DENSE_CODE
 from ..functional.quantized import operands
 from ..functional.tokenwise import takes_dtype
+from ..modules.experts import run_with_own_activation
 from ..modules.gating import GPT_OSS_ALPHA, Gating, gating_of, limit_and_alpha
 from ..modules.packed import is_packed
 from .internals import eager_experts_of, implementation_of
@@ -134,22 +135,14 @@ def _run_kernels(
             alpha=gating.alpha,
             interleaved=gating.interleaved,
         ).to(hidden_states.dtype)
-
-    # Any other activation is the module's own, between two of our matmuls.
-    activate = experts._apply_gate if experts.has_gate else experts.act_fn
-    inner = activate(expert_matmul(hidden_states, top_k_index, first).flatten(0, 1))
-    outputs = expert_matmul(inner.unflatten(0, top_k_index.shape), top_k_index, down)
-    return (outputs * top_k_weights[..., None].float()).sum(1).to(hidden_states.dtype)
+    return run_with_own_activation(experts, hidden_states, top_k_index, top_k_weights, first, down)
 
 
 def operands_of(experts: Any) -> tuple[Any, ...] | None:
     """The weights and activation as the op `moe_experts` takes them, if the module runs just that op."""
-    names = ("gate_up_proj", "down_proj")
     if is_packed(experts):
-        pairs = [(getattr(experts, f"{name}_blocks"), getattr(experts, f"{name}_scales")) for name in names]
-        weights = [each for pair in pairs for each in operands("moe_experts", "weight", pair)]
-        biases = [getattr(experts, f"{name}_bias") for name in names]
-        return *weights, *biases, experts.activation, experts.limit, experts.alpha, experts.interleaved
+        weights = [each for weight in experts.stored() for each in operands("moe_experts", "weight", weight)]
+        return (*weights, *experts.biases(), *gating) if (gating := experts.gating()) else None
     is_ours = implementation_of(vars(experts).get("config"), "experts") == "lanewise"
     if not is_ours or why_not_served(experts, getattr(experts, "down_proj", None)):
         return None

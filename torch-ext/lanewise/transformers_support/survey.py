@@ -145,7 +145,8 @@ def _first_float(module: nn.Module) -> torch.Tensor | None:
 def _verdict(model: nn.Module, module: Any) -> tuple[str, str | None] | None:
     """For a module that is never patched: its kind, and why it is not on Lanewise. None for a container."""
     if is_packed(module):
-        return "projection" if isinstance(module, nn.Linear) else "experts", None
+        kinds = (nn.Linear, "projection"), (nn.Embedding, "embedding"), (nn.Module, "experts")
+        return next(kind for cls, kind in kinds if isinstance(module, cls)), None
     if is_experts(module):
         why_not = why_not_served(module, getattr(module, "down_proj", None)) or _why_dtype_fails(module)
         return "experts", why_not or _why_not_chosen(module, "experts")

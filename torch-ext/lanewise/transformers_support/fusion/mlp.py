@@ -58,6 +58,8 @@ def _why_not_swiglu(mlp: Any) -> str | None:
         return _UNKNOWN
     if not are_projections(mlp, "gate_proj", "up_proj") or not are_projections(mlp, "down_proj"):
         return "its MLP's projections have adapters, or are not all alike"
+    if getattr(mlp.gate_proj, "formats", None) != getattr(mlp.up_proj, "formats", None):
+        return "its gate and up projections differ in format"
     has_extras = mlp.gate_proj.bias is not None or mlp.up_proj.bias is not None or mlp.act_fn.state_dict()
     return "its gate has a bias or parameters" if has_extras else None
 

@@ -43,6 +43,5 @@ def are_projections(module: nn.Module, *names: str) -> bool:
 
 
 def weight_of(linear: Any) -> tuple[Tensor, Tensor | None, int, Tensor | None]:
-    data = linear._parameters["weight"]
-    weight = (data, linear.weight_scales) if is_packed(linear) else data
+    weight = linear.packed() if is_packed(linear) else linear._parameters["weight"]
     return *operands("generate", "weight", weight), linear.bias

@@ -1,4 +1,4 @@
-"""Packs a whole model's weights into MXFP4, and saves and loads a packed model."""
+"""Packs a whole model's weights, and saves and loads a packed model."""
 
 from ...modules.packed import creation_hooks
 from .convert import dequantize_, quantize_

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from safetensors import safe_open
@@ -18,6 +18,7 @@ from ...functional.mxfp4 import BLOCK_BYTES, BLOCK_DTYPES, SCALE_DTYPES
 from ...modules.packed import as_bytes, packed_names
 from ..patching import wrap_function
 from .saving import is_our_loader
+from .slices import dtype_of, shape_of
 
 _PACKED_KEY = re.compile(r"(_proj_blocks|_proj_scales|\.weight_scales)$")
 # Calibration for engines that round the KV cache or the attention to FP8. We round neither.
@@ -43,7 +44,17 @@ def _load_and_account(
     if is_the_base:
         expected = {key: (value.shape, value.dtype) for key, value in model.state_dict().items()}
         files = _files_by_key(loader.checkpoint_files)
-        state_dict = _in_module_format(state_dict, files, disk_offload_index or {})
+        if hasattr(loader, "convert_checkpoint"):
+            state_dict, load_config = loader.convert_checkpoint(
+                model, state_dict, load_config, disk_offload_index or {}
+            )
+        else:
+            state_dict = _in_module_format(state_dict, files, disk_offload_index or {}, loader.stores_mxfp4)
+    elif loader is None and any(key.endswith(".weight_scale_2") for key in state_dict):
+        raise RuntimeError(
+            "from_pretrained: the checkpoint has ModelOpt's NVFP4 tensors, but its config.json has no "
+            'quantization_config; pass quantization_config={"quant_method": "modelopt"}'
+        )
     info, on_disk = load(model, state_dict, load_config, disk_offload_index=disk_offload_index, **rest)
     if is_the_base:
         _check_keys(model, info, packed)
@@ -77,7 +88,10 @@ def _read(file: str, key: str) -> Tensor:
 
 
 def _in_module_format(
-    state_dict: dict[str, Any], files: dict[str, str], disk_index: dict[str, Any]
+    state_dict: dict[str, Any],
+    files: dict[str, str],
+    disk_index: dict[str, Any],
+    is_mxfp4: Callable[[str], bool],
 ) -> dict[str, Any]:
     """Converts blocks and scales to uint8 in the modules' shapes. It reads only those that need it."""
 
@@ -92,26 +106,25 @@ def _in_module_format(
         if key.endswith(("_proj_scales", ".weight_scales")):
             is_linear = key.endswith(".weight_scales")
             blocks_key = key.removesuffix("_scales") + ("" if is_linear else "_blocks")
-            *rows, blocks_in_a_row = _shape(state_dict[key]) or (0,)
+            *rows, blocks_in_a_row = shape_of(state_dict[key]) or (0,)
             shapes = [(*rows, blocks_in_a_row, BLOCK_BYTES), (*rows, blocks_in_a_row * BLOCK_BYTES)]
             if not _is_uint8(state_dict[key]):
                 converted[key] = read(key, SCALE_DTYPES)
-            stored, own = state_dict.get(blocks_key), shapes[is_linear]
-            if stored is not None and not (_is_uint8(stored) and _shape(stored) == own):
+            if (stored := state_dict.get(blocks_key)) is None:
+                continue
+            has_other_shape = is_mxfp4(key) and shape_of(stored) == shapes[not is_linear]
+            if has_other_shape or not _is_uint8(stored):
                 blocks = read(blocks_key, BLOCK_DTYPES)
-                converted[blocks_key] = blocks.reshape(own) if blocks.shape in shapes else blocks
+                must_reshape = is_mxfp4(key) and blocks.shape in shapes
+                converted[blocks_key] = blocks.reshape(shapes[is_linear]) if must_reshape else blocks
     # Disk offloading would read the unconverted tensor from the checkpoint. With no entry, it writes a copy.
     for target in [target for target, entry in disk_index.items() if entry["weight_name"] in converted]:
         del disk_index[target]
     return {**state_dict, **converted}
 
 
-def _shape(stored: Any) -> tuple[int, ...]:
-    return tuple(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
-
-
 def _is_uint8(stored: Any) -> bool:
-    return bool(stored.dtype == torch.uint8 if isinstance(stored, Tensor) else stored.get_dtype() == "U8")
+    return dtype_of(stored) == torch.uint8
 
 
 def _check_keys(model: Any, info: Any, packed: list[str]) -> None:

@@ -14,13 +14,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...functional.mxfp4 import BLOCK_SIZE, FLOAT_DTYPES
-from ...modules import MXFP4Experts
+from ...modules import QuantizedEmbedding, QuantizedExperts
 from ...modules.packed import is_packed
 from ..patching import has_foreign_forward
 from ..pretrained import outermost_pretrained
 from ..wrappers import is_offloaded, own_name, own_path
 
-OFFLOADED = "it is offloaded"
+OFFLOADED, EMBEDDING = "it is offloaded", "it is an embedding"
 
 _HEAD_NAMES = ("lm_head", "embed_out")
 _TOP_LEVEL_HEAD_NAMES = ("head", "output", "score", "classifier")
@@ -39,10 +39,23 @@ def dense_modules(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def why_left_dense(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, str]:
+def heads_and_their_ties(model: nn.Module) -> list[list[str]]:
+    """For each output head, the names of all the dense modules that hold its weight."""
+    heads = {id(weight) for module in model.modules() for weight in _output_head_weights(module)}
+    holders: dict[Any, list[str]] = {}
+    of_heads = set()
+    for name, module in dense_modules(model).items():
+        weight = next(each for each in module.parameters(recurse=False) if each.dim() > 1)
+        holders.setdefault(_storage(weight), []).append(name)
+        if (steps := own_path(model, name)) and (id(weight) in heads or _is_named_as_a_head(steps)):
+            of_heads.add(_storage(weight))
+    return [names for storage, names in holders.items() if storage in of_heads]
+
+
+def why_left_dense(model: nn.Module, skip: Iterable[str] = (), packs_head: bool = False) -> dict[str, str]:
     """The reason for each of `dense_modules(model)` that `quantize_` would not pack. Changes nothing."""
     uses = Counter(_storage(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    heads = {id(weight) for module in model.modules() for weight in _output_head_weights(module)}
+    heads = {name: names for names in heads_and_their_ties(model) for name in names}
     dtype_sources = {id(weight) for module in model.modules() for weight in _asked_for_their_dtype(module)}
     globs, in_float32 = list(skip), kept_in_float32(model)
 
@@ -54,13 +67,13 @@ def why_left_dense(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, str]
             return "skip names it"
         if not steps:
             return "it is the model itself"
-        if any(id(weight) in heads for weight in weights) or _is_named_as_a_head(steps):
+        if name in heads and not packs_head:
             return "it is the output head"
         if _is_router(steps):
             return "it is a router"
         if unfit := why_unfit(module):
             return unfit
-        if any(uses[_storage(weight)] > 1 for weight in weights):
+        if any(uses[_storage(weight)] > len(heads.get(name, [name])) for weight in weights):
             return "its weight is tied to another"
         if isinstance(steps[-1][0], _FUSED_PARENTS):
             return f"{type(steps[-1][0]).__name__} uses its weight, and never calls it"
@@ -70,9 +83,15 @@ def why_left_dense(model: nn.Module, skip: Iterable[str] = ()) -> dict[str, str]
             return "the model's code takes its dtype from parameters()"
         if id(module) in in_float32:
             return "the model keeps it in float32"
+        if isinstance(module, nn.Embedding) and name not in heads:
+            return EMBEDDING
         return OFFLOADED if is_offloaded(model, name) else None
 
-    return {name: why for name, module in dense_modules(model).items() if (why := reason(name, module))}
+    left = {name: why for name, module in dense_modules(model).items() if (why := reason(name, module))}
+    for name, names in heads.items():
+        if not left.keys().isdisjoint(names):
+            left.setdefault(name, "its weight is tied to another, which stays dense")
+    return left
 
 
 def why_unfit(module: nn.Module) -> str | None:
@@ -80,11 +99,12 @@ def why_unfit(module: nn.Module) -> str | None:
     for weight in module.parameters():
         if type(weight) not in (nn.Parameter, Tensor):  # Sharded, or another library's quantized tensor.
             return f"its weight is a {type(weight).__name__}"
-    if isinstance(module, nn.Embedding):
-        return "it is an embedding"
     if hasattr(module, "_apply_gate") or "down_proj" in module._parameters:
-        return MXFP4Experts.why_unfit(module)
-    if type(module) is not nn.Linear:  # A subclass may do anything with its weight.
+        return QuantizedExperts.why_unfit(module)
+    if isinstance(module, nn.Embedding):
+        if why := QuantizedEmbedding.why_unfit(module):
+            return why
+    elif type(module) is not nn.Linear:  # A subclass may do anything with its weight.
         return f"its class is {type(module).__name__}, not nn.Linear or transformers' experts"
     if others := [key for key in module.state_dict() if key not in ("weight", "bias")]:
         return f"it also holds {', '.join(others)}"

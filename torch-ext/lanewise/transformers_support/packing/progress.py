@@ -27,19 +27,23 @@ def with_progress(title: str, sizes: dict[str, int]) -> Iterator[str]:
             shown_at = time.monotonic()
 
 
-def report_left_dense(reasons: dict[str, str], sizes: dict[str, int]) -> None:
-    """A line for each reason, the most bytes first. Names that differ only in a number are given once."""
+def report_left_dense(caller: str, reasons: dict[str, str], sizes: dict[str, int]) -> None:
+    """A line for each reason, the most bytes first."""
     groups: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         groups.setdefault(reason, []).append(name)
     total = {reason: sum(sizes[name] for name in names) for reason, names in groups.items()}
     for reason in sorted(groups, key=lambda reason: -total[reason]):
-        names = groups[reason]
-        if len(names) > _NAMES_SHOWN:
-            names = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names))
-        shown = ", ".join(names[:_NAMES_SHOWN]) + (" and others" if names[_NAMES_SHOWN:] else "")
+        shown = in_brief(groups[reason])
         share = total[reason] / (sum(sizes.values()) or 1)
-        say(f"quantize_: left {shown} dense ({total[reason] / 1e6:.0f} MB, {share:.0%}): {reason}")
+        say(f"{caller}: left {shown} dense ({total[reason] / 1e6:.0f} MB, {share:.0%}): {reason}")
+
+
+def in_brief(names: list[str]) -> str:
+    """Names that differ only in a number are given once."""
+    if len(names) > _NAMES_SHOWN:
+        names = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names))
+    return ", ".join(names[:_NAMES_SHOWN]) + (" and others" if names[_NAMES_SHOWN:] else "")
 
 
 def say(line: str) -> None:

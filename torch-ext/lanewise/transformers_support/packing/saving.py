@@ -8,10 +8,10 @@ from torch import nn
 
 from ...modules.packed import packed_names
 from ..pretrained import config_of, outermost_pretrained
-from ..wrappers import own_name
+from .ties import formats_in, record_ties
 
-# These three go into config.json, so they are a stored format. docs/transformers.md sets it out.
-METHOD, FORMAT = "lanewise", 1
+# These three go into config.json, so they are a stored format. docs/storage.md sets it out.
+METHOD, FORMAT = "lanewise", 2
 # transformers only warns of an unknown quantization method, and then loads random experts. But it always
 # raises for an unknown fusion, and prints its name. So this message is saved as the name of a fusion.
 _REQUIREMENT = "Lanewise packed this model: call lanewise.register_transformers() before loading it"
@@ -20,9 +20,10 @@ _REQUIREMENT = "Lanewise packed this model: call lanewise.register_transformers(
 def record_packing(model: nn.Module) -> None:
     """Makes the config of each transformers model in `model` say what is packed now."""
     for pretrained in outermost_pretrained(model):
+        record_ties(pretrained)
         if other_method(pretrained):  # Keep that method's entry. `prepare_to_save` refuses the mix.
             continue
-        modules = [own_name(pretrained, name) for name in packed_names(pretrained)]
+        modules = formats_in(pretrained)
         if not modules:
             forget_quantizer(pretrained)
             continue
@@ -50,7 +51,7 @@ def prepare_to_save(pretrained: Any) -> None:
             )
         record_packing(pretrained)
     elif is_our_loader(vars(pretrained).get("hf_quantizer")) or any(map(_says_packed, _configs(pretrained))):
-        forget_quantizer(pretrained)
+        record_packing(pretrained)
 
 
 def forget_quantizer(pretrained: Any) -> None:
