@@ -45,12 +45,32 @@ class Mxfp4(NamedTuple):
         return torch.cat([self.scales[..., None], codes[..., :16] | codes[..., 16:] << 4], -1).flatten(-2)
 
 
-def random_q4_0(n: int, k: int, device: torch.device) -> torch.Tensor:
-    steps = (torch.randn(n, k // 32, 1, device=device) / (4.6 * math.sqrt(k))).half()
-    return torch.cat([steps.view(torch.uint8), _random_bytes(n, k // 32, 16, device=device)], -1).flatten(1)
+# Where a block's f16 factors are, and their sizes for values with an RMS of 1.
+_GGUF_FACTORS = {
+    "q4_0": (slice(2), [1 / 4.6]),
+    "q4_k": (slice(4), [1 / 260, 7.5 / 260]),
+    "q6_k": (slice(-2, None), [1 / 1370]),
+    "q8_0": (slice(2), [1 / 74]),
+}
+GGUF_FORMATS = tuple(_GGUF_FACTORS)
 
 
-def q4_0_values(raw: torch.Tensor) -> torch.Tensor:
-    steps, packed = raw.unflatten(1, (-1, 18)).split([2, 16], -1)
-    codes = torch.cat([packed & 15, packed >> 4], -1)
-    return ((codes.float() - 8) * steps.contiguous().view(torch.float16)).flatten(1)
+class Gguf(NamedTuple):
+    raw: torch.Tensor
+    ggml_type: int
+    values: torch.Tensor
+
+    @classmethod
+    def random(cls, format: str, n: int, k: int, device: torch.device) -> Gguf:
+        """Draws its rows from 512 random ones, since the gguf package dequantizes slowly."""
+        import gguf
+
+        kind = gguf.GGMLQuantizationType[format.upper()]
+        size, width = gguf.GGML_QUANT_SIZES[kind]
+        blocks = _random_bytes(512, k // size, width, device=torch.device("cpu"))
+        place, factors = _GGUF_FACTORS[format]
+        spread = torch.randn(512, k // size, 1) / math.sqrt(k)
+        blocks[..., place] = (spread * torch.tensor(factors)).half().view(torch.uint8)
+        raw, rows = blocks.flatten(1), torch.randint(512, (n,), device=device)
+        values = torch.from_numpy(gguf.dequantize(raw.numpy(), kind))
+        return cls(raw.to(device)[rows], int(kind), values.to(device)[rows])

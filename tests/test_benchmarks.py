@@ -7,6 +7,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -161,8 +162,8 @@ SMALL_ROWS = {
     "prefill": lambda *on: attention._batched(attention.Shape(300, 300, True, 2, 4, 2, 64), *on),
     "decode": lambda *on: attention._batched(attention.Shape(1, 300, False, 2, 4, 2, 64), *on),
     "mxfp4": lambda *on: matmul._mxfp4(3, 128, 256, [3], *on),
-    "q4_0": lambda *on: matmul._q4_0(3, 128, 256, False, *on),
-    "q4_0-int4": lambda *on: matmul._q4_0(3, 128, 256, True, *on),
+    **{name: partial(matmul._planar, name, 3, 128, 256) for name in ("nvfp4", *matmul.GGUF_FORMATS)},
+    "q4_0-int4": lambda *on: matmul._w4a4(3, 128, 256, *on),
     "qwen3": lambda *on: experts._experts(Model(8, 2, 64, 128), 1, True, [1], *on),
     "gpt-oss": lambda *on: experts._experts(Model(8, 2, 64, 128, True), 1, True, [1], *on),
     "topk": lambda *on: deepseek._topk(2, 300, 7, *on),

@@ -26,8 +26,9 @@ from ..timing import copy_count
 from ..weights import Mxfp4
 from ..workload import Call, Contender
 
-F32, Q4_0, I32, MXFP4 = 0, 2, 26, 39
-_BLOCK_BYTES = {Q4_0: 18, MXFP4: 17}
+F32, Q4_0, Q8_0, Q4_K, Q6_K, I32, MXFP4 = 0, 2, 8, 12, 14, 26, 39
+# The types that it has repacked kernels for, by CPU feature. It aborts on a weight that it cannot repack.
+_REPACKED = {b"AVX2": (Q4_0, Q4_K, MXFP4), b"DOTPROD": (Q4_0, Q4_K, Q6_K, Q8_0, MXFP4)}
 _SIMD_WIDEST_FIRST = ("AMX_INT8", "AVX512", "AVX2", "AVX", "SVE", "NEON")
 
 
@@ -40,6 +41,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "init": (c_void_p, _InitParams),
     "free": (None, c_void_p),
     "log_set": (None, c_void_p, c_void_p),
+    "type_size": (c_size_t, c_int),
+    "blck_size": (c_int64, c_int),
     "new_tensor": (c_void_p, c_void_p, c_int, c_int, POINTER(c_int64)),
     "new_graph": (c_void_p, c_void_p),
     "build_forward_expand": (None, c_void_p, c_void_p),
@@ -100,11 +103,15 @@ class _Library:
 
         extras = extension("ggml_backend_dev_get_extra_bufts", POINTER(c_void_p), c_void_p)(device)
         self.plain = self.backend_dev_buffer_type(device)
-        self.weight_buffers = {self.simd: self.plain}
+        self._repacked: set[int] = set()
         for extra in until_null(extras):
-            # It has repacked kernels for these two sets alone, and aborts on a weight that it cannot repack.
-            if self.backend_buft_name(extra) == b"CPU_REPACK" and {b"AVX2", b"DOTPROD"} & set(features):
-                self.weight_buffers[f"{self.simd}, repacked"] = extra
+            if self.backend_buft_name(extra) == b"CPU_REPACK":
+                self._repacking = extra
+                self._repacked = {kind for name in features for kind in _REPACKED.get(name, ())}
+
+    def weight_buffers(self, kind: int) -> dict[str, int]:
+        repacked = {f"{self.simd}, repacked": self._repacking} if kind in self._repacked else {}
+        return {self.simd: self.plain} | repacked
 
     def __getattr__(self, name: str) -> Any:
         function = getattr(self._library, f"ggml_{name}")
@@ -134,8 +141,8 @@ class _Context:
 
     def tensor(self, data: Tensor, kind: int = F32) -> int:
         shape = list(data.shape)
-        if kind in _BLOCK_BYTES:
-            shape[-1] = shape[-1] // _BLOCK_BYTES[kind] * 32
+        if data.dtype == torch.uint8:
+            shape[-1] = shape[-1] // self._ggml.type_size(kind) * self._ggml.blck_size(kind)
         handle = self._ggml.new_tensor(self.handle, kind, len(shape), (c_int64 * len(shape))(*shape[::-1]))
         self._contents.append((handle, (data.float() if kind == F32 else data).contiguous()))
         return handle
@@ -168,9 +175,9 @@ class _Graph(_Context):
         return self._output.clone()
 
 
-def _contenders(prepare: Callable[[int], list[Call]]) -> list[Contender]:
+def _contenders(kind: int, prepare: Callable[[int], list[Call]]) -> list[Contender]:
     try:
-        buffers = _library().weight_buffers
+        buffers = _library().weight_buffers(kind)
     except (OSError, RuntimeError, AttributeError):
         return [Contender("llama.cpp", lambda: prepare(_library().plain))]  # Raises again, to be reported.
     return [Contender("llama.cpp", partial(prepare, buffer), setting) for setting, buffer in buffers.items()]
@@ -186,7 +193,7 @@ def matmul(x: Tensor, raw: Tensor, kind: int) -> list[Contender]:
         return graph
 
     return _contenders(
-        lambda buffer_type: [copy(buffer_type) for _ in range(copy_count(raw.nbytes, x.device))]
+        kind, lambda buffer_type: [copy(buffer_type) for _ in range(copy_count(raw.nbytes, x.device))]
     )
 
 
@@ -228,4 +235,4 @@ def experts(problem: Problem) -> list[Contender]:
             calls += [call(weights, matrices, routing) for routing in problem.routings]
         return calls
 
-    return _contenders(prepare)
+    return _contenders(MXFP4, prepare)

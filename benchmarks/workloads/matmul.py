@@ -1,4 +1,4 @@
-"""Four-bit matmuls, against dense ones and other four-bit kernels."""
+"""Packed matmuls, against dense ones and other packed kernels."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..peers import ggml, humming
 from ..timing import rotation
-from ..weights import Mxfp4, q4_0_values, random_q4_0
+from ..weights import GGUF_FORMATS, Gguf, Mxfp4, random_dense
 from ..workload import Call, Contender, Row, Workload
 
 _SHAPES = ((14336, 4096), (5760, 2880))
@@ -53,14 +53,30 @@ def _mxfp4(
     return _workload(x, weight.values(), weight, lambda *pair: lanewise.mxfp4_matmul(x, pair), peers)
 
 
-def _q4_0(m: int, n: int, k: int, int4: bool, lanewise: ModuleType, device: torch.device) -> Workload:
-    x, raw = torch.randn(m, k, dtype=torch.bfloat16, device=device), random_q4_0(n, k, device)
-    ours = partial(lanewise.q4_0_matmul, x, int4_activations=int4)
-    workload = _workload(
-        x, q4_0_values(raw), [raw], ours, [] if x.is_cuda else ggml.matmul(x, raw, ggml.Q4_0)
+def _planar(format: str, m: int, n: int, k: int, lanewise: ModuleType, device: torch.device) -> Workload:
+    x, peers = torch.randn(m, k, dtype=torch.bfloat16, device=device), []
+    if format in GGUF_FORMATS:
+        raw, ggml_type, values = Gguf.random(format, n, k, device)
+        weight = lanewise.from_gguf(raw, ggml_type)
+        peers = [] if x.is_cuda else ggml.matmul(x, raw, ggml_type)
+    else:
+        weight = lanewise.quantize(random_dense(n, k, device=device), format)
+        values = lanewise.dequantize(weight, torch.float32)
+    return _workload(
+        x,
+        values,
+        weight[:2],
+        lambda *pair: lanewise.linear(x, lanewise.QuantizedWeight(*pair, format)),
+        peers,
     )
-    if int4:
-        workload.ours.tolerance = 0.25  # Fifteen levels put about 10% of noise on the activations.
+
+
+def _w4a4(m: int, n: int, k: int, lanewise: ModuleType, device: torch.device) -> Workload:
+    x, weight = torch.randn(m, k, dtype=torch.bfloat16, device=device), Gguf.random("q4_0", n, k, device)
+    peers = [] if x.is_cuda else ggml.matmul(x, weight.raw, weight.ggml_type)
+    ours = partial(lanewise.q4_0_matmul, x, int4_activations=True)
+    workload = _workload(x, weight.values, [weight.raw], ours, peers)
+    workload.ours.tolerance = 0.25  # Fifteen levels put about 10% of noise on the activations.
     return workload
 
 
@@ -76,8 +92,9 @@ def rows(device: torch.device) -> list[Row]:
     ]
     n, k = _SHAPES[0]
     prefill = 512 if on_gpu else 64
-    q4_0 = [
-        Row(f"q4_0/{n}x{k}/m{m}{'-int4' * int4}", partial(_q4_0, m, n, k, int4))
-        for m, int4 in ((1, False), (8, False), (prefill, False), (prefill, True))
+    planar = [
+        Row(f"{format}/{n}x{k}/m{m}", partial(_planar, format, m, n, k))
+        for format in ("nvfp4", *GGUF_FORMATS)
+        for m in (1, 8, prefill)
     ]
-    return mxfp4 + q4_0
+    return [*mxfp4, *planar, Row(f"q4_0/{n}x{k}/m{prefill}-int4", partial(_w4a4, prefill, n, k))]

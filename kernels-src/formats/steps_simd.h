@@ -3,7 +3,9 @@
 // For the GEMM it is a Source (arch/cpu/matrices_simd.h): block() gives scaled weights, in order.
 //
 // For the GEMV, take_step() reads the next kStep weights at a Cursor, in whatever order is cheapest, with
-// their scales kept apart. arrange() permutes activations into that order, so weights are never repacked.
+// their scales kept apart. arrange() permutes activations into that order, so weights are never repacked. Of
+// a step with two scales, vector i takes scales[i % 2]. Before a short last step, the Cursor is told to
+// pad(), with kStepVectors vectors of room.
 
 inline constexpr int kStepVectors = 8;
 inline constexpr int kStep = kStepVectors * kLanes;
@@ -11,7 +13,7 @@ inline constexpr int kStepBlocks = kLanes / 4;  // A block of 32 codes fills a q
 
 struct FloatStep {
   F32 values[kStepVectors];
-  F32 scale;
+  F32 scales[1];
 
   template <class Dot>
   LANEWISE_INLINE U32 word(int i) const {
@@ -20,9 +22,10 @@ struct FloatStep {
 };
 
 // Vectors i and i + 4 are the low and high bf16 halves of pairs[i].
+template <int kScales = 1>
 struct PairStep {
   U32 pairs[kStepVectors / 2];
-  F32 scale;
+  F32 scales[kScales];
 
   template <class Dot>
   LANEWISE_INLINE U32 word(int i) const {
@@ -45,11 +48,12 @@ template <int kBytes>
 struct ByteCursor {
   const uint8_t* at;
 
-  // Returns the next step's bytes. A last step of fewer values is copied to `room`, and padded with zeros.
-  LANEWISE_INLINE const uint8_t* take(int count, uint8_t (&room)[kBytes]) {
-    if (count == kStep) return (at += kBytes) - kBytes;
-    copy_padded(at, count * kBytes / kStep, room, kBytes);
-    return room;
+  LANEWISE_INLINE const uint8_t* take() { return (at += kBytes) - kBytes; }
+
+  // Moves to a copy of the row's last `count` values, which zeros fill up to a step.
+  LANEWISE_INLINE void pad(int count, void* room) {
+    copy_padded(at, count * kBytes / kStep, room, round_up(kBytes, 4 * kLanes));
+    at = static_cast<const uint8_t*>(room);
   }
 
   LANEWISE_INLINE void prefetch_step(int64_t offset) const { prefetch(address_of(at, offset), kBytes); }

@@ -1,57 +1,48 @@
 // Conversions to and from the planar formats, on the CPU.
 #include "arch/cpu/rows.h"
 #include "arch/cpu/tasks.h"
+#include "formats/tables.h"
 #include "quant/planar_units.h"
+
+#define LANEWISE_SIMD_SOURCE "quant/planar_simd.h"
+#include "arch/cpu/for_each_isa.h"
 
 namespace lanewise {
 namespace {
 
-using planar::kUnitWeights;
-
-// Calls body(format, row, index) for the first `units` units of each row.
-template <class Body>
-Status for_each_unit(const PlanarRows& rows, int units, const cpu::Context& context, Body body) {
-  context.parallel_for(rows.count, cpu::grain_for(units * kUnitWeights), [&](int64_t begin, int64_t end) {
-    planar::with_format(rows.layout.format, [&](auto format) {
-      for (int64_t row = begin; row < end; ++row) {
-        for (int index = 0; index < units; ++index) body(format, row, index);
-      }
-    });
-  });
+template <class Params, class Rows>
+Status convert(const Params& params, int units, const cpu::Context& context, Rows rows) {
+  context.parallel_for(params.rows.count, cpu::grain_for(units * planar::kUnitWeights),
+                       [&](int64_t begin, int64_t end) { rows(params, begin, end); });
   return {};
+}
+
+// With a block's units unrolled, each one's shifts and offsets are constants.
+template <class Format>
+void rows_from_gguf(const FromGgufParams params, int64_t begin, int64_t end) {
+  constexpr int kUnits = Format::kGguf.block_units;
+  for (int64_t row = begin; row < end; ++row) {
+    for (int block = 0; block < params.rows.layout.units / kUnits; ++block) {
+      LANEWISE_UNROLL
+      for (int i = 0; i < kUnits; ++i) planar::copy_from_gguf<Format>(params, row, block * kUnits + i);
+    }
+  }
 }
 
 }  // namespace
 
 Status planar_from_gguf(const FromGgufParams& params, const cpu::Context& context) {
-  return for_each_unit(params.rows, params.rows.layout.units, context,
-                       [&](auto format, int64_t row, int index) {
-                         planar::copy_from_gguf<decltype(format)>(params, row, index);
-                       });
+  void (*rows)(FromGgufParams, int64_t, int64_t) = nullptr;
+  planar::with_format(params.rows.layout.format, [&](auto type) { rows = rows_from_gguf<decltype(type)>; });
+  return convert(params, params.rows.layout.units, context, rows);
 }
 
 Status planar_quantize(const QuantizeParams& params, const cpu::Context& context) {
-  const int units = params.rows.layout.units;
-  return for_each_unit(params.rows, units, context, [&](auto format, int64_t row, int index) {
-    float values[kUnitWeights];
-    const Floats from{params.values.address((row * units + index) * kUnitWeights), params.values.dtype};
-    cpu::widen_row(context.isa, from, kUnitWeights, values);
-    planar::quantize_unit<decltype(format)>(params, row, index, values,
-                                            cpu::value_at(params.largest, row / params.matrix_rows));
-  });
+  return convert(params, params.rows.layout.units, context, LANEWISE_FOR_ISA(context.isa, quantize_rows));
 }
 
 Status planar_dequantize(const DequantizeParams& params, const cpu::Context& context) {
-  const PlanarRows& rows = params.rows;
-  return for_each_unit(rows, params.units, context, [&](auto format, int64_t row, int index) {
-    float values[kUnitWeights];
-    planar::read_weights<decltype(format)>(rows.layout, rows.codes + row * rows.code_stride,
-                                           rows.scales + row * rows.scale_stride, params.first_unit + index,
-                                           values);
-    cpu::narrow_row(
-        context.isa, values, kUnitWeights, params.dtype,
-        cpu::element_at(params.values, params.dtype, (row * params.units + index) * kUnitWeights));
-  });
+  return convert(params, params.units, context, LANEWISE_FOR_ISA(context.isa, dequantize_rows));
 }
 
 }  // namespace lanewise

@@ -12,11 +12,10 @@ struct DenseWeights : DenseRows<kDType> {
     return {this->data + row * this->stride + at * size_of(kDType)};
   }
 
-  LANEWISE_INLINE auto take_step(Cursor& cursor, int count, int rows_ahead) const {
+  LANEWISE_INLINE auto take_step(Cursor& cursor, int rows_ahead) const {
     cursor.prefetch_step(rows_ahead * this->stride);
-    uint8_t room[kStepBytes];
-    const uint8_t* from = cursor.take(count, room);
-    std::conditional_t<kStepsAreBf16, PairStep, FloatStep> step;
+    const uint8_t* from = cursor.take();
+    std::conditional_t<kStepsAreBf16, PairStep<>, FloatStep> step;
     if constexpr (kStepsAreBf16) {
       LANEWISE_UNROLL
       for (int i = 0; i < 4; ++i) step.pairs[i] = load<U32>(from + i * sizeof(U32));
@@ -24,7 +23,7 @@ struct DenseWeights : DenseRows<kDType> {
       LANEWISE_UNROLL
       for (int i = 0; i < kStepVectors; ++i) step.values[i] = load_floats(kDType, from, i * kLanes);
     }
-    step.scale = splat(1.0f);
+    step.scales[0] = splat(1.0f);
     return step;
   }
 };

@@ -6,6 +6,14 @@ struct Mxfp4Weights {
   struct Cursor {
     ByteCursor<kStep / 2> codes;
     ByteCursor<kStepBlocks> scales;
+
+    LANEWISE_INLINE void pad(int count, U32* room) {
+      codes.pad(count, room);
+      uint32_t bytes = 0x7F7F7F7F;  // Scales of 1: byte 0 is subnormal, which is slow on some cores.
+      for (int b = count / mxfp4::kBlockSize - 1; b >= 0; --b) bytes = bytes << 8 | scales.at[b];
+      store(room + 1, bytes);
+      scales.at = reinterpret_cast<const uint8_t*>(room + 1);
+    }
   };
 
   const uint8_t* codes;
@@ -37,23 +45,37 @@ struct Mxfp4Weights {
 
   LANEWISE_INLINE static void arrange(F32 (&x)[kStepVectors]) { permute_like_nibbles(x); }
 
-  LANEWISE_INLINE PairStep take_step(Cursor& cursor, int count, int rows_ahead) const {
+  LANEWISE_INLINE PairStep<> take_step(Cursor& cursor, int rows_ahead) const {
     cursor.codes.prefetch_step(rows_ahead * stride);
     cursor.scales.prefetch_step(rows_ahead * scale_stride);
-    uint8_t room[kStep / 2];
-    PairStep step;
-    look_up_nibbles(kMxfp4Values, load<U32>(cursor.codes.take(count, room)), step.pairs);
-
+    PairStep<> step;
+    look_up_nibbles(kMxfp4Values, load<U32>(cursor.codes.take()), step.pairs);
     uint32_t bytes = 0;
-    if (count == kStep) {
-      std::memcpy(&bytes, cursor.scales.at, kStepBlocks);
-      cursor.scales.at += kStepBlocks;
-    } else {
-      bytes = 0x7F7F7F7F;  // Pads with scales of 1: byte 0 is subnormal, which is slow on some cores.
-      for (int b = count / mxfp4::kBlockSize - 1; b >= 0; --b) bytes = bytes << 8 | cursor.scales.at[b];
-    }
-    step.scale = e8m0_by_quad(bytes);
+    std::memcpy(&bytes, cursor.scales.take(), kStepBlocks);
+    step.scales[0] = e8m0_by_quad(bytes);
     return step;
+  }
+
+  // The rest lets linear/cpu/digits_simd.h read it as a planar format.
+  struct Codes : planar::E2m1 {
+    static constexpr int kScales = 1;
+  };
+
+  LANEWISE_INLINE bool has_offsets() const { return false; }
+  LANEWISE_INLINE int high_start() const { return 0; }
+
+  // For at least kLanes blocks.
+  LANEWISE_INLINE void read_factors(int row, int begin, int end, int rows_ahead, RowFactors& factors) const {
+    const uint8_t* from = cursor(row, begin).scales.at;
+    const int count = (end - begin) / mxfp4::kBlockSize;
+    prefetch(address_of(from, rows_ahead * scale_stride), count);
+    for (int done = 0; done < count; done += kLanes) {
+      const int i = lesser(done, count - kLanes);
+      // Byte 0 becomes 2^-127, and byte 255 infinity, which times 0 is NaN. E2m1's table holds doubled
+      // values.
+      const F32 scale = F32(larger(I32(load_bytes(from + i) << 23), I32(splat(0x00400000u))));
+      store(factors.scales[0] + i, mul_add(scale, F32{}, scale * 0.5f));
+    }
   }
 };
 

@@ -42,9 +42,15 @@ LANEWISE_INLINE void block_to_gguf(const uint8_t* codes, uint8_t scale, uint8_t*
 
 LANEWISE_INLINE void block_from_gguf(const uint8_t* raw, uint8_t* codes, uint8_t& scale) {
   scale = raw[0];
-  for (int j = 0; j < 8; ++j) {
-    codes[j] = static_cast<uint8_t>((raw[1 + 2 * j] & 0x0F) | raw[2 + 2 * j] << 4);
-    codes[j + 8] = static_cast<uint8_t>(raw[1 + 2 * j] >> 4 | (raw[2 + 2 * j] & 0xF0));
+  for (int part = 0; part < 4; ++part) {
+    // Squeezes the low nibbles of eight bytes together, or their high ones.
+    uint64_t nibbles;
+    __builtin_memcpy(&nibbles, raw + 1 + part % 2 * 8, sizeof nibbles);
+    nibbles = nibbles >> part / 2 * 4 & 0x0F0F0F0F0F0F0F0F;
+    nibbles = (nibbles | nibbles >> 4) & 0x00FF00FF00FF00FF;
+    nibbles = (nibbles | nibbles >> 8) & 0x0000FFFF0000FFFF;
+    const uint32_t word = static_cast<uint32_t>(nibbles | nibbles >> 16);
+    __builtin_memcpy(codes + 4 * part, &word, sizeof word);
   }
 }
 

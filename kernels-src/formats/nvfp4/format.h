@@ -30,14 +30,26 @@ struct Nvfp4 : FormatDefaults {
     if (magnitude_bits(matrix_largest) >= 0x7F800000u) return {{}, {}, 0x7FC00000u, 0};
     const float factor = greater(matrix_largest / (6.0f * 448.0f), 0x1p-116f);  // Keeps every scale normal.
     Unit unit{{}, {}, bit_cast<uint32_t>(factor), 0};
-    for (int first = 0; first < kUnitWeights; first += 16) {
-      uint32_t largest = 0;
-      for (int i = first; i < first + 16; ++i) largest = greater(largest, magnitude_bits(values[i]));
-      const uint32_t byte = rounded_bits<3, 7>(lesser(bit_cast<float>(largest) / 6.0f / factor, 448.0f));
-      if (byte == 0) continue;
-      unit.half |= byte << first / 2;
-      const float scale = small_scale(byte) * 256.0f * factor;
-      for (int i = first; i < first + 16; ++i) unit.low[i / 8] |= e2m1_code(values[i] / scale) << i % 8 * 4;
+    // A CPU's compiler vectorizes only loops over the whole unit, with no branch.
+    const auto in_first_half = [](int i) { return static_cast<uint32_t>((i - 16) >> 31); };
+    uint32_t first = 0, second = 0;
+    for (int i = 0; i < kUnitWeights; ++i) {
+      first = greater(first, magnitude_bits(values[i]) & in_first_half(i));
+      second = greater(second, magnitude_bits(values[i]) & ~in_first_half(i));
+    }
+    const auto byte_for = [&](uint32_t largest) {
+      return rounded_bits<3, 7>(lesser(bit_cast<float>(largest) / 6.0f / factor, 448.0f));
+    };
+    unit.half = byte_for(first) | byte_for(second) << 8;
+    const uint32_t scales[2] = {bit_cast<uint32_t>(small_scale(unit.half) * 256.0f * factor),
+                                bit_cast<uint32_t>(small_scale(unit.half >> 8) * 256.0f * factor)};
+    uint32_t codes[kUnitWeights];
+    for (int i = 0; i < kUnitWeights; ++i) {
+      const uint32_t scale = (scales[0] & in_first_half(i)) | (scales[1] & ~in_first_half(i));
+      codes[i] = e2m1_code(values[i] / bit_cast<float>(scale)) & lesser(scale, 15u);  // No code under a 0.
+    }
+    for (int word = 0; word < 4; ++word) {
+      for (int i = 0; i < 8; ++i) unit.low[word] |= codes[8 * word + i] << 4 * i;
     }
     return unit;
   }

@@ -23,11 +23,14 @@ struct Q8_0 : Scaled<Int8> {
     const float scale = bit_cast<float>(largest) / 127.0f;
     const bool fits = scale < 65520.0f, has_codes = fits && scale > 0x1p-100f;
     const float inverse = 1.0f / scale;
-    UnitBytes bytes{};
-    for (int i = 0; i < kUnitWeights; ++i) {
-      const int code = has_codes ? static_cast<int>(roundf(values[i] * inverse)) : 0;
-      bytes.words[i / 4] |= static_cast<uint32_t>(code + 128) << i % 4 * 8;
+    uint8_t codes[kUnitWeights];
+    for (uint8_t& code : codes) code = 128;
+    for (int i = 0; has_codes && i < kUnitWeights; ++i) {
+      const int halves =
+          static_cast<int>(values[i] * inverse * 2.0f);  // As roundf, which would not vectorize.
+      codes[i] = static_cast<uint8_t>(128 + halves - halves / 2);
     }
+    const UnitBytes bytes = load_unaligned<UnitBytes>(codes);
     return Int8::pack(bytes, 0, fits ? rounded_bits<10, 15>(scale) : 0x7E00);
   }
 };

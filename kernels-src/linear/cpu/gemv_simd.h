@@ -6,13 +6,59 @@ inline constexpr int kWeightRowsTogether = 2;
 // Independent chains of multiply-adds hide their latency. AVX2 is faster with one for each half of a step.
 inline constexpr int kChains = kLanes == 8 ? 2 : 1;
 
+// Two distant rows, one from each half of the tile, make two sequential streams, which memory serves faster
+// than two neighbouring rows. With an odd count, the last is read twice, for a sum past the tile's columns.
+LANEWISE_INLINE int weight_row(const Tile& tile, int column, int stream) {
+  const int half = ceil_div(tile.columns, kWeightRowsTogether);
+  return tile.first_column + lesser(column + stream * half, tile.columns - 1);
+}
+
+LANEWISE_INLINE int rows_to_prefetch(int64_t stride) {
+  constexpr int kBytesAhead = 4096;
+  return static_cast<int>(ceil_div(kBytesAhead, greater<int64_t>(stride, 16)));
+}
+
+// The sum of each unit of an input row, which is all that the unit's offset multiplies.
+struct alignas(kCacheLineBytes) UnitSums {
+  static_assert(kGemvK <= RowFactors::kUnits * kUnitWeights);
+
+  float sums[RowFactors::kUnits];
+
+  __attribute__((noinline)) void fill(GatheredRows x, int row, int begin, int end) {
+    for (int at = begin; at < end; at += kLanes * kUnitWeights) {
+      F32 units[kLanes] = {};
+      for (int i = 0; i < lesser(kLanes * kUnitWeights, end - at); i += kLanes)
+        units[i / kUnitWeights] += x.load(row, at + i);
+      store(sums + (at - begin) / kUnitWeights, sum_each(units));
+    }
+  }
+
+  LANEWISE_INLINE void add_offsets(const RowFactors (&factors)[kWeightRowsTogether], int units,
+                                   F32 (&totals)[kWeightRowsTogether]) const {
+    for (int i = 0; i < units; i += kLanes) {
+      LANEWISE_UNROLL
+      for (int l = 0; l < kWeightRowsTogether; ++l)
+        totals[l] = mul_add(load(factors[l].offsets + i), load(sums + i), totals[l]);
+    }
+  }
+};
+
+template <class Weights>
+inline constexpr bool kIsPlanar = std::is_base_of_v<PlanarWeights, Weights>;
+
+// One copy serves every format.
+__attribute__((noinline)) inline void load_step(const GatheredRows& x, int row, int at,
+                                                F32 (&values)[kStepVectors]) {
+  for (int i = 0; i < kStepVectors; ++i) values[i] = x.load(row, at + i * kLanes);
+}
+
 // Packs `rows` input rows as packed[step][row][word], permuted to match the weights' steps.
 template <class Dot, class Weights>
 void arrange_rows(GatheredRows x, int first_row, int rows, int begin, int end, uint32_t* packed) {
   for (int at = begin; at < end; at += kStep) {
     for (int row = first_row; row < first_row + rows; ++row) {
       F32 values[kStepVectors];
-      for (int i = 0; i < kStepVectors; ++i) values[i] = x.load(row, at + i * kLanes);
+      load_step(x, row, at, values);
       Weights::arrange(values);
       LANEWISE_UNROLL
       for (int i = 0; i < kStepVectors / Dot::kValues; ++i, packed += kLanes) {
@@ -29,47 +75,76 @@ void arrange_rows(GatheredRows x, int first_row, int rows, int begin, int end, u
 // Scales multiply sums of products, never weights, so no scale is too large or too small.
 template <class Dot, int kRows, class Weights>
 LANEWISE_INLINE void add_step(const Weights& weights,
-                              typename Weights::Cursor (&cursors)[kWeightRowsTogether], int count,
-                              int rows_ahead, const uint32_t* x, F32 (&sums)[kWeightRowsTogether][kRows]) {
+                              typename Weights::Cursor (&cursors)[kWeightRowsTogether], int rows_ahead,
+                              const uint32_t* x, F32 (&sums)[kWeightRowsTogether][kRows]) {
   constexpr int kWords = kStepVectors / Dot::kValues;
   LANEWISE_UNROLL
   for (int l = 0; l < kWeightRowsTogether; ++l) {
-    const auto step = weights.take_step(cursors[l], count, rows_ahead);
-    F32 products[kChains][kRows];
+    const auto step = weights.take_step(cursors[l], rows_ahead);
+    constexpr int kScales = sizeof step.scales / sizeof(F32), kSums = greater(kChains, kScales);
+    F32 products[kSums][kRows] = {};
     LANEWISE_UNROLL
     for (int turn = 0; turn < kWords; ++turn) {
-      const int chain = turn % kChains, i = turn / kChains + chain * kWords / kChains;
+      const int i = turn / kChains + turn % kChains * kWords / kChains;
+      const int chain = kScales == 2 ? i % 2 : turn % kChains;
       const U32 word = step.template word<Dot>(i);
       LANEWISE_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const U32 inputs = load<U32>(x + (r * kWords + i) * kLanes);
-        products[chain][r] = Dot::add(word, inputs, turn < kChains ? F32{} : products[chain][r]);
-      }
+      for (int r = 0; r < kRows; ++r)
+        products[chain][r] = Dot::add(word, load<U32>(x + (r * kWords + i) * kLanes), products[chain][r]);
     }
     LANEWISE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      if constexpr (kChains == 2) products[0][r] += products[1][r];
-      sums[l][r] = mul_add(products[0][r], step.scale, sums[l][r]);
+      if constexpr (kSums > kScales) products[0][r] += products[1][r];
+      LANEWISE_UNROLL
+      for (int half = 0; half < kScales; ++half)
+        sums[l][r] = mul_add(products[half][r], step.scales[half], sums[l][r]);
     }
   }
 }
 
-// Adds the products of kRows inputs and two rows of weights, one from each half of the tile, for k in [begin,
-// end).
+// Some input rows, for k in [begin, end).
+struct ArrangedRows {
+  int begin, end;
+  const uint32_t* words;
+  const UnitSums* unit_sums;
+};
+
+// Adds the products of kRows inputs and two rows of weights.
 template <class Dot, int kRows, class Weights>
 __attribute__((noinline)) void dot_weight_rows(const Weights& weights, const Tile& tile, int column,
-                                               int begin, int end, const uint32_t* x,
-                                               float (*out)[kMaxTileColumns], int rows_ahead) {
-  const int half = ceil_div(tile.columns, kWeightRowsTogether);
-  // With an odd count, the last row is read twice. Its second sum lands past the tile's columns.
-  typename Weights::Cursor cursors[] = {
-      weights.cursor(tile.first_column + column, begin),
-      weights.cursor(tile.first_column + lesser(column + half, tile.columns - 1), begin)};
+                                               const ArrangedRows& inputs, float (*out)[kMaxTileColumns],
+                                               int rows_ahead) {
+  const int half = ceil_div(tile.columns, kWeightRowsTogether), begin = inputs.begin, end = inputs.end;
+  const uint32_t* x = inputs.words;
+  typename Weights::Cursor cursors[] = {weights.cursor(weight_row(tile, column, 0), begin),
+                                        weights.cursor(weight_row(tile, column, 1), begin)};
   F32 sums[kWeightRowsTogether][kRows] = {};
-  int left = end - begin;
-  for (; left >= kStep; left -= kStep, x += kRows * kStep / Dot::kValues)
-    add_step<Dot>(weights, cursors, kStep, rows_ahead, x, sums);
-  if (left > 0) add_step<Dot>(weights, cursors, left, rows_ahead, x, sums);
+  [[maybe_unused]] RowFactors factors[kWeightRowsTogether];
+  if constexpr (kIsPlanar<Weights>) {
+    LANEWISE_UNROLL
+    for (int l = 0; l < kWeightRowsTogether; ++l) {
+      weights.read_factors(weight_row(tile, column, l), begin, end, rows_ahead, factors[l]);
+      cursors[l].scales = factors[l].scales[0];
+    }
+    LANEWISE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      F32 totals[kWeightRowsTogether] = {};
+      if (weights.has_offsets())
+        inputs.unit_sums[r].add_offsets(factors, (end - begin) / kUnitWeights, totals);
+      sums[0][r] = totals[0], sums[1][r] = totals[1];
+    }
+  }
+  // A short last step goes round again, from padded copies, so that the step is compiled only once.
+  U32 room[kWeightRowsTogether][kStepVectors];
+  for (int left = end - begin;;) {
+    for (; left >= kStep; left -= kStep, x += kRows * kStep / Dot::kValues)
+      add_step<Dot>(weights, cursors, rows_ahead, x, sums);
+    if (left == 0) break;
+    LANEWISE_UNROLL
+    for (int l = 0; l < kWeightRowsTogether; ++l) cursors[l].pad(left, room[l]);
+    left = kStep;
+    asm("" : "+r"(left));  // Or GCC would peel that round off after all.
+  }
   LANEWISE_UNROLL
   for (int r = 0; r < kRows; ++r) {
     LANEWISE_UNROLL
@@ -79,23 +154,21 @@ __attribute__((noinline)) void dot_weight_rows(const Weights& weights, const Til
 
 template <class Dot, int kRows = kRowsTogether, class Weights>
 LANEWISE_INLINE void dot_weight_rows(int rows, const Weights& weights, const Tile& tile, int column,
-                                     int begin, int end, const uint32_t* x, float (*out)[kMaxTileColumns],
+                                     const ArrangedRows& inputs, float (*out)[kMaxTileColumns],
                                      int rows_ahead) {
   if constexpr (kRows > 1) {
     if (rows < kRows)
-      return dot_weight_rows<Dot, kRows - 1>(rows, weights, tile, column, begin, end, x, out, rows_ahead);
+      return dot_weight_rows<Dot, kRows - 1>(rows, weights, tile, column, inputs, out, rows_ahead);
   }
-  dot_weight_rows<Dot, kRows>(weights, tile, column, begin, end, x, out, rows_ahead);
+  dot_weight_rows<Dot, kRows>(weights, tile, column, inputs, out, rows_ahead);
 }
 
 // For K-major weights: a dot product for each output.
 template <class Dot, class Weights>
 void gemv_k_major(const Weights weights, GatheredRows x, const Tile tile, ProductBuffers& buffers,
                   TileSums& sums) {
-  // Two distant rows make two sequential streams, which memory serves faster than two neighbouring rows.
-  constexpr int kBytesAhead = 8192;
-  const int half = ceil_div(tile.columns, kWeightRowsTogether);
-  const int rows_ahead = static_cast<int>(ceil_div(kBytesAhead, greater<int64_t>(weights.stride, 16)));
+  const int half = ceil_div(tile.columns, kWeightRowsTogether), rows_ahead = rows_to_prefetch(weights.stride);
+  UnitSums unit_sums[kMaxGemvRows];
   for (int r = 0; r < x.count; ++r) std::memset(sums[r], 0, sizeof sums[r]);
   for (int begin = 0; begin < x.length; begin += kGemvK) {
     const int end = lesser(begin + kGemvK, x.length);
@@ -104,15 +177,17 @@ void gemv_k_major(const Weights weights, GatheredRows x, const Tile tile, Produc
       arrange_rows<Dot, Weights>(x, r, lesser(kRowsTogether, x.count - r), begin, end,
                                  buffers.rows + r * row_words);
     }
+    if constexpr (kIsPlanar<Weights>) {
+      for (int r = 0; weights.has_offsets() && r < x.count; ++r) unit_sums[r].fill(x, r, begin, end);
+    }
     // All the inputs together would not fit in L1. So each few of them pass over a batch of weights, which
     // stays in L2.
     constexpr int kBatch = 16;
     for (int first = 0; first < half; first += kBatch) {
       for (int r = 0; r < x.count; r += kRowsTogether) {
-        for (int column = first; column < lesser(first + kBatch, half); ++column) {
-          dot_weight_rows<Dot>(x.count - r, weights, tile, column, begin, end, buffers.rows + r * row_words,
-                               sums + r, rows_ahead);
-        }
+        const ArrangedRows inputs{begin, end, buffers.rows + r * row_words, unit_sums + r};
+        for (int column = first; column < lesser(first + kBatch, half); ++column)
+          dot_weight_rows<Dot>(x.count - r, weights, tile, column, inputs, sums + r, rows_ahead);
       }
     }
   }

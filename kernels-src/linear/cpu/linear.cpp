@@ -1,7 +1,9 @@
 // Rows times weights on the CPU: groups rows by expert, shares the tiles among threads, and sums the results.
 #include <algorithm>
+#include <array>
 
 #include "formats/list.h"
+#include "formats/tables.h"
 #include "linear/cpu/extreme_scales.h"
 #include "linear/cpu/product.h"
 

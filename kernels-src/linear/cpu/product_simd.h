@@ -2,47 +2,93 @@
 // clang-format off
 #include "arch/cpu/matrices_simd.h"
 #include "arch/cpu/panels_simd.h"
+#include "arch/cpu/bytes_simd.h"
+#include "arch/cpu/integers_simd.h"
 #include "formats/steps_simd.h"
+#include "formats/units_simd.h"
+#include "formats/factors_simd.h"
 #include "formats/dense/decode_simd.h"
 #include "formats/mxfp4/decode_simd.h"
 #include "formats/planar_simd.h"
 #include "linear/cpu/gemv_simd.h"
+#include "linear/cpu/digits_simd.h"
 #include "linear/cpu/gemm_simd.h"
 // clang-format on
 
-// Whether the bf16 dot product might flush a tiny input to zero where a large weight makes it matter.
-inline bool has_tiny_values(GatheredRows x) {
-  U32 smallest = ~U32{};
+// Whether every input is zero, or at least 2^-100 and below 2^64. The bf16 dot product might flush a smaller
+// one to zero where a large weight makes it matter, and some decoders need room to rescale them.
+__attribute__((noinline)) inline bool is_ordinary(GatheredRows x) {
+  U32 smallest = ~U32{}, largest{};
   for (int row = 0; row < x.count; ++row) {
     for (int at = 0; at < x.length; at += kLanes) {
-      const U32 below =
-          U32(magnitude_of(load_floats(DType::kBF16, x.pointers[row], at, x.length))) - 1;  // 0 wraps.
-      smallest = below < smallest ? below : smallest;
+      const U32 bits = U32(magnitude_of(x.load(row, at)));
+      smallest = bits - 1 < smallest ? bits - 1 : smallest;  // 0 wraps.
+      largest = larger(largest, bits);
     }
   }
-  return ~largest_lane(~smallest) < bit_cast<uint32_t>(0x1p-100f);
+  return ~largest_lane(~smallest) >= bit_cast<uint32_t>(0x1p-100f) &&
+         largest_lane(largest) < bit_cast<uint32_t>(0x1p64f);
 }
 
-inline bool prefers_pairs(GatheredRows x) {
-  return kHasPairDot && x.dtype == DType::kBF16 && has_fast_pair_dot() && !has_tiny_values(x);
+inline bool has_pairs(GatheredRows x) {
+  return kHasPairDot && x.dtype == DType::kBF16 && has_fast_pair_dot();
 }
+inline bool prefers_pairs(GatheredRows x) { return has_pairs(x) && is_ordinary(x); }
+
+// More rows share the cost of making floats, and an f32 input would always take two terms.
+inline bool suits_digits(GatheredRows x) {
+  return x.count == 1 && x.dtype != DType::kF32 && x.length >= kLanes * kUnitWeights;
+}
+
+template <class Weights>
+using StepDot = std::conditional_t<Weights::kStepsAreBf16, Bf16Dot, FloatDot>;
 
 template <class Weights>
 void multiply_weights(const Weights& weights, const Matrices& matrix, GatheredRows x, const Tile& tile,
                       ProductBuffers& buffers, TileSums& sums) {
-  using StepDot = std::conditional_t<Weights::kStepsAreBf16, Bf16Dot, FloatDot>;
   using BlockDot = std::conditional_t<Weights::kBlocksAreBf16, Bf16Dot, FloatDot>;
   // The GEMM pads the rows to a whole vector and packs the weights first, which pays only for many rows.
   if (x.count > kMaxGemvRows) {
     const auto multiply = prefers_pairs(x) ? gemm<BlockDot, Weights> : gemm<FloatDot, Weights>;
     multiply(weights, matrix.is_k_major, x, tile, buffers, sums);
   } else if (matrix.is_k_major) {
-    const auto gemv = prefers_pairs(x) ? gemv_k_major<StepDot, Weights> : gemv_k_major<FloatDot, Weights>;
+    if constexpr (std::is_same_v<Weights, Mxfp4Weights> && kTakesDigits<Mxfp4Weights::Codes>) {
+      if (suits_digits(x) && is_ordinary(x))
+        return gemv_digits<Mxfp4Weights::Codes>(weights, x, tile, buffers, sums[0]);
+    }
+    const auto gemv =
+        prefers_pairs(x) ? gemv_k_major<StepDot<Weights>, Weights> : gemv_k_major<FloatDot, Weights>;
     return gemv(weights, x, tile, buffers, sums);
   } else {
     gemv_n_major(weights, x, tile, buffers, sums);
   }
   if (matrix.encoding == Encoding::kMxfp4) add_extreme_blocks(matrix, x.pointers, x.dtype, tile, sums);
+}
+
+template <class Codes>
+void gemv_planar(const PlanarWeights& weights, GatheredRows x, const Tile& tile, ProductBuffers& buffers,
+                 TileSums& sums) {
+  if constexpr (kTakesDigits<Codes>) {
+    if (suits_digits(x)) return gemv_digits<Codes>(weights, x, tile, buffers, sums[0]);
+  }
+  using Decoder = decltype(step_decoder<Codes>(weights));
+  const auto gemv = has_pairs(x) ? gemv_k_major<StepDot<Decoder>, Decoder> : gemv_k_major<FloatDot, Decoder>;
+  gemv(step_decoder<Codes>(weights), x, tile, buffers, sums);
+}
+
+inline void multiply_planar(const PlanarWeights& weights, bool is_k_major, GatheredRows x, const Tile& tile,
+                            ProductBuffers& buffers, TileSums& sums) {
+  if (x.count <= kMaxGemvRows) {
+    if (!is_k_major) return gemv_n_major(weights, x, tile, buffers, sums);
+    // The GEMV adds offsets apart, which would turn an infinite input into NaN. The GEMM takes any value.
+    if (is_ordinary(x)) {
+      decltype(&gemv_planar<planar::Int4>) gemv = nullptr;
+      planar::with_codes(weights.layout.format, [&](auto codes) { gemv = gemv_planar<decltype(codes)>; });
+      return gemv(weights, x, tile, buffers, sums);
+    }
+  }
+  const auto multiply = prefers_pairs(x) ? gemm<Bf16Dot, PlanarWeights> : gemm<FloatDot, PlanarWeights>;
+  multiply(weights, is_k_major, x, tile, buffers, sums);
 }
 
 // `matrix` starts at the tile's expert, and `rows` holds the tile's inputs.
@@ -62,6 +108,7 @@ inline void multiply_matrix(const Matrices& matrix, const void* const* rows, DTy
     case Encoding::kMxfp4:
       return multiply(Mxfp4Weights{data, stride, matrix.scales, matrix.scale_row_stride});
     case Encoding::kPlanar:
-      return multiply(PlanarWeights{data, stride, matrix.scales, matrix.scale_row_stride, matrix.planar});
+      return multiply_planar({data, stride, matrix.scales, matrix.scale_row_stride, matrix.planar},
+                             matrix.is_k_major, x, tile, buffers, sums);
   }
 }
