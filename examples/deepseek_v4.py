@@ -65,7 +65,7 @@ def switched(lanewise: ModuleType, eager: Any, dtype: torch.dtype) -> Any:
     for name, parameter in model.named_parameters():
         if "_proj" in name or name.endswith(("gate.weight", "embed_tokens.weight", "lm_head.weight")):
             parameter.data = parameter.data.to(dtype)
-    lanewise.quantize_(model, skip=["*.self_attn", "*.shared_experts"], progress=False)
+    lanewise.quantize_(model, format="mxfp4", skip=["*.self_attn", "*.shared_experts"], progress=False)
     lanewise.register_transformers(model=model)
     return model
 

@@ -167,5 +167,9 @@ def _group_sizes(entry: Any, name: str = "") -> list[int]:
         return [size for key, value in entry.items() for size in _group_sizes(value, key)]
     if isinstance(entry, (list, tuple)):
         return [size for value in entry for size in _group_sizes(value, name)]
-    is_size = name in ("group_size", "block_size", "block_structure") and isinstance(entry, int) and entry > 0
+    is_size = (
+        name in ("group_size", "block_size", "weight_block_size", "block_structure")
+        and isinstance(entry, int)
+        and entry > 0
+    )
     return [entry] if is_size else []

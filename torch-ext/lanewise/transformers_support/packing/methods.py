@@ -11,6 +11,7 @@ from transformers.utils.quantization_config import QuarkConfig
 
 from .checkpoints import Entries, GptOssLoader, SavedModelLoader
 from .converting import PackingLoader, PublishedLoader
+from .deepseek_v4 import fp8_loader
 from .saving import METHOD
 
 _UNREAD_LAYOUTS = ("marlin", "sparse", "lut")
@@ -21,6 +22,7 @@ def register() -> None:
     loaders: dict[str, Any] = {
         METHOD: _own_loader,
         "mxfp4": GptOssLoader,
+        "fp8": fp8_loader,
         "compressed-tensors": _compressed_tensors_loader,
         "modelopt": PublishedLoader,
         "quark": _quark_loader,
