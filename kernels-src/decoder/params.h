@@ -6,7 +6,7 @@
 
 namespace lanewise {
 
-inline constexpr int kMaxStepRows = 8, kMaxNormalizedWidth = 16384;
+inline constexpr int kMaxStepRows = 8, kMaxStepProducts = 4, kMaxNormalizedWidth = 16384;
 inline constexpr int kMaxRoutedExperts = 512, kMaxRoutedTopK = 16;
 
 // x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset). A null weight means no norm.
@@ -15,24 +15,42 @@ struct Norm {
   float epsilon = 0.0f, weight_offset = 0.0f;
 };
 
+// Each element of x is multiplied by the sigmoid of one of these. They come in heads, in x's dtype.
+struct InputGate {
+  const void* data = nullptr;  // Null for no gate. Each head starts on a 16-byte boundary.
+  int head_size = 0;           // A multiple of 8, which divides K.
+  int64_t head_stride = 0;
+
+  LANEWISE_INLINE int64_t index(uint32_t element) const {
+    return element / head_size * head_stride + element % head_size;
+  }
+};
+
 struct StepProduct {
   Weights weights;  // One matrix, with K contiguous.
   Floats bias;
   void* out;  // [rows, N], contiguous.
 };
 
-// Up to three matrices of one K, times the same rows.
+// Up to four matrices of one K, times the same rows.
 struct StepProjectionParams {
   DType dtype;
   const void* x;  // [rows, K], contiguous and 16-byte aligned.
   int rows;       // From 1 to kMaxStepRows.
   Norm norm;
-  StepProduct products[3];
+  StepProduct products[kMaxStepProducts];
   int count;
   // The two products are a SwiGLU's gate and up, with one format, the same strides and no bias. Only the
   // first has an `out`.
   bool gated;
   Residual residual;  // Only with one product.
+  InputGate gate;     // Only with no norm.
+};
+
+// A SwiGLU that every token takes, weighted by the sigmoid of one more logit.
+struct SharedExpert {
+  const void* router = nullptr;  // [hidden], dense and 16-byte aligned. Null if there is no such expert.
+  Weights gate, up, down;        // As step_projection takes them.
 };
 
 // Norm, softmax router, experts and residual.
@@ -48,7 +66,26 @@ struct RoutedExpertsParams {
   Floats router_bias;
   bool renormalize;
   int32_t* counter;  // Holds 0 before and after. A GPU's blocks count on it to find which of them is last.
+  SharedExpert shared;
 };
+
+inline StepProjectionParams shared_projection(const RoutedExpertsParams& params, const void* x,
+                                              const Weights& weights, void* out) {
+  StepProjectionParams step{};
+  step.dtype = params.experts.dtype;
+  step.x = x;
+  step.rows = params.experts.tokens;
+  step.products[step.count++] = {weights, {}, out};
+  return step;
+}
+
+inline StepProjectionParams shared_gate_up(const RoutedExpertsParams& params, void* hidden) {
+  StepProjectionParams step = shared_projection(params, params.residual.data, params.shared.gate, hidden);
+  step.norm = params.norm;
+  step.products[step.count++].weights = params.shared.up;
+  step.gated = true;
+  return step;
+}
 
 // Where a layer's cache is. It is read on the device, so a captured graph can follow a cache that moves.
 struct CachePlace {

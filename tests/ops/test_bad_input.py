@@ -399,6 +399,23 @@ REFUSALS = {
         ({"residual": half}, "residual (float16|must be bfloat16, as x is"),
         ({"residual": drop_one}, "residual (|[..., N] = [3, 21]"),
         ({"scale": math.inf}, "scale is inf|finite"),
+        ({"gate": half}, "gate (float16|must be bfloat16, as x is"),
+        ({"gate": drop_one}, "gate (|[..., heads, head_size] = [3, *, *]"),
+        ({"gate": lambda gate: gate[:, 1:]}, "gate (|must divide x ("),
+        ({"gate": huge(3, 72, 4)}, "gate (|a size that 8 divides"),
+    ],
+    "project_qkvz": [
+        ({"x": huge(9, 288)}, "x (|9 rows, but the limit is 8"),
+        ({"fourth": narrowed(16)}, "x (|must have a last dimension of 16"),
+    ],
+    "routed_experts:shared": [
+        ({"shared_up": None}, "a shared expert needs its router, gate, up and down"),
+        ({"shared_router": huge(2, 64)}, "shared_router (|[1, hidden] = [1, 64]"),
+        (dict.fromkeys(["shared_up", "shared_up_scales"], drop_one), "gate and up must have one shape"),
+        (
+            dict.fromkeys(["shared_down", "shared_down_scales"], drop_one),
+            "weight.blocks (|the shared expert's 96 channels",
+        ),
     ],
     "routed_experts": [
         ({"x": huge(9, 64)}, "x (|9 rows, but the limit is 8"),

@@ -42,6 +42,18 @@ def test_counts_of_tokens_slots_and_experts(target, tokens, top_k, experts):
     check_experts(target, arguments | {"renormalize": tokens % 2 == 0})
 
 
+# The shared logit ends a block of the router, or has one to itself. Rows are summed eight slots at a time.
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "formats"),
+    [(1, 2, 3, ("mxfp4", "dense")), (3, 10, 12, ("dense", "q8_0")), (8, 1, 5, ("transposed", "mxfp4"))],
+    ids=str,
+)
+def test_a_shared_expert(target, dtype, tokens, top_k, experts, formats):
+    options = {"bias": torch.float32, "offset": 1.0, "scale": 0.5}
+    arguments = experts_arguments(target, dtype, formats[0], tokens, top_k, experts, 96, 32, **options)
+    check_experts(target, decoder.with_shared_expert(target, arguments, formats[1], 64))
+
+
 @pytest.mark.few_processors
 @pytest.mark.parametrize("weight_format", ["dense", "transposed"])
 def test_every_token_takes_every_expert(target, weight_format):
@@ -107,8 +119,10 @@ def test_any_layout_of_a_router_that_is_not_transposed(target):
         assert_same(decoder.run(target, "routed_experts", relaid), expected)
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
 @pytest.mark.parametrize("tokens", [1, 8])
-def test_a_real_layer_many_times_on_one_counter(gpu, dtype, tokens):
+def test_a_real_layer_many_times_on_one_counter(gpu, dtype, tokens, is_shared):
     arguments = experts_arguments(gpu, dtype, "mxfp4", tokens, 8, 128, 2048, 768)
+    arguments = decoder.with_shared_expert(gpu, arguments, "mxfp4", 512) if is_shared else arguments
     outputs = [decoder.run(gpu, "routed_experts", arguments) for _ in range(200)]
     assert_same(torch.stack(outputs), check_experts(gpu, arguments).expand(200, -1, -1))

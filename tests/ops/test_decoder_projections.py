@@ -46,6 +46,24 @@ def test_biases_offset_and_scale(target, dtype, weight_format):
     check_all(target, dtype, weight_format, 3, 544, 37, bias=dtype, offset=1.0)
 
 
+@pytest.mark.parametrize(
+    "formats",
+    [("dense", "dense"), ("q6_k", "q4_k", "q8_0", "q4_k"), ("q8_0", "mxfp4", "dense", "dense")],
+    ids=str,
+)
+def test_a_delta_net_s_inputs(target, dtype, formats):
+    sizes = (70, 33, 4, 4)[: len(formats)]
+    decoder.check_qkvz(target, decoder.qkvz_arguments(target, dtype, formats, 2, 512, sizes, 1.0))
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "rows", "k", "head_size"),
+    [("dense", 3, 264, 24), ("q4_k", 1, 512, 256), ("mxfp4", 8, 4128, 32)],
+)
+def test_a_gate_on_the_inputs(target, dtype, weight_format, rows, k, head_size):
+    check_residual(target, residual_arguments(target, dtype, weight_format, rows, k, 17, head_size=head_size))
+
+
 @each_format
 def test_rows_and_edges_of_k(target, dtype, weight_format):
     for rows, k in EDGES:

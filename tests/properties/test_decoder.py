@@ -23,9 +23,13 @@ def test_projections(case):
     common = target, case.dtype, weight_format, case.size(8), width(case, weight_format, 6000)
     sizes, bias, offset = [case.size(60) for _ in range(3)], bias_dtype(case), case.pick([0.0, 1.0])
     decoder.check_qkv(target, decoder.qkv_arguments(*common, sizes, bias, offset))
+    decoder.check_qkvz(
+        target, decoder.qkvz_arguments(*common, [*sizes, case.size(60)][: 1 + case.size(3)], offset)
+    )
     decoder.check_gated(target, decoder.gated_arguments(*common, sizes[0], offset))
     decoder.check_residual(
-        target, decoder.residual_arguments(*common, sizes[1], bias, case.pick([1.0, 0.22]))
+        target,
+        decoder.residual_arguments(*common, sizes[1], bias, case.pick([1.0, 0.22]), case.pick([None, 8])),
     )
 
 
@@ -42,6 +46,8 @@ def test_routed_experts(case):
         interleaved=case.flag(),
         scale=case.pick([1.0, 0.22]),
     )
+    if case.flag():
+        arguments = decoder.with_shared_expert(case.target, arguments, "dense", width(case, "dense", 600))
     decoder.check_experts(case.target, arguments)
 
 

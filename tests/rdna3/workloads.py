@@ -195,6 +195,12 @@ def _routed_experts(lanewise, dtype, *, tokens, hidden, inner, top_k):
     return Call(run, {"gate_up": gate_up, "down": down}, top_k / EXPERTS)
 
 
+def _shared_expert(lanewise, dtype):
+    arguments = decoder.experts_arguments(HOST, dtype, "mxfp4", 1, 2, 4, 512, 64)
+    arguments = decoder.with_shared_expert(HOST, arguments, "mxfp4", 64)
+    return Call(partial(lanewise.functional.decoder.routed_experts, **arguments))
+
+
 def _step_attention(lanewise, dtype, *, head_size):
     arguments = decoder.attention_arguments(
         HOST, dtype, 1, (8, 1), head_size, 1024, norm=True, angles=(1, head_size)
@@ -367,6 +373,7 @@ FEW_TOKENS = {
 } | {
     "fused qkv, 8 tokens": _workload(_project_qkv, m=8, k=2880, sizes=(256, 32, 32)),
     "fused experts, 8 tokens": _workload(_routed_experts, tokens=8, hidden=2048, inner=64, top_k=4),
+    "fused experts and a shared one, 1 token": _workload(_shared_expert, None),
     "fused dense residual, 1 token": _workload(_project_residual),
 }
 OTHERS = {

@@ -223,10 +223,14 @@ _DECODER = {
     "project_qkv:planar": _projection(
         decoder.qkv_arguments, ("q4_0", "q8_0", "nvfp4"), (21, 7, 7), torch.float32
     ),
+    "project_qkvz": _projection(decoder.qkvz_arguments, ("mxfp4", "mxfp4", "dense", "dense"), (21, 16, 3, 3)),
     "project_gated": _projection(decoder.gated_arguments, "dense", 21),
-    "project_residual": _projection(decoder.residual_arguments, "dense", 21, torch.float32),
+    "project_residual": _projection(decoder.residual_arguments, "dense", 21, torch.float32, 1.0, 32),
     "routed_experts": _routed("transposed"),
     "routed_experts:mxfp4": _routed("mxfp4"),
+    "routed_experts:shared": lambda target, dtype, tokens: decoder.with_shared_expert(
+        target, _routed("mxfp4")(target, dtype, tokens), "mxfp4", 96
+    ),
     "step_attention": _step_attention,
     "delta_net": _delta_net,
     "delta_net_step": lambda target, dtype, tokens: delta_rule.step_arguments(

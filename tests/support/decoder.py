@@ -90,6 +90,18 @@ def qkv_arguments(target, dtype, weight_format, rows, k, sizes, bias=None, offse
     return arguments
 
 
+QKVZ = ("first", "second", "third", "fourth")
+
+
+def qkvz_arguments(target, dtype, weight_format, rows, k, sizes, offset=0.0):
+    """`sizes` holds the N of two to four matrices. Each may have its own format."""
+    arguments = _norm_arguments(target, dtype, rows, k, offset)
+    formats = [weight_format] * len(sizes) if isinstance(weight_format, str) else weight_format
+    for name, n, own in zip(QKVZ[: len(sizes)], sizes, formats, strict=True):
+        arguments |= weight_arguments(target, name, random_weight(target, own, dtype, n, k))
+    return arguments
+
+
 def gated_arguments(target, dtype, weight_format, rows, k, n, offset=0.0):
     arguments = _norm_arguments(target, dtype, rows, k, offset)
     for name in ("gate", "up"):
@@ -97,14 +109,17 @@ def gated_arguments(target, dtype, weight_format, rows, k, n, offset=0.0):
     return arguments
 
 
-def residual_arguments(target, dtype, weight_format, rows, k, n, bias=None, scale=1.0):
+def residual_arguments(target, dtype, weight_format, rows, k, n, bias=None, scale=1.0, head_size=None):
+    """With `head_size` there is a gate, which lies among the queries as in Qwen3.5."""
     weight = weight_arguments(target, "weight", random_weight(target, weight_format, dtype, n, k))
+    gate = head_size and target.randn(rows, 2 * k // head_size, head_size, dtype=dtype, std=3)[:, 1::2]
     return {
         "x": target.randn(rows, k, dtype=dtype),
         **weight,
         "bias": bias and target.randn(n, dtype=bias),
         "residual": target.randn(rows, n, dtype=dtype),
         "scale": scale,
+        "gate": gate,
     }
 
 
@@ -125,17 +140,43 @@ def check_qkv(target, arguments):
     return outputs
 
 
+def check_qkvz(target, arguments):
+    outputs = run(target, "project_qkvz", arguments)
+    for name, out in zip(QKVZ, outputs, strict=True):
+        assert out.dtype == arguments["x"].dtype
+        if name in arguments:
+            assert_within(out, _normalized_product(target, arguments, name))
+        else:
+            assert out.shape == (len(arguments["x"]), 0)
+    return outputs
+
+
+def _swiglu(target, arguments, *names):
+    sides = (_normalized_product(target, arguments, name) for name in names)
+    return through(activate, *(_unless_fused(target, side, arguments["x"].dtype) for side in sides))
+
+
 def check_gated(target, arguments):
-    out, dtype = run(target, "project_gated", arguments), arguments["x"].dtype
-    gate, up = (_normalized_product(target, arguments, name) for name in ("gate", "up"))
-    assert out.dtype == dtype
-    assert_within(out, through(activate, *(_unless_fused(target, side, dtype) for side in (gate, up))))
+    out = run(target, "project_gated", arguments)
+    assert out.dtype == arguments["x"].dtype
+    assert_within(out, _swiglu(target, arguments, "gate", "up"))
     return out
+
+
+def _inexact_product(target, rows, dtype, matrix):
+    value, errors = rounded(rows, dtype)
+    value, slack = product(value, values_of(matrix).T, errors)
+    return Estimate(value, slack + target.is_rdna3 * rdna3_error(value, SLICE))
 
 
 def check_residual(target, arguments):
     out, matrix = run(target, "project_residual", arguments), _whole(target, arguments, "weight")
-    sums = plus(mxfp4_product(target, arguments["x"], values_of(matrix).T), arguments["bias"])
+    if arguments["gate"] is None:
+        sums = mxfp4_product(target, arguments["x"], values_of(matrix).T)
+    else:
+        rows = arguments["x"].double() * arguments["gate"].double().flatten(1).sigmoid()
+        sums = _inexact_product(target, Estimate(rows, 4 * FUNCTION_ERROR * rows.abs()), out.dtype, matrix)
+    sums = plus(sums, arguments["bias"])
     assert out.dtype == arguments["x"].dtype
     assert_within(out, _plus_residual(target, sums, arguments["residual"], arguments["scale"]))
     return out
@@ -170,6 +211,27 @@ def experts_arguments(
         **defaults,
         **options,
     }
+
+
+def with_shared_expert(target, arguments, weight_format, inner):
+    dtype, hidden = arguments["x"].dtype, arguments["x"].shape[-1]
+    arguments = arguments | {"shared_router": target.randn(1, hidden, dtype=dtype, std=hidden**-0.5)}
+    for name, shape in {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}.items():
+        arguments |= weight_arguments(
+            target, f"shared_{name}", random_weight(target, weight_format, dtype, *shape)
+        )
+    return arguments
+
+
+def _plus_shared_expert(target, arguments, rows, sums):
+    dtype = arguments["x"].dtype
+    logit = rounded(_inexact_product(target, rows, dtype, arguments["shared_router"]), dtype)
+    weight = logit.value.sigmoid()
+    weight = Estimate(weight, logit.slack / 4 + 4 * FUNCTION_ERROR * weight)
+    hidden = _swiglu(target, arguments, "shared_gate", "shared_up")
+    out = _inexact_product(target, hidden, dtype, _whole(target, arguments, "shared_down"))
+    terms = times(_unless_fused(target, out, dtype), weight), _unless_fused(target, sums, dtype)
+    return summed_over_slots(Estimate(*(torch.stack(parts, 1) for parts in zip(*terms, strict=True))))
 
 
 @dataclass
@@ -218,6 +280,8 @@ def check_experts(target, arguments):
         *(part.unflatten(0, ids.shape) for part in layer.estimate(target.between_products(x.dtype)))
     )
     sums = summed_over_slots(times(slots, Estimate(*(part[..., None] for part in weights))))
+    if "shared_router" in arguments:
+        sums = _plus_shared_expert(target, arguments, rows, sums)
     assert out.dtype == x.dtype
     assert_within(out, _plus_residual(target, sums, x, arguments["scale"]))
     assert arguments["counter"].item() == 0

@@ -23,13 +23,28 @@ int step_rows(const Call& call, const Argument& x) {
   return call.bounded(x, row_count(x), "rows", kMaxStepRows);
 }
 
-Weights matrix_of(Call& call, WeightOperands operands, const Argument& x) {
-  const WeightArgument weight(call, kWeightNames, operands, WeightArgument::kSingle, x);
-  check_features(call, x, weight.k, weight.argument());
+Weights k_major(Call& call, const WeightArgument& weight) {
   call.check(!weight.empty(), weight.argument(), " must not be empty");
   const Weights weights = weight.for_kernel(call);
   call.check(!weights.is_transposed, weight.argument(), " must not be transposed");
   return weights;
+}
+
+Weights matrix_of(Call& call, WeightOperands operands, const Argument& x) {
+  const WeightArgument weight(call, kWeightNames, operands, WeightArgument::kSingle, x);
+  check_features(call, x, weight.k, weight.argument());
+  return k_major(call, weight);
+}
+
+void check_gate_and_up(const Call& call, const Weights& gate, const Weights& up, bool have_one_format) {
+  call.check(up.n == gate.n && have_one_format, "gate and up must have one shape and format");
+  call.check(up.row_stride == gate.row_stride && up.scale_row_stride == gate.scale_row_stride,
+             "gate and up must have the same strides");
+}
+
+// A weight that an op may go without.
+std::string optional_weight_schema(const std::string& name) {
+  return "Tensor? " + name + "=None, Tensor? " + name + "_scales=None, int " + name + "_format=0";
 }
 
 // One call of step_projection.
@@ -79,6 +94,27 @@ std::tuple<Tensor, Tensor, Tensor> project_qkv(Tensor x, Tensor norm, double eps
   return {q, k, v};
 }
 
+// A delta net's input projections: four, or two that each hold several. The output of an absent one is empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor> project_qkvz(Tensor x, Tensor norm, double epsilon, double offset,
+                                                        Tensor first, OptionalTensor first_scales,
+                                                        int64_t first_format, Tensor second,
+                                                        OptionalTensor second_scales, int64_t second_format,
+                                                        OptionalTensor third, OptionalTensor third_scales,
+                                                        int64_t third_format, OptionalTensor fourth,
+                                                        OptionalTensor fourth_scales, int64_t fourth_format) {
+  Projections op("project_qkvz", x);
+  op.params.norm = norm_of(op.call, "norm", norm, epsilon, offset, op.x);
+  const auto output = [&](const OptionalTensor& data, const OptionalTensor& scales, int64_t format) {
+    return data ? op.output_of(op.add({*data, scales, format}, std::nullopt))
+                : op.call.empty(op.x.shape_with(1, {0}), op.x.dtype);
+  };
+  const Tensor outputs[] = {
+      output(first, first_scales, first_format), output(second, second_scales, second_format),
+      output(third, third_scales, third_format), output(fourth, fourth_scales, fourth_format)};
+  op.launch();
+  return {outputs[0], outputs[1], outputs[2], outputs[3]};
+}
+
 Tensor project_gated(Tensor x, Tensor norm, double epsilon, double offset, Tensor gate_weight,
                      OptionalTensor gate_scales, int64_t gate_format, Tensor up_weight,
                      OptionalTensor up_scales, int64_t up_format) {
@@ -87,24 +123,48 @@ Tensor project_gated(Tensor x, Tensor norm, double epsilon, double offset, Tenso
   const Tensor out = op.output_of(op.add({gate_weight, gate_scales, gate_format}, std::nullopt));
   const Weights &gate = op.params.products[0].weights,
                 &up = op.add({up_weight, up_scales, up_format}, std::nullopt).weights;
-  op.call.check(up.n == gate.n && up_format == gate_format, "gate and up must have one shape and format");
-  op.call.check(up.row_stride == gate.row_stride && up.scale_row_stride == gate.scale_row_stride,
-                "gate and up must have the same strides");
+  check_gate_and_up(op.call, gate, up, gate_format == up_format);
   op.params.gated = true;
   op.launch();
   return out;
 }
 
 Tensor project_residual(Tensor x, Tensor weight, OptionalTensor scales, int64_t format, OptionalTensor bias,
-                        Tensor residual_tensor, double scale) {
+                        Tensor residual_tensor, double scale, OptionalTensor gate_tensor) {
   Projections op("project_residual", x);
   const Tensor out = op.output_of(op.add({weight, scales, format}, bias));
   const Argument residual = op.call.argument("residual", residual_tensor);
   op.call.check_same_dtype(residual, op.x);
   op.call.check_shape(residual, out.sizes(), "[..., N]");
   op.params.residual = {contiguous(op.call, residual, kVectorBytes), op.call.finite("scale", scale)};
+  if (gate_tensor) {
+    const Argument gate = op.call.argument("gate", *gate_tensor);
+    op.call.check_same_dtype(gate, op.x);
+    op.call.check_shape(gate, op.x.shape_with(1, {kAnySize, kAnySize}), "[..., heads, head_size]");
+    op.call.check(gate.size(-1) % 8 == 0 && gate.size(-2) * gate.size(-1) == op.x.size(-1), gate,
+                  " must divide ", op.x, " into heads of a size that 8 divides");
+    const Rows heads = vector_rows(op.call, gate);
+    op.params.gate = {heads.data, static_cast<int>(gate.size(-1)), heads.stride};
+  }
   op.launch();
   return out;
+}
+
+SharedExpert shared_expert(Call& call, const Argument& x, const Tensor& router_tensor, WeightOperands gate,
+                           WeightOperands up, WeightOperands down) {
+  const Argument router = call.argument("shared_router", router_tensor);
+  call.check_same_dtype(router, x);
+  call.check_shape(router, {1, x.size(-1)}, "[1, hidden]");
+  SharedExpert shared{contiguous(call, router, weight_alignment(call, router)),
+                      matrix_of(call, gate, x),
+                      matrix_of(call, up, x),
+                      {}};
+  check_gate_and_up(call, shared.gate, shared.up, gate.format == up.format);
+  const WeightArgument weight(call, kWeightNames, down, WeightArgument::kSingle, x);
+  call.check(weight.k == shared.gate.n && weight.n == x.size(-1), weight.argument(),
+             " must take the shared expert's ", shared.gate.n, " channels back to those of ", x);
+  shared.down = k_major(call, weight);
+  return shared;
 }
 
 Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset, Tensor router,
@@ -112,7 +172,11 @@ Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset
                      Tensor gate_up, OptionalTensor gate_up_scales, int64_t gate_up_format, Tensor down,
                      OptionalTensor down_scales, int64_t down_format, OptionalTensor gate_up_bias,
                      OptionalTensor down_bias, std::string activation, std::optional<double> limit,
-                     double alpha, bool interleaved, double scale) {
+                     double alpha, bool interleaved, double scale, OptionalTensor shared_router,
+                     OptionalTensor shared_gate, OptionalTensor shared_gate_scales,
+                     int64_t shared_gate_format, OptionalTensor shared_up, OptionalTensor shared_up_scales,
+                     int64_t shared_up_format, OptionalTensor shared_down, OptionalTensor shared_down_scales,
+                     int64_t shared_down_format) {
   Call call("routed_experts", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor);
   const int64_t tokens = step_rows(call, x);
@@ -126,6 +190,14 @@ Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset
   call.check(top_k >= 1 && top_k <= most, "top_k is ", top_k, ", but must be from 1 to ", most);
   params.router_bias = floats(call, "router_bias", router_bias, {count}, "[E]");
   params.renormalize = renormalize;
+  if (shared_router || shared_gate || shared_up || shared_down) {
+    call.check(shared_router && shared_gate && shared_up && shared_down,
+               "a shared expert needs its router, gate, up and down");
+    params.shared =
+        shared_expert(call, x, *shared_router, {*shared_gate, shared_gate_scales, shared_gate_format},
+                      {*shared_up, shared_up_scales, shared_up_format},
+                      {*shared_down, shared_down_scales, shared_down_format});
+  }
   params.counter = output_data<int32_t>(in_place(call, "counter", counter, torch_int32(), {1}, "[1]").tensor);
 
   const Tensor normalized = call.empty({tokens, x.size(-1)}, x.dtype),
@@ -218,14 +290,20 @@ const Registration kOps = {
     {"project_qkv" + kNormalized + weight_schema("q") + ", Tensor? q_bias, " + weight_schema("k") +
          ", Tensor? k_bias, " + weight_schema("v") + ", Tensor? v_bias) -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(&project_qkv)},
+    {"project_qkvz" + kNormalized + weight_schema("first") + ", " + weight_schema("second") + ", " +
+         optional_weight_schema("third") + ", " + optional_weight_schema("fourth") +
+         ") -> (Tensor, Tensor, Tensor, Tensor)",
+     TORCH_BOX(&project_qkvz)},
     {"project_gated" + kNormalized + weight_schema("gate") + ", " + weight_schema("up") + ") -> Tensor",
      TORCH_BOX(&project_gated)},
     {"project_residual(Tensor x, " + weight_schema("weight") +
-         ", Tensor? bias, Tensor residual, float scale) -> Tensor",
+         ", Tensor? bias, Tensor residual, float scale, Tensor? gate=None) -> Tensor",
      TORCH_BOX(&project_residual)},
     {"routed_experts" + kNormalized +
          "Tensor router, Tensor? router_bias, int top_k, bool renormalize, Tensor(a!) counter, " +
-         experts_schema() + ", float scale) -> Tensor",
+         experts_schema() + ", float scale, Tensor? shared_router=None, " +
+         optional_weight_schema("shared_gate") + ", " + optional_weight_schema("shared_up") + ", " +
+         optional_weight_schema("shared_down") + ") -> Tensor",
      TORCH_BOX(&route_and_run)},
     {"step_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) cache, Tensor place, Tensor lengths, "
      "int most_keys, float? scale, float softcap, Tensor? sinks, int window_left, Tensor? q_norm=None, "

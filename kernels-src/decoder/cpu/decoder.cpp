@@ -1,4 +1,5 @@
 // The decode step's ops on the CPU, where a launch costs nothing: each calls the plain kernels in turn.
+#include <cmath>
 #include <cstring>
 
 #include "arch/cpu/rows.h"
@@ -34,6 +35,45 @@ void add_residual(const Residual& residual, DType dtype, int count, void* out, c
   float* sums = widened(residual.data, dtype, count, context);
   cpu::add_row(context.isa, {out, dtype}, residual.scale, count, sums);
   cpu::narrow_row(context.isa, sums, count, dtype, out);
+}
+
+float sigmoid(float x) { return 1.0f / (1.0f + std::exp(-x)); }
+
+const void* gated_inputs(const StepProjectionParams& params, int size_k, const cpu::Context& context) {
+  const InputGate& gate = params.gate;
+  float *x = widened(params.x, params.dtype, params.rows * size_k, context),
+        *gates = context.scratch.allocate<float>(gate.head_size);
+  for (int i = 0; i < params.rows * size_k; i += gate.head_size) {
+    cpu::widen_row(context.isa, {cpu::element_at(gate.data, params.dtype, gate.index(i)), params.dtype},
+                   gate.head_size, gates);
+    for (int j = 0; j < gate.head_size; ++j) x[i + j] *= sigmoid(gates[j]);
+  }
+  void* out = allocate(context, params.dtype, params.rows * size_k);
+  cpu::narrow_row(context.isa, x, params.rows * size_k, params.dtype, out);
+  return out;
+}
+
+// Adds the shared expert's weighted output to that of the routed ones.
+Status add_shared_expert(const RoutedExpertsParams& params, const cpu::Context& context) {
+  const ExpertsParams& layer = params.experts;
+  const DType dtype = layer.dtype;
+  const int hidden = params.router.k;
+  void *inner = allocate(context, dtype, layer.tokens * params.shared.down.k),
+       *rows = allocate(context, dtype, layer.tokens * hidden),
+       *logits = allocate(context, dtype, layer.tokens);
+  Weights router = params.router;
+  router.data = static_cast<const uint8_t*>(params.shared.router);
+  router.n = 1;
+  LANEWISE_TRY(multiply({router, {}, logits}, dtype, layer.x, layer.tokens, context));
+  LANEWISE_TRY(step_projection(shared_gate_up(params, inner), context));
+  LANEWISE_TRY(step_projection(shared_projection(params, inner, params.shared.down, rows), context));
+  float* sums = widened(layer.out, dtype, layer.tokens * hidden, context);
+  for (int token = 0; token < layer.tokens; ++token) {
+    cpu::add_row(context.isa, {cpu::element_at(rows, dtype, token * hidden), dtype},
+                 sigmoid(cpu::value_at({logits, dtype}, token)), hidden, sums + token * hidden);
+  }
+  cpu::narrow_row(context.isa, sums, layer.tokens * hidden, dtype, layer.out);
+  return {};
 }
 
 void* head_at(const HeadRows& rows, DType dtype, int batch, int token = 0, int head = 0) {
@@ -89,7 +129,7 @@ Status step_projection(const StepProjectionParams& params, const cpu::Context& c
   const DType dtype = params.dtype;
   const StepProduct& first = params.products[0];
   const int size_k = first.weights.k, outputs = params.rows * first.weights.n;
-  const void* x = params.x;
+  const void* x = params.gate.data ? gated_inputs(params, size_k, context) : params.x;
   if (params.norm.weight) {
     void* normalized = allocate(context, dtype, params.rows * size_k);
     LANEWISE_TRY(normalize(params.norm, dtype, x, params.rows, size_k, normalized, context));
@@ -135,6 +175,7 @@ Status routed_experts(const RoutedExpertsParams& params, const cpu::Context& con
                       params.weights},
                      context));
   LANEWISE_TRY(experts(layer, context));
+  if (params.shared.router) LANEWISE_TRY(add_shared_expert(params, context));
   add_residual(params.residual, layer.dtype, layer.tokens * hidden, layer.out, context);
   return {};
 }

@@ -1,11 +1,11 @@
-// The GEMV kernel with a prologue and an epilogue: an RMS norm before it, and a SwiGLU or a residual after.
-// One launch takes up to three matrices, and each block works on one of them.
+// The GEMV kernel with a prologue and an epilogue: an RMS norm or a gate before it, and a SwiGLU or a
+// residual after. One launch takes up to four matrices, and each block works on one of them.
 //
 // A true norm would need a pass over x and a barrier before any multiply. Instead the prologue applies only
 // the norm's weight, and the epilogue divides the sums by the row's RMS. To stay in range, f16 inputs are
 // first divided by the RMS of their own 256 of K.
 #include "arch/values.cuh"
-#include "decoder/params.h"
+#include "decoder/gpu/projections.cuh"
 #include "linear/gpu/formats.cuh"
 #include "linear/gpu/gemv.cuh"
 
@@ -21,9 +21,12 @@ struct FusedProjection {
   };
 
   Projection common;
-  Part parts[3];
+  Part parts[kMaxStepProducts];
   Norm norm;
+  InputGate gate;
   Residual residual;
+  RoutedRows routed;
+  bool is_overlapped;
   int64_t up_gap, up_scale_gap;  // From where a fused gate and up would have its up, to where it is.
   uint32_t statistics;           // The offset of Statistics in shared memory.
 };
@@ -37,17 +40,35 @@ struct Statistics {
 };
 
 template <class T>
-class SliceNorm {
+class SlicePrologue {
  public:
-  LANEWISE_DEVICE SliceNorm(const FusedProjection& fused, int first_k) : fused_(fused), first_k_(first_k) {
+  LANEWISE_DEVICE SlicePrologue(const FusedProjection& fused, int first_k)
+      : fused_(fused), first_k_(first_k) {
     const int k = first_k + lane_id() * kVectorElements;
     const uint16_t* weight = static_cast<const uint16_t*>(fused.norm.weight);
-    weights_ = is_on() && k < fused.common.size_k ? load_global<Vector16>(weight + k) : Vector16{};
+    weights_ = weight && k < fused.common.size_k ? load_global<Vector16>(weight + k) : Vector16{};
   }
 
-  LANEWISE_DEVICE bool is_on() const { return fused_.norm.weight != nullptr; }
+  LANEWISE_DEVICE bool is_on() const { return fused_.norm.weight || fused_.gate.data; }
 
   LANEWISE_DEVICE void operator()(Vector16& vector, int input) const {
+    fused_.gate.data ? gate(vector, input) : normalize(vector, input);
+  }
+
+ private:
+  LANEWISE_DEVICE void gate(Vector16& vector, int input) const {
+    const int size_k = fused_.common.size_k,
+              k = lesser(first_k_ + lane_id() * kVectorElements, size_k - kVectorElements);
+    const Vector16 gates = load_global<Vector16>(static_cast<const uint16_t*>(fused_.gate.data) +
+                                                 fused_.gate.index(input * size_k + k));
+    LANEWISE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float2 x = unpack<T>(vector.word[i]), logits = unpack<T>(gates.word[i]);
+      vector.word[i] = pack<T>(x.x * fast_sigmoid(logits.x), x.y * fast_sigmoid(logits.y));
+    }
+  }
+
+  LANEWISE_DEVICE void normalize(Vector16& vector, int input) const {
     const F32x8 x = widened<T>(vector);
     const float squares = reduce_lanes(sum_of_squares(x), Sum{});
     const float mean = squares / kSliceK + greater(fused_.norm.epsilon, 1e-30f),
@@ -61,7 +82,6 @@ class SliceNorm {
     vector = narrowed<T>(scaled(x, scale, widened<T>(weights_), fused_.norm.weight_offset));
   }
 
- private:
   const FusedProjection& fused_;
   int first_k_;
   Vector16 weights_;
@@ -80,12 +100,17 @@ struct Fusion {
                                                           : WeightsStart::kAfterPrologue;
   }
 
+  LANEWISE_DEVICE void await_inputs() const {
+    if (!fused.is_overlapped) pdl_wait();
+    pdl_trigger();
+  }
+
   template <class Reader>
   LANEWISE_DEVICE void aim(Reader& reader) const {
     reader.shift_odd_rows(fused.up_gap, fused.up_scale_gap);
   }
 
-  LANEWISE_DEVICE SliceNorm<T> prologue(int first_k) const { return {fused, first_k}; }
+  LANEWISE_DEVICE SlicePrologue<T> prologue(int first_k) const { return {fused, first_k}; }
 
   LANEWISE_DEVICE const Statistics& statistics() const { return *shared_at<Statistics>(fused.statistics); }
 
@@ -98,6 +123,7 @@ struct Fusion {
     // Loads first, so that the sum over warps hides the latency.
     LANEWISE_DEVICE Finisher(const Fusion& fusion, const Projection& projection, int, int pair, int row)
         : fusion_(fusion), projection_(projection), pair_(pair), row_(row) {
+      if (fusion.fused.is_overlapped) pdl_wait();
       LANEWISE_UNROLL
       for (int side = 0; side < 2; ++side) {
         const int column = lesser(2 * pair + side, projection.size_n - 1);
@@ -105,6 +131,7 @@ struct Fusion {
         biases_[side] = fusion.part.bias.data ? load_float(fusion.part.bias, column) : 0.0f;
         residuals_[side] = residual ? load_float({residual, kDType}, row * projection.size_n + column) : 0.0f;
       }
+      if (fusion.fused.routed.rows) add_routed_rows();
     }
 
     LANEWISE_DEVICE void operator()(float2 total) const {
@@ -117,12 +144,41 @@ struct Fusion {
       for (int side = 0; side < 2; ++side) {
         if (2 * pair_ + side >= size_n) continue;
         store_float(fusion_.part.out, kDType, row_ * size_n + 2 * pair_ + side,
-                    fmaf(sums[side], fusion_.fused.residual.scale, residuals_[side]));
+                    fmaf(sums[side], factor_, residuals_[side]));
       }
     }
 
    private:
     static constexpr DType kDType = kIsBF16<T> ? DType::kBF16 : DType::kF16;
+
+    // The routed experts join the residual, and the product is the shared expert's. N is even.
+    LANEWISE_DEVICE void add_routed_rows() {
+      constexpr int kBatch = 8;  // Loads in flight.
+      const RoutedRows& routed = fusion_.fused.routed;
+      const int pairs = projection_.size_n / 2;
+      const float2* rows = reinterpret_cast<const float2*>(routed.rows) + lesser(pair_, pairs - 1);
+      const float shared_weight = routed.shared_weights[row_];
+      float2 sum = make_float2(0.0f, 0.0f);
+      LANEWISE_NO_UNROLL
+      for (int first = 0; first < routed.top_k; first += kBatch) {
+        float2 terms[kBatch];
+        float weights[kBatch];
+        LANEWISE_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const int slot = row_ * routed.top_k + lesser(first + i, routed.top_k - 1);
+          terms[i] = rows[slot * pairs];
+          weights[i] = routed.weights[slot];
+        }
+        LANEWISE_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (first + i < routed.top_k)
+            sum = make_float2(fmaf(weights[i], terms[i].x, sum.x), fmaf(weights[i], terms[i].y, sum.y));
+        }
+      }
+      residuals_[0] = fmaf(sum.x, factor_, residuals_[0]);
+      residuals_[1] = fmaf(sum.y, factor_, residuals_[1]);
+      factor_ *= shared_weight;
+    }
 
     LANEWISE_DEVICE float row_scale() const {
       const Norm& norm = fusion_.fused.norm;
@@ -141,6 +197,7 @@ struct Fusion {
     const Projection& projection_;
     int pair_, row_;
     float biases_[2], residuals_[2];
+    float factor_ = fusion_.fused.residual.scale;
   };
 };
 
@@ -174,8 +231,10 @@ template <class T, class Format>
 __global__ void __launch_bounds__(kResidentWarps* kLanes)
     fused_gemv(LANEWISE_IN_PLACE FusedProjection fused) {
   const int block = blockIdx.x;
-  const auto& part =
-      fused.parts[(block >= fused.parts[1].first_block) + (block >= fused.parts[2].first_block)];
+  int index = 0;
+  LANEWISE_UNROLL
+  for (int i = 1; i < kMaxStepProducts; ++i) index += block >= fused.parts[i].first_block;
+  const auto& part = fused.parts[index];
   if constexpr (kIsPlanar<Format>) {
     // One kernel for all kinds of codes, since GGUF files mix them among Q, K and V.
     planar::with_codes(part.weights.planar.format,
@@ -191,12 +250,14 @@ bool share_a_kernel(const Weights& a, const Weights& b) {
 }
 
 // Gives each part blocks in proportion to its tiles, in one wave if there is room for that. Returns them all.
-int share_blocks(FusedProjection::Part (&parts)[3], int room) {
+int share_blocks(FusedProjection::Part (&parts)[kMaxStepProducts], int room) {
   const auto tiles = [&](int i) { return ceil_div(parts[i].size_n, kSliceRows); };
-  room = greater(room, 3);
-  for (int share = ceil_div(tiles(0) + tiles(1) + tiles(2), room);; ++share) {
+  room = greater(room, kMaxStepProducts);
+  int all_tiles = 0;
+  for (int i = 0; i < kMaxStepProducts; ++i) all_tiles += tiles(i);
+  for (int share = ceil_div(all_tiles, room);; ++share) {
     int total = 0;
-    for (int i = 0; i < 3; ++i) {
+    for (int i = 0; i < kMaxStepProducts; ++i) {
       parts[i].first_block = total;
       total += parts[i].blocks = ceil_div(tiles(i), share);
     }
@@ -218,6 +279,7 @@ FusedProjection describe(const StepProjectionParams& params) {
     fused.parts[i] = {weights, bias, out, weights.n * (params.gated ? 2 : 1), 0, 0};
   }
   fused.norm = params.norm;
+  fused.gate = params.gate;
   fused.residual = params.residual;
   if (params.gated) {
     fused.up_gap = up.data - first.data - first.n * first.row_stride;
@@ -226,22 +288,20 @@ FusedProjection describe(const StepProjectionParams& params) {
   return fused;
 }
 
-}  // namespace lanewise::linear_gpu
-
-namespace lanewise {
-
-Status step_projection(const StepProjectionParams& params, const gpu::Context& context) {
-  using namespace linear_gpu;
+Status launch_fused(const StepProjectionParams& params, bool is_overlapped, const RoutedRows& routed,
+                    const Context& context) {
   for (int i = 1; i < params.count; ++i) {
     if (share_a_kernel(params.products[0].weights, params.products[i].weights)) continue;
     StepProjectionParams first = params, rest = params;
     first.count = i;
     rest.count = params.count - i;
     for (int j = 0; j < rest.count; ++j) rest.products[j] = params.products[i + j];
-    LANEWISE_TRY(step_projection(first, context));
-    return step_projection(rest, context);
+    LANEWISE_TRY(launch_fused(first, is_overlapped, routed, context));
+    return launch_fused(rest, /*is_overlapped=*/true, routed, context);
   }
   FusedProjection fused = describe(params);
+  fused.routed = routed;
+  fused.is_overlapped = is_overlapped;
   const GemvShape shape = gemv_shape(kVendor, fused.common.size_k);
   const int blocks = share_blocks(fused.parts, context.device.sm_count * shape.blocks_per_sm);
   fused.statistics = shape.shared_bytes;
@@ -252,6 +312,19 @@ Status step_projection(const StepProjectionParams& params, const gpu::Context& c
                                                                   shared_bytes, fused);
     });
   });
+}
+
+}  // namespace lanewise::linear_gpu
+
+namespace lanewise {
+
+Status step_projection(const StepProjectionParams& params, const gpu::Context& context) {
+  return linear_gpu::launch_fused(params, /*is_overlapped=*/false, {}, context);
+}
+
+Status overlapped_projection(const StepProjectionParams& params, const RoutedRows& routed,
+                             const gpu::Context& context) {
+  return linear_gpu::launch_fused(params, /*is_overlapped=*/true, routed, context);
 }
 
 }  // namespace lanewise

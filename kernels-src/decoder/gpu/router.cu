@@ -1,8 +1,9 @@
 // The norm, the router's logits, its top-k and the sort by expert, in one launch.
 //
 // Each block finds four of one token's logits. The block that finishes last then has them all, and routes.
+// A shared expert's logit comes after the others.
 #include "arch/values.cuh"
-#include "decoder/params.h"
+#include "decoder/gpu/projections.cuh"
 #include "moe/gpu/experts.cuh"
 #include "select/order.h"
 
@@ -37,7 +38,8 @@ struct RouterShared {
 };
 
 struct RouterScratch {
-  uint32_t* choices;  // [token, expert]
+  uint32_t* choices;      // [token, expert]
+  float* shared_weights;  // [token]
   linear_gpu::SortedRows sorted;
 };
 
@@ -58,7 +60,7 @@ class Router {
   LANEWISE_DEVICE void run() {
     if (thread_id() < kBlockExperts) prefetch(weight_row(thread_id()), 2 * hidden_);
     if (thread_id() == kBlockExperts) prefetch(params_.norm.weight, 2 * hidden_);
-    if (thread_id() == 0 && params_.router_bias.data) prefetch(params_.router_bias.address(first_expert_));
+    if (thread_id() == 0 && params_.router_bias.data) prefetch(params_.router_bias.address(expert_of(0)));
     pdl_wait_and_trigger();
     const int own = lane_id() % kBlockExperts;
     const float bias = params_.router_bias.data ? load_float(params_.router_bias, expert_of(own)) : 0.0f;
@@ -66,8 +68,10 @@ class Router {
     const float scale = rsqrtf(total(kBlockExperts) / hidden_ + params_.norm.epsilon);
     if (warp_id() == 0) {
       // Rounded as a projection's output is, so that logits tie where the model's own do.
-      const float logit = unpack<T>(pack<T>(total(own) * scale + bias, 0.0f)).x;
       const int expert = first_expert_ + lane_id();
+      const float logit = unpack<T>(pack<T>(total(own) * scale + (expert < experts_ ? bias : 0.0f), 0.0f)).x;
+      if (lane_id() < kBlockExperts && is_shared(lane_id()))
+        scratch_.shared_weights[token_] = fast_sigmoid(logit);
       if (lane_id() < kBlockExperts && expert < experts_)
         scratch_.choices[token_ * experts_ + expert] = Choice::of(logit, expert);
       sync_warp();
@@ -86,8 +90,12 @@ class Router {
 
  private:
   LANEWISE_DEVICE int expert_of(int i) const { return lesser(first_expert_ + i, experts_ - 1); }
-  LANEWISE_DEVICE const uint8_t* weight_row(int i) const {
-    return params_.router.data + expert_of(i) * params_.router.row_stride;
+  LANEWISE_DEVICE bool is_shared(int i) const {
+    return params_.shared.router && first_expert_ + i == experts_;
+  }
+  LANEWISE_DEVICE const void* weight_row(int i) const {
+    return is_shared(i) ? params_.shared.router
+                        : params_.router.data + expert_of(i) * params_.router.row_stride;
   }
   LANEWISE_DEVICE static F32x8 load(const void* data, int at) {
     return widened<T>(load_global<Vector16>(static_cast<const uint16_t*>(data) + at));
@@ -195,23 +203,39 @@ __global__ void __launch_bounds__(kMaxRouterWarps* kLanes)
   Router<T>(params, scratch).run();
 }
 
+// The shared expert's gate and up overlap the router, and its down projection does the weighted sum.
+Status run_with_shared(const RoutedExpertsParams& params, RouterScratch scratch, const Context& context) {
+  const ExpertsParams& layer = params.experts;
+  const SharedExpert& shared = params.shared;
+  uint16_t* hidden = context.scratch.allocate<uint16_t>(int64_t{layer.tokens} * shared.down.k);
+  float* rows = context.scratch.allocate<float>(int64_t{layer.tokens} * layer.top_k * layer.down.n);
+  LANEWISE_TRY(overlapped_projection(shared_gate_up(params, hidden), {}, context));
+  LANEWISE_TRY(run_experts_apart(layer, scratch.sorted, rows, context));
+  StepProjectionParams down = shared_projection(params, hidden, shared.down, layer.out);
+  down.residual = params.residual;
+  return overlapped_projection(down, {rows, params.weights, scratch.shared_weights, layer.top_k}, context);
+}
+
 }  // namespace moe
 
 Status routed_experts(const RoutedExpertsParams& params, const gpu::Context& context) {
   using namespace moe;
   const ExpertsParams& layer = params.experts;
-  const int blocks = layer.tokens * ceil_div(params.router.n, kBlockExperts),
+  const int blocks =
+                layer.tokens * ceil_div(params.router.n + (params.shared.router != nullptr), kBlockExperts),
             rows = layer.tokens * layer.top_k;
-  const RouterScratch scratch{context.scratch.allocate<uint32_t>(layer.tokens * params.router.n),
-                              linear_gpu::SortedRows::allocate(context, rows, rows)};
+  const RouterScratch scratch{
+      context.scratch.allocate<uint32_t>(layer.tokens * params.router.n),
+      context.scratch.allocate<float>(layer.tokens),
+      layer.tokens > 1 ? linear_gpu::SortedRows::allocate(context, rows, rows) : linear_gpu::SortedRows{}};
   const int threads = clamped(round_up(params.router.k / kVectorElements, kLanes), kMaxStepRows * kLanes,
                               kMaxRouterWarps * kLanes);
   LANEWISE_TRY(with_element_type(layer.dtype, [&](auto type) {
     return launch<normalize_and_route<decltype(type)>>(context, blocks, threads, sizeof(RouterShared), params,
                                                        scratch);
   }));
-  return run_experts(layer, params.residual, layer.tokens > 1 ? scratch.sorted : linear_gpu::SortedRows{},
-                     context);
+  if (params.shared.router) return run_with_shared(params, scratch, context);
+  return run_experts(layer, params.residual, scratch.sorted, context);
 }
 
 }  // namespace lanewise

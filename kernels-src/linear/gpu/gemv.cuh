@@ -50,6 +50,8 @@ struct Unfused {
     return is_beside ? WeightsStart::kBesideInputs : WeightsStart::kBeforeInputs;
   }
 
+  LANEWISE_DEVICE void await_inputs() const { pdl_wait_and_trigger(); }
+
   // May change where a SliceReader reads.
   template <class Reader>
   LANEWISE_DEVICE void aim(Reader&) const {}
@@ -104,7 +106,7 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
   const WeightsStart when = fusion.template weights_start<Format>(projection);
   if (when == WeightsStart::kBeforeInputs) start_weights();
 
-  pdl_wait_and_trigger();
+  fusion.await_inputs();
   Product product;
   product.load_inputs(
       [&](int member) { return projection.x + shuffle(input, member) * projection.x_stride + first_k; },

@@ -52,8 +52,10 @@ Projection gate_up_of(const Pipeline& pipeline, const ExpertsParams& layer) {
                            {layer.x, layer.x_stride, layer.top_k});
 }
 
-Status run_experts(const ExpertsParams& params, Residual residual, linear_gpu::SortedRows sorted,
-                   const Context& context) {
+// Runs gate and up, and gives finish(pipeline, down) the rest.
+template <class Finish>
+Status run_until_down(const ExpertsParams& params, linear_gpu::SortedRows sorted, const Context& context,
+                      Finish finish) {
   const int64_t rows = int64_t{params.tokens} * params.top_k, inner = params.down.k;
   uint16_t* hidden = context.scratch.allocate<uint16_t>(rows * inner);
   Pipeline pipeline = pipeline_for(params, context);
@@ -62,9 +64,22 @@ Status run_experts(const ExpertsParams& params, Residual residual, linear_gpu::S
   gate_up.gated = true;
   gate_up.activation = params.activation;
   LANEWISE_TRY(pipeline.project(gate_up, hidden, params.dtype));
-  return pipeline.project_and_combine(
-      pipeline.describe(params.down, /*backward=*/false, params.down_bias, {hidden, inner, 1}),
-      {params.top_k, params.weights, params.out, residual});
+  return finish(pipeline,
+                pipeline.describe(params.down, /*backward=*/false, params.down_bias, {hidden, inner, 1}));
+}
+
+Status run_experts(const ExpertsParams& params, Residual residual, linear_gpu::SortedRows sorted,
+                   const Context& context) {
+  return run_until_down(params, sorted, context, [&](Pipeline& pipeline, const Projection& down) {
+    return pipeline.project_and_combine(down, {params.top_k, params.weights, params.out, residual});
+  });
+}
+
+Status run_experts_apart(const ExpertsParams& params, linear_gpu::SortedRows sorted, float* rows,
+                         const Context& context) {
+  return run_until_down(params, sorted, context, [&](Pipeline& pipeline, const Projection& down) {
+    return pipeline.project(down, rows, DType::kF32);
+  });
 }
 
 }  // namespace moe

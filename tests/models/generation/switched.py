@@ -7,10 +7,30 @@ import transformers
 
 from tests.models.tiny import DECODER, DECODERS, Pair
 
-SETTINGS = DECODERS | {
-    "granite": {"residual_multiplier": 0.3, "attention_multiplier": 0.3},
-    "granitemoe": {"residual_multiplier": 0.3, **DECODERS["granitemoe"]},
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
 }
+_SHARED_EXPERT = DECODERS["qwen3_moe"] | {"shared_expert_intermediate_size": 96}
+HYBRIDS = {
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _SHARED_EXPERT,
+    "qwen3_next": _HYBRID | _SHARED_EXPERT | {"mlp_only_layers": [1]},
+}
+SETTINGS = (
+    DECODERS
+    | HYBRIDS
+    | {
+        "qwen2_moe": _SHARED_EXPERT,
+        "granite": {"residual_multiplier": 0.3, "attention_multiplier": 0.3},
+        "granitemoe": {"residual_multiplier": 0.3, **DECODERS["granitemoe"]},
+    }
+)
 PADDED = ("0001111", "1111111")
 _OUTPUTS = transformers.generation.GenerateDecoderOnlyOutput.__dataclass_fields__
 CACHE = "cache" if "cache" in _OUTPUTS else "past_key_values"  # Its name in transformers 5.17.

@@ -10,6 +10,8 @@ from transformers.models.llama import modeling_llama as llama
 
 from benchmarks import kernel_times
 
+from .switched import HYBRIDS
+
 
 def test_one_graph_serves_every_call_and_cache(gpu, switch, monkeypatch):
     pair = switch(gpu, "gpt_oss")
@@ -22,10 +24,13 @@ def test_one_graph_serves_every_call_and_cache(gpu, switch, monkeypatch):
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt_oss"])
-def test_a_layer_takes_at_most_eight_launches(gpu, switch, kind, packed):
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt_oss", "qwen3_5_moe_text"])
+def test_a_layer_takes_at_most_eight_launches_and_one_for_a_shared_expert(gpu, switch, kind, packed):
     def launches(layers):
-        pair = switch(gpu, kind, packed, num_hidden_layers=layers)
+        types = (
+            {"layer_types": ["linear_attention", "full_attention"] * (layers // 2)} if kind in HYBRIDS else {}
+        )
+        pair = switch(gpu, kind, packed, num_hidden_layers=layers, **types)
         graphs = pair.spy(pair.module("graph").Graph, "replay", lambda graph: graph)
         # The model and this cache stay alive, so the graph can be replayed once more.
         buffers = pair.spy(pair.module("buffers").Buffers, "release", lambda each: dict(each.held))
@@ -33,7 +38,7 @@ def test_a_layer_takes_at_most_eight_launches(gpu, switch, kind, packed):
         assert buffers
         return len(kernel_times.launches(graphs[-1].replay, pair.device))
 
-    assert 2 * 5 <= launches(4) - launches(2) <= 2 * 8
+    assert 2 * 5 <= launches(4) - launches(2) <= 2 * 8 + (kind in HYBRIDS)
 
 
 def test_a_faulty_first_replay_falls_back(gpu, switch, monkeypatch):

@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers.models.llama import modeling_llama as llama
 
-FUSED = ["llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", "granite", "granitemoe"]
+FUSED = ["llama", "mistral", "qwen2_moe", "qwen3", "qwen3_moe", "gpt_oss", "granite", "granitemoe"]
 
 
 def check(pair, fused_layers, *arguments, **options):

@@ -17,6 +17,7 @@ MOST_WIDTH = 16384  # Of a row that is normalized.
 MOST_EXPERTS, MOST_TOP_K = 512, 16
 
 project_qkv = ops.project_qkv.default
+project_qkvz = ops.project_qkvz.default
 project_gated = ops.project_gated.default
 project_residual = ops.project_residual.default
 routed_experts = ops.routed_experts.default
@@ -30,6 +31,12 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
 @fake("project_qkv")
 def _(x: Tensor, _norm: Tensor, _epsilon: float, _offset: float, *weights: Any) -> tuple[Tensor, ...]:
     return tuple(_product(x, weight) for weight in weights[::4])
+
+
+@fake("project_qkvz")
+def _(x: Tensor, _norm: Tensor, _epsilon: float, _offset: float, *weights: Any) -> tuple[Tensor, ...]:
+    matrices = (*weights[::3], None, None)[:4]
+    return tuple(_product(x, x.new_empty(0) if each is None else each) for each in matrices)
 
 
 @fake("project_gated")

@@ -95,12 +95,6 @@ def caches_nothing(layer: Any) -> bool:
     return type(layer).__name__ == "DummyLayer"
 
 
-def set_recurrent_count(layer: Any, count: Any) -> None:
-    """The 0-dim tensor in which a recurrent layer of a cache counts its tokens, in versions that have one."""
-    if hasattr(layer, "cumulative_length_linear"):
-        layer.cumulative_length_linear = count
-
-
 def pad_token_of(generation_config: Any) -> Any:
     return generation_config._pad_token_tensor
 

@@ -12,6 +12,7 @@ from ..functional.tokenwise import takes_dtype
 from ..modules.packed import is_packed, packed_names
 from . import deepseek, gemma, internals, patching
 from .attention import unserved_heads
+from .delta_net import INNER_PARTS, is_delta_net, run_delta_net, why_net_stays
 from .experts import why_not_served
 from .fused_loss import LOSS
 from .fusion import form_of_layer, is_decoder_layer
@@ -23,7 +24,7 @@ from .projections import run_linear
 from .rotary import channels_for_each_angle, run_rotary
 from .routers import known_router, run_switched_router, scores_in_f32, why_router_stays
 
-PATCHED_KINDS = ("router", "norm", "projection", "rotary", *deepseek.KINDS)
+PATCHED_KINDS = ("router", "norm", "projection", "rotary", "delta net", *deepseek.KINDS)
 _HEAD_SIZES = ("qk_head_dim", "head_dim", "attention_head_size", "key_value_proj_dim")
 _FOREIGN = "other code has replaced its forward"
 _NOT_SWITCHED = "it is not switched; call register_transformers(model=model)"
@@ -81,6 +82,8 @@ def _choose(module: Any) -> tuple[str, Callable[..., Any], str | None] | None:
         return "router", run_switched_router, why_router_stays(module)
     if gemma.is_router(module):
         return "router", gemma.run_router, None
+    if is_delta_net(module):
+        return "delta net", run_delta_net, why_net_stays(module)
     if type(module).__name__.endswith("RMSNorm"):
         return "norm", run_norm, None if form_of_norm(module) else "the kernel has no norm of its form"
     return None
@@ -91,6 +94,8 @@ def describe_model(model: nn.Module) -> dict[str, Any]:
         raise RuntimeError(f"describe: model is a {type(model).__name__}, but must be a torch module")
     verdicts = {layer.name: (layer.kind, _why_unpatched(model, layer)) for layer in patchable_layers(model)}
     for name, module in model.named_modules():
+        if is_delta_net(module):
+            verdicts.update(dict.fromkeys((f"{name}.{part}" for part in INNER_PARTS), verdicts[name]))
         if name not in verdicts and (verdict := _verdict(model, module)):
             verdicts[name] = verdict
     return {

@@ -13,13 +13,17 @@ from .. import internals
 from ..probing import agree, probe_values
 from ..step_mask import StepMask, step_among
 from .attention import ProbeStep, attention_forms
+from .delta_net import delta_net_forms
 from .mlp import form_of_mlp
 from .parts import is_norm, norm_of, own_tensors
 from .stand_ins import StandIns
 
 _NORMS = ("input_layernorm", "post_attention_layernorm")
 # By the name of the child: what gives its forms, and the name of its output projection.
-_MIXERS: dict[str, tuple[Any, str]] = {"self_attn": (attention_forms, "o_proj")}
+_MIXERS: dict[str, tuple[Any, str]] = {
+    "self_attn": (attention_forms, "o_proj"),
+    "linear_attn": (delta_net_forms, "out_proj"),
+}
 
 
 class LayerForm(NamedTuple):

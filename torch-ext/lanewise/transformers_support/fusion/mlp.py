@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...functional import decoder
+from ...modules.packed import is_packed
 from ..experts import operands_of
 from ..routers import renormalizes
 from .parts import Norm, are_projections, own_tensors, weight_of
 from .stand_ins import StandIns
 
+_SWIGLU, _SHARED = ("gate_proj", "up_proj", "down_proj"), {"shared_expert", "shared_expert_gate"}
 _UNKNOWN = "its MLP is neither a SwiGLU nor a router with experts"
 
 
@@ -30,34 +32,53 @@ class SwigluForm:
 
 class ExpertsForm(NamedTuple):
     router: str  # The name of the child.
+    has_shared: bool  # An expert that every token takes, times the sigmoid of its own logit.
 
     def expected(self, mlp: Any, x: Tensor, part: StandIns) -> Tensor:
         part[getattr(mlp, self.router)] = lambda x: (None, x.cos(), x.sin())
         part[mlp.experts] = lambda x, ids, weights: x + 2 * ids + 3 * weights
+        out = x + 2 * x.sin() + 3 * x.cos()
+        if self.has_shared:
+            part[mlp.shared_expert_gate] = lambda x: x[..., :1].sin()
+            out = out + x[..., :1].sin().sigmoid() * SwigluForm().expected(mlp.shared_expert, x, part)
         part.open(mlp)
-        return x + 2 * x.sin() + 3 * x.cos()
+        return out
 
     def run(self, mlp: Any, x: Tensor, norm: Norm, scale: float, step: Any) -> Tensor:
-        router = getattr(mlp, self.router)
+        router, shared = getattr(mlp, self.router), []
         routing = router.weight, getattr(router, "bias", None), router.top_k, renormalizes(router)
-        return decoder.routed_experts(
-            x, *norm, *routing, step.counter, *operands_of(mlp.experts) or (), scale
-        )
+        if self.has_shared:
+            shared.append(mlp.shared_expert_gate.weight)
+            shared += (each for name in _SWIGLU for each in weight_of(getattr(mlp.shared_expert, name))[:-1])
+        experts = operands_of(mlp.experts) or ()
+        return decoder.routed_experts(x, *norm, *routing, step.counter, *experts, scale, *shared)
 
 
 def form_of_mlp(mlp: Any) -> SwigluForm | ExpertsForm | str:
     """The form that it may have, or why it has none."""
-    router = next((each for each in ("router", "gate") if set(mlp._modules) == {each, "experts"}), None)
+    has_shared = _SHARED.issubset(mlp._modules)
+    routed = set(mlp._modules) - _SHARED if has_shared else set(mlp._modules)
+    router = next((each for each in ("router", "gate") if routed == {each, "experts"}), None)
     if router is None:
         return _why_not_swiglu(mlp) or SwigluForm()
-    return _why_not_experts(mlp, getattr(mlp, router)) or ExpertsForm(router)
+    why_not = _why_not_experts(mlp, getattr(mlp, router)) or (has_shared and _why_not_shared(mlp))
+    return why_not or ExpertsForm(router, has_shared)
+
+
+def _why_not_shared(mlp: Any) -> str | None:
+    gate, expert = mlp.shared_expert_gate, mlp.shared_expert
+    if is_packed(gate) or not are_projections(mlp, "shared_expert_gate") or gate.out_features != 1:
+        return "its shared expert's gate is not one dense row"
+    if why_not := _why_not_swiglu(expert):
+        return why_not
+    return None if gate.bias is None and expert.down_proj.bias is None else "its shared expert has a bias"
 
 
 def _why_not_swiglu(mlp: Any) -> str | None:
-    if own_tensors(mlp) or set(mlp._modules) != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
+    if own_tensors(mlp) or set(mlp._modules) != {*_SWIGLU, "act_fn"}:
         return _UNKNOWN
-    if not are_projections(mlp, "gate_proj", "up_proj") or not are_projections(mlp, "down_proj"):
-        return "its MLP's projections have adapters, or are not all alike"
+    if not are_projections(mlp, *_SWIGLU):
+        return "its MLP's projections have adapters, or are not plain"
     if getattr(mlp.gate_proj, "formats", None) != getattr(mlp.up_proj, "formats", None):
         return "its gate and up projections differ in format"
     has_extras = mlp.gate_proj.bias is not None or mlp.up_proj.bias is not None or mlp.act_fn.state_dict()

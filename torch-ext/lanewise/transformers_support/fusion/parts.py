@@ -29,17 +29,15 @@ def norm_of(norm: Any) -> Norm:
 
 
 def are_projections(module: nn.Module, *names: str) -> bool:
-    """Whether they are plain linear layers, and all packed or all dense."""
-    layers = [getattr(module, name) for name in names]
-    if all(is_packed(each) and isinstance(each, nn.Linear) and not each._modules for each in layers):
-        return True
-    return all(
-        type(each) is nn.Linear
-        and type(each.weight) is nn.Parameter
-        and each.weight.is_contiguous()
-        and each.in_features % 8 == 0
-        for each in layers
-    )
+    """Whether they are plain linear layers, packed or dense."""
+    return all(_is_projection(getattr(module, name)) for name in names)
+
+
+def _is_projection(layer: Any) -> bool:
+    if is_packed(layer):
+        return isinstance(layer, nn.Linear) and not layer._modules
+    is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
+    return is_plain and layer.weight.is_contiguous() and layer.in_features % 8 == 0
 
 
 def weight_of(linear: Any) -> tuple[Tensor, Tensor | None, int, Tensor | None]:

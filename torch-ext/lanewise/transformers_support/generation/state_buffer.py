@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import internals
+from ..cached_states import set_count
 from ..step_mask import NotReplayableError
 
 
@@ -24,7 +24,7 @@ class StateBuffer:
             slot.copy_(states[0])
         # On the host for now, since each layer's count would cost a launch for each token.
         self._count = torch.tensor(length, device="cpu")
-        internals.set_recurrent_count(layer, self._count)
+        set_count(layer, self._count)
         self.commit(0, length)
 
     @staticmethod
@@ -48,4 +48,4 @@ class StateBuffer:
         for states in self._states:
             states[0] = states[0].clone()
         count = torch.full((), int(self._count), device=self.data[0].device)
-        internals.set_recurrent_count(self._layer, count)
+        set_count(self._layer, count)
