@@ -181,7 +181,7 @@ struct NibbleWeights : PlanarWeights {
 template <class Codes>
 struct ByteWeights : PlanarWeights {
   static_assert(!Codes::kHasTable);
-  static constexpr bool kStepsAreBf16 = planar::kCodeCount<Codes> <= 64;
+  static constexpr bool kStepsAreBf16 = true;
   using Cursor = PlanarCursor<Codes::kLowWords, Codes::kHighWords>;
 
   // Vector i has byte i / 2 of each lane of half i % 2.
@@ -189,14 +189,19 @@ struct ByteWeights : PlanarWeights {
     UnitHalves codes;
     F32 scales[Codes::kScales];
 
+    LANEWISE_INLINE F32 value(int i) const {
+      return to_float(I32(top_byte(U32(U8(codes.halves[i % 2]) - uint8_t{Codes::kCentre}), i / 2)));
+    }
+
     template <class Dot>
     LANEWISE_INLINE U32 word(int i) const {
-      const U32 bytes = codes.halves[i % 2];
-      if constexpr (Dot::kValues == 2) {
-        constexpr int kSize = greater(32, planar::kCodeCount<Codes>);
-        return look_up_pairs(planar::kBf16Values<Codes, kSize, 24>.entries, bytes >> i / 2 * 8);
+      if constexpr (Dot::kValues == 1) {
+        return U32(value(i));
+      } else if constexpr (constexpr int kCount = planar::kCodeCount<Codes>; kCount <= 64) {
+        return look_up_pairs(planar::kBf16Values<Codes, greater(32, kCount), 24>.entries,
+                             codes.halves[i % 2] >> i / 2 * 8);
       } else {
-        return U32(to_float(I32(top_byte(U32(U8(bytes) - uint8_t{Codes::kCentre}), i / 2))));
+        return Dot::join(value(i), value(i + 4));
       }
     }
   };

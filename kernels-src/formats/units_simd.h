@@ -62,16 +62,24 @@ void decode_units(const planar::Layout& shared_layout, const uint8_t* codes, con
                   int count, float* weights) {
   using Codes = typename Format::Codes;
   const planar::Layout layout = shared_layout;  // A copy, which the stores cannot change.
-  for (const int end = first + count; first < end; first += kLanes / 4) {
-    const UnitHalves bytes = unpack_units<Codes>(layout, codes, first);
-    for (int q = 0; q < lesser(kLanes / 4, end - first); ++q, weights += kUnitWeights) {
-      const planar::Factors factors = Format::factors(
-          planar::read_unit<Codes>(layout, codes, scales, first + q), (first + q) >> layout.group_shift);
+  const int shift = group_shift<Format>(layout), end = first + count;
+  while (first < end) {
+    const int first_group = first >> shift & -kLanes, stop = lesser(end, (first_group + kLanes) << shift);
+    const LaneFactors factors = factors_from<Format>(layout, scales, first_group);
+    while (first < stop) {
+      const UnitHalves bytes = unpack_units<Codes>(layout, codes, first);
       LANEWISE_UNROLL
-      for (int i = 0; i < kUnitWeights; i += kLanes) {
-        const uint8_t* from = reinterpret_cast<const uint8_t*>(&bytes.halves[i / 16]) + 16 * q + i % 16;
-        const F32 value = to_float(I32(load_bytes(from))) - factors.zero;
-        store(weights + i, mul_add(value, splat(factors.scales[i / 16]), splat(factors.offset)));
+      for (int q = 0; q < kLanes / 4; ++q) {
+        if (first == stop) break;
+        const int lane = (first >> shift) - first_group;
+        LANEWISE_UNROLL
+        for (int i = 0; i < kUnitWeights; i += kLanes) {
+          const uint8_t* from = reinterpret_cast<const uint8_t*>(&bytes.halves[i / 16]) + 16 * q + i % 16;
+          const F32 value = to_float(I32(load_bytes(from))) - factors.zero[lane];
+          const float scale = factors.scales[i / 16 % Codes::kScales][lane];
+          store(weights + i, mul_add(value, splat(scale), splat(factors.offset[lane])));
+        }
+        ++first, weights += kUnitWeights;
       }
     }
   }

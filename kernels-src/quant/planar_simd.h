@@ -1,6 +1,7 @@
 // Planar formats to and from floats, for rows [begin, end). Compiled once for each instruction set.
 // clang-format off
 #include "arch/cpu/bytes_simd.h"
+#include "formats/lane_factors_simd.h"
 #include "formats/units_simd.h"
 // clang-format on
 

@@ -1,0 +1,48 @@
+// Turns a planar row's scales into floats, ahead of the CPU's GEMV, whose kernels then know only the codes.
+
+// For some units of a row, and finite padding up to a whole vector: weight = code_value * scale + offset.
+struct alignas(kCacheLineBytes) RowFactors {
+  static constexpr int kUnits = 256, kPitch = kUnits + kMaxLanes;
+
+  float scales[2][kPitch], offsets[kPitch];
+};
+
+template <class Format>
+inline constexpr bool kHasOffsets =
+    Format::Codes::kHasOffset && !std::is_base_of_v<planar::Scaled<typename Format::Codes>, Format>;
+
+// `first` is a multiple of 128, so that it starts a vector of groups.
+template <class Format>
+void read_factors(const planar::Layout& shared_layout, const uint8_t* scales, int first, int count,
+                  RowFactors& factors) {
+  const planar::Layout layout = shared_layout;  // A copy, which the stores cannot change.
+  const int shift = group_shift<Format>(layout);
+  RowFactors groups;
+  RowFactors& out = shift == 0 ? factors : groups;
+  for (int i = 0; i << shift < count; i += kLanes) {
+    const LaneFactors lanes = factors_from<Format>(layout, scales, (first >> shift) + i);
+    for (int h = 0; h < Format::Codes::kScales; ++h) store(out.scales[h] + i, lanes.scales[h]);
+    if constexpr (kHasOffsets<Format>)
+      store(out.offsets + i, (float{Format::Codes::kCentre} - lanes.zero) * lanes.scales[0] + lanes.offset);
+  }
+  if constexpr (Format::kMaxGroupShift > 0) {
+    static_assert(Format::kMaxGroupShift <= 3 && Format::Codes::kScales == 1 && kHasOffsets<Format>);
+    // Each group writes eight units, and the next one overwrites those that are too many.
+    for (int group = 0; shift > 0 && group << shift < round_up(count, kLanes); ++group) {
+      std::fill_n(factors.scales[0] + (group << shift), 8, groups.scales[0][group]);
+      std::fill_n(factors.offsets + (group << shift), 8, groups.offsets[group]);
+    }
+  }
+}
+
+struct FactorReader {
+  void (*read)(const planar::Layout&, const uint8_t*, int, int, RowFactors&);
+  bool has_offsets;
+};
+
+inline FactorReader factor_reader(int format) {
+  FactorReader reader{};
+  planar::with_format(
+      format, [&](auto type) { reader = {read_factors<decltype(type)>, kHasOffsets<decltype(type)>}; });
+  return reader;
+}
