@@ -55,14 +55,19 @@ def shape_of(name: str, tiny: bool = False, layers: int | None = None) -> dict[s
     return SHAPES[name] | (_TINY if tiny else {}) | ({"num_hidden_layers": layers} if layers else {})
 
 
-def _packed_skeleton(lanewise: ModuleType, shape: dict[str, Any]) -> Any:
-    """It starts packed, so that after `dequantize_` every contender computes with the same values."""
+def _skeleton(shape: dict[str, Any]) -> Any:
     import transformers  # It takes seconds, and most rows do without it.
 
     config = transformers.AutoConfig.for_model(**shape, eos_token_id=EOS)
     with torch.device("meta"):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.generation_config.pad_token_id = EOS
+    return model.eval().requires_grad_(False)
+
+
+def _packed_skeleton(lanewise: ModuleType, shape: dict[str, Any]) -> Any:
+    """It starts packed, so that after `dequantize_` every contender computes with the same values."""
+    model = _skeleton(shape)
     lanewise.quantize_(model, format="mxfp4", progress=False)
     return model.eval().requires_grad_(False)
 
@@ -96,3 +101,8 @@ def _with_random_weights(model: Any, device: torch.device) -> Any:
 def random_packed_model(lanewise: ModuleType, shape: dict[str, Any], device: torch.device) -> Any:
     """MXFP4 with a bf16 head, and the same weights every time. Nothing passes through the host."""
     return _with_random_weights(_packed_skeleton(lanewise, shape), device)
+
+
+def random_dense_model(shape: dict[str, Any], device: torch.device) -> Any:
+    """In bf16. Any buffer but the rotary's frequencies is left for the caller to fill."""
+    return _with_random_weights(_skeleton(shape), device)

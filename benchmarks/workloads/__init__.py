@@ -17,6 +17,7 @@ from . import (
     delta_rule,
     experts,
     generate,
+    generate_deepseek,
     host_time,
     loss,
     matmul,
@@ -43,4 +44,5 @@ def rows(device: torch.device, settings: Settings) -> list[Row]:
         for row in family.rows(device)
     ]
     # The models come last, because the latest one stays in memory.
-    return ops + host_time.rows() + training.rows(device, settings) + generate.rows(settings)
+    models = generate.rows(settings) + generate_deepseek.rows(settings)
+    return ops + host_time.rows() + training.rows(device, settings) + models

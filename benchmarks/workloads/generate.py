@@ -89,7 +89,7 @@ class Problem:
         self, name: str, phase: Phase, settings: Settings, lanewise: ModuleType, device: torch.device
     ) -> None:
         self.phase, self.settings, self.lanewise, self.device = phase, settings, lanewise, device
-        self.shape = random_models.shape_of(name, settings.tiny, settings.layers)
+        self.shape = self._shape_of(name)
         self.key = (name, settings, lanewise, device)
         size = (phase.batch, phase.contexts * settings.context)
         self.prompt = torch.randint(random_models.EOS + 1, self.shape["vocab_size"], size, device=device)
@@ -118,9 +118,15 @@ class Problem:
         self.lanewise.register_transformers(model=model)
         return self._checked(model, generation)
 
+    def _shape_of(self, name: str) -> dict[str, Any]:
+        return random_models.shape_of(name, self.settings.tiny, self.settings.layers)
+
+    def _packed_model(self) -> Any:
+        return random_models.random_packed_model(self.lanewise, self.shape, self.device)
+
     def _new_model(self, dense: bool) -> Any:
         release_model()
-        model = random_models.random_packed_model(self.lanewise, self.shape, self.device)
+        model = self._packed_model()
         if dense:
             self.lanewise.dequantize_(model)
             torch.cuda.empty_cache()

@@ -12,7 +12,7 @@ from benchmarks import generation, layouts, measure, random_models, timing
 from benchmarks import models as command
 from benchmarks.results import Limit, Run
 from benchmarks.settings import MODELS, PHASES, Settings
-from benchmarks.workloads import generate, host_time
+from benchmarks.workloads import generate, generate_deepseek, host_time
 from examples import granite
 
 from .tiny import build
@@ -61,6 +61,11 @@ def test_ours_and_stock_choose_the_tokens_that_a_prefill_ranks_first(native, mea
         "25% read",
         "1000 (1.00x)",
     )
+
+
+def test_deepseek_s_row(native, measured):
+    result = measured(native, generate_deepseek.rows(TINY)[0], with_peers=True)
+    assert [timing.problem for timing in (result.ours, *result.peers)] == [None, None]
 
 
 def test_one_model_serves_all_its_rows(cpu, measured, monkeypatch):
