@@ -123,6 +123,15 @@ def test_only_what_follows_a_trained_tensor_leaves_our_ops(pair):
     pair.assert_close(*gradients)
 
 
+def test_an_output_that_a_hook_keeps_is_not_rotated_in_place(pair):
+    kept = []
+    for name, module in pair.ours.named_modules():
+        if name.endswith(("_norm", "_proj")):
+            module.register_forward_hook(lambda _, __, out: kept.append((out, out.clone())))
+    pair.check(pair.tokens(1, 19))
+    assert kept and all(out.equal(original) for out, original in kept)
+
+
 def test_output_attentions_and_autocast(pair):
     tokens = pair.tokens(2, 19)
     ours, eager = (each(tokens, output_attentions=True).attentions for each in (pair.ours, pair.eager))

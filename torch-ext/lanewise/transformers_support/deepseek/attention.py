@@ -13,7 +13,7 @@ from ..lazy_mask import UNBOUNDED, Mask
 from ..step_mask import StepMask
 from .calls import suits
 from .indexer import ON_CHOICE, OTHER_FORM, has_known_compressor
-from .tokenwise import rotate_, rotation_of
+from .tokenwise import rotate_, rotated, rotation_of
 
 WINDOW_MASK = "sliding_attention"  # Its key in the model's dict of masks.
 _MOST_HEAD_SIZE = 512
@@ -42,16 +42,14 @@ def run_attention(
         inputs = hidden_states, position_embeddings, position_ids, attention_mask
         return type(attention).forward(attention, *inputs, **kwargs)
 
-    step, angles = (
-        mask.step if isinstance(mask, StepMask) else None,
-        position_embeddings[attention.rope_layer_type],
-    )
+    step = mask.step if isinstance(mask, StepMask) else None
+    angles = position_embeddings[attention.rope_layer_type]
     rotation = rotation_of(*angles) if step is None else step.rotation(attention.rope_layer_type, angles)
+    rotate = rotated if step is None else rotate_  # A step has no hooks.
     latent = attention.q_a_norm(attention.q_a_proj(hidden_states))
-    q = rotate_(
-        attention.q_b_norm(attention.q_b_proj(latent).unflatten(2, (attention.num_heads, -1))), rotation
-    )
-    kv = rotate_(attention.kv_norm(attention.kv_proj(hidden_states))[:, :, None], rotation)[:, :, 0]
+    q = attention.q_b_proj(latent).unflatten(2, (attention.num_heads, -1))
+    q = rotate(attention.q_b_norm(q), rotation)
+    kv = rotate(attention.kv_norm(attention.kv_proj(hidden_states))[:, :, None], rotation)[:, :, 0]
     if step is not None:
         kv, lists = step.append(attention, kv, hidden_states, latent, rotation)
     else:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...functional.selection import indexer_scores, topk
 from .calls import suits
-from .tokenwise import rotate_, rotation_of
+from .tokenwise import rotated, rotation_of
 
 # A keyword that the compressor passes on: a function to call with the choice, which it would make a mask of.
 ON_CHOICE = "lanewise_on_choice"
@@ -72,7 +72,7 @@ def best_rows(
 ) -> Tensor:
     """[B, S, index_topk]. A query that sees fewer rows gets others after them."""
     scorer = indexer.scorer
-    q = rotate_(indexer.q_b_proj(latent).unflatten(2, (indexer.num_heads, -1)), rotation)
+    q = rotated(indexer.q_b_proj(latent).unflatten(2, (indexer.num_heads, -1)), rotation)
     scale = scorer.softmax_scale * scorer.weights_scaling
     scores = indexer_scores(q, keys, scorer.weights_proj(hidden), visible=visible, scale=scale)
     return topk(scores, indexer.index_topk)[1]
@@ -85,8 +85,8 @@ def _keys(indexer: Any, hidden: Tensor, counts: Tensor, cache: Any) -> Tensor:
     keys, positions, tail, groups = _compress_kv(indexer)(
         *projections, indexer.position_bias, counts, tail, 1
     )
-    keys = indexer.kv_norm(keys)
-    rotate_(keys[:, :, None], rotation_of(*indexer.rotary_emb(keys, positions, "compress")))
+    rotation = rotation_of(*indexer.rotary_emb(keys, positions, "compress"))
+    keys = rotated(indexer.kv_norm(keys)[:, :, None], rotation)[:, :, 0]
     if cache is None:
         return keys
     return cache.update_compressed_states(

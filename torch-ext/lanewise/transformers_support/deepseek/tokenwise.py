@@ -55,3 +55,8 @@ def rotate_(heads: Tensor, rotation: Tensor) -> Tensor:
     else:
         torch.add(first, second, out=pairs)
     return heads
+
+
+def rotated(heads: Tensor, rotation: Tensor) -> Tensor:
+    """For a module's output, which a hook may have kept."""
+    return rotate_(heads.clone(), rotation)
