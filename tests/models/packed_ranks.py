@@ -16,8 +16,9 @@ TOKENS = torch.tensor([[5, 9, 3, 17, 30, 4, 11, 8]])
 PLANS = {"ep and tp": {"ep_size": 2, "tp_size": 2}}
 if torch.__version__ >= "2.13":  # In 2.11, FSDP raises for a parameter of bytes.
     PLANS["ep and fsdp"] = {"ep_size": 2, "fsdp_size": 2}
-FOLDERS = ("gpt_oss", "qwen3_moe")
+FOLDERS = ("gpt_oss", "mxfp4", "tied nvfp4", "compressed")
 DENSE_FOLDERS = ("dense gpt_oss", "dense qwen3_moe")
+SWITCHED_FOLDERS = ("gpt_oss", "tied nvfp4", *DENSE_FOLDERS)
 
 
 def load(folder, plan=None):
@@ -52,7 +53,7 @@ def main(rank, root):
                 lanewise.dequantize_(model)
             except RuntimeError as error:
                 results[folder, name]["refusal"] = str(error)
-    for folder in (*FOLDERS, *DENSE_FOLDERS):
+    for folder in SWITCHED_FOLDERS:
         for name, plan in PLANS.items():
             model = load(root / folder, plan)
             lanewise.register_transformers(model=model)

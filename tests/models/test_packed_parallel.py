@@ -6,7 +6,8 @@ import torch
 from tests.support.processes import run_ranks
 
 from . import packed_ranks as ranks
-from .tiny import build, save_gpt_oss
+from .published import save_compressed, scheme
+from .tiny import DECODER, DECODERS, build, save_gpt_oss
 
 pytestmark = pytest.mark.skipif(
     not hasattr(ranks.DistributedConfig, "ep_size"), reason="this transformers has no ep_size"
@@ -20,8 +21,13 @@ def root(lanewise, tmp_path_factory):
     save_gpt_oss(root / "gpt_oss")
     for name in ranks.DENSE_FOLDERS:
         build(name.removeprefix("dense ")).save_pretrained(root / name)
-    lanewise.quantize_(model)
-    model.save_pretrained(root / "qwen3_moe")
+    with torch.no_grad():
+        save_compressed(model, root, scheme("W4A16_ASYM", group_size=32))
+    lanewise.quantize_(model, format="mxfp4")
+    model.save_pretrained(root / "mxfp4")
+    model = build("qwen3_moe", DECODER | DECODERS["qwen3_moe"] | {"tie_word_embeddings": True})
+    lanewise.quantize_(model, head="q8_0")
+    model.save_pretrained(root / "tied nvfp4")
     run_ranks(ranks, root, CUDA_VISIBLE_DEVICES="")
     return root
 
@@ -41,7 +47,7 @@ def test_two_ranks_give_one_processs_logits_and_router_gradients(lanewise, root,
 
 
 @pytest.mark.parametrize("plan", ranks.PLANS)
-@pytest.mark.parametrize("folder", ranks.FOLDERS + ranks.DENSE_FOLDERS)
+@pytest.mark.parametrize("folder", ranks.SWITCHED_FOLDERS)
 def test_so_do_two_ranks_of_a_switched_model(lanewise, root, folder, plan):
     lanewise.register_transformers()
     expected = ranks.outcome(ranks.load(root / folder))

@@ -180,7 +180,8 @@ def test_onto_a_device_and_onto_disk(native, nvfp4, tmp_path):
 def test_dequantize_is_still_transformers_own(lanewise, tmp_path):
     folder, dense = save_compressed(build("llama", ONE_LAYER), tmp_path, scheme("W4A16", group_size=32))
     model = load(folder, quantization_config=transformers.CompressedTensorsConfig(dequantize=True))
-    torch.testing.assert_close(model.state_dict(), load(dense).state_dict())
+    assert not formats_of(model)
+    torch.testing.assert_close(model(TOKENS).logits, load(dense)(TOKENS).logits)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +194,7 @@ def test_dequantize_is_still_transformers_own(lanewise, tmp_path):
         (f"{EXPERTS}.2.up_proj.", None, f"lacks expert 2 of {EXPERTS}.gate_up_proj"),
         (f"{O_PROJ}.weight_scale", torch.ones(64, 4), "with torch.float32 scales, which is no format"),
         (f"{O_PROJ}.weight_packed", torch.ones(64, 16, dtype=torch.uint8), "[64, 32], but must be [64, 64]"),
-        (f"{O_PROJ}.weight_g_idx", torch.arange(64), "activation ordering"),
+        (f"{O_PROJ}.weight_g_idx", torch.arange(64) % 4, "activation ordering"),
         (f"{O_PROJ}.pre_quant_scale", torch.ones(64), f"has {O_PROJ}.pre_quant_scale, which nothing"),
         (f"{O_PROJ}.v_input.weight", torch.eye(64), f"has {O_PROJ}.v_input.weight, which nothing"),
     ],
@@ -205,6 +206,18 @@ def test_what_would_give_other_values_is_refused(nvfp4, tmp_path, key, value, me
     with warnings.catch_warnings(), pytest.raises(RuntimeError, match=re.escape(message)):
         warnings.simplefilter("ignore")
         load(tmp_path)
+
+
+def test_llama_4_whose_experts_transformers_takes_apart(tmp_path):
+    settings = {"num_local_experts": 2, "intermediate_size_mlp": 64, "no_rope_layers": [1]}
+    model = build("llama4_text", ONE_LAYER | settings)
+    experts = transformers.quantizers.base.SequentialLlama4TextExperts(model.config)
+    model.model.layers[0].feed_forward.experts = experts
+    folder, dense = save_compressed(model, tmp_path, scheme("W4A16", group_size=32))
+    model.load_state_dict(read(dense)[0])
+    load(folder).save_pretrained(tmp_path / "ours")
+    assert len(formats_of(again := load(tmp_path / "ours"))) == 13
+    torch.testing.assert_close(again(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=2e-4)
 
 
 def test_groups_in_activation_order_are_refused(tmp_path):

@@ -99,7 +99,7 @@ class StoredWeight:
     def _shape(self) -> tuple[int, int]:
         if "packed" not in self._parts and "" not in self._parts:
             raise RuntimeError(f"from_pretrained: the checkpoint has the scales of {self.key}, but no codes")
-        if "g_idx" in self._parts:
+        if "g_idx" in self._parts and (self._part("g_idx")[...].diff() < 0).any():
             self._refuse("was quantized with activation ordering, which scatters its groups")
         shape, dtype, scales = shape_of(self.stored), dtype_of(self.stored), dtype_of(self._part("scale"))
         if len(shape) == 2:
