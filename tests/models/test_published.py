@@ -216,7 +216,8 @@ def test_llama_4_whose_experts_transformers_takes_apart(tmp_path):
     folder, dense = save_compressed(model, tmp_path, scheme("W4A16", group_size=32))
     model.load_state_dict(read(dense)[0])
     load(folder).save_pretrained(tmp_path / "ours")
-    assert len(formats_of(again := load(tmp_path / "ours"))) == 13
+    again = load(tmp_path / "ours")
+    assert len(formats_of(again)) == 13
     torch.testing.assert_close(again(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=2e-4)
 
 
