@@ -8,6 +8,7 @@ namespace lanewise {
 
 inline constexpr int kMaxStepRows = 8, kMaxStepProducts = 4, kMaxNormalizedWidth = 16384;
 inline constexpr int kMaxRoutedExperts = 512, kMaxRoutedTopK = 16;
+inline constexpr int kMaxPostNormWidth = 8192;
 
 // x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset). A null weight means no norm.
 struct Norm {
@@ -40,9 +41,10 @@ struct StepProjectionParams {
   Norm norm;
   StepProduct products[kMaxStepProducts];
   int count;
-  // The two products are a SwiGLU's gate and up, with one format, the same strides and no bias. Only the
-  // first has an `out`.
+  // The two products are a gate and an up, with one format, the same strides and no bias. Only the first has
+  // an `out`.
   bool gated;
+  Activation activation = swiglu();
   Residual residual;  // Only with one product.
   InputGate gate;     // Only with no norm.
 };
@@ -61,10 +63,15 @@ struct RoutedExpertsParams {
   int32_t* ids;
   float* weights;
   Norm norm;
-  Residual residual;  // Its data is the input too.
-  Weights router;     // Dense [E, hidden], with hidden contiguous.
+  Residual residual;   // Its data is the input too.
+  bool adds_residual;  // True with a shared expert.
+  Weights router;      // Dense [E, hidden], with hidden contiguous.
+  // The router's input has this in place of the norm's weight, and is multiplied by `router_scale`.
+  const void* router_norm;
+  float router_scale;
   Floats router_bias;
   bool renormalize;
+  Floats expert_scales;  // [E]. They multiply the chosen weights.
   int32_t* counter;  // Holds 0 before and after. A GPU's blocks count on it to find which of them is last.
   SharedExpert shared;
 };
@@ -87,6 +94,18 @@ inline StepProjectionParams shared_gate_up(const RoutedExpertsParams& params, vo
   return step;
 }
 
+// out = (residual + norm(x) * weight) * scale. With y, x is first replaced by norm(x) * x_weight + norm(y) *
+// y_weight. All but the scale are in one dtype, contiguous, and 16-byte aligned on a GPU.
+struct PostNormParams {
+  DType dtype;
+  int rows, width;               // From 1 to kMaxStepRows, and a multiple of 8 up to kMaxPostNormWidth.
+  const void *residual, *x, *y;  // [rows, width]
+  const void *weight, *x_weight, *y_weight;  // [width]
+  float epsilon;
+  Floats scale;  // One value, or none for 1.
+  void* out;
+};
+
 // Where a layer's cache is. It is read on the device, so a captured graph can follow a cache that moves.
 struct CachePlace {
   int64_t address;   // Of [2, batch, kv_heads, capacity, head_size]: keys, then values.
@@ -101,6 +120,7 @@ struct StepAttentionParams {
   const CachePlace* place;
   const int64_t* lengths;     // The tokens so far, padding included, and then each sequence's left padding.
   Norm query_norm, key_norm;  // Both or neither.
+  bool normalizes_values;     // Only with those: by their epsilon, and with no weight.
   // Rotary turns each head's first `rotated` channels, as RotaryParams turns a whole head. Null for none.
   HeadRows cos, sin;
   int rotated, second_angles;
@@ -131,6 +151,8 @@ Status step_projection(const StepProjectionParams& params, const cpu::Context& c
 Status step_projection(const StepProjectionParams& params, const gpu::Context& context);
 Status routed_experts(const RoutedExpertsParams& params, const cpu::Context& context);
 Status routed_experts(const RoutedExpertsParams& params, const gpu::Context& context);
+Status post_norm(const PostNormParams& params, const cpu::Context& context);
+Status post_norm(const PostNormParams& params, const gpu::Context& context);
 Status step_attention(const StepAttentionParams& params, const cpu::Context& context);
 Status step_attention(const StepAttentionParams& params, const gpu::Context& context);
 

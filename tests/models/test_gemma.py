@@ -58,8 +58,38 @@ def test_prefill(native, switch, settings):
 @each_variant
 def test_decode_steps(native, switch, settings, packed):
     pair = switch(native, settings, packed)
+    fused = pair.spy(pair.module("decoder", "functional"), "project_gated", lambda _, norm, *__: id(norm))
     pair.check_greedy(PADDED, 3 * WINDOW)
     pair.check_greedy(["111"], WINDOW)
+    assert len(set(fused)) == len(settings["layer_types"])
+    assert native.lanewise.describe(pair.ours)["unfused"] == {}
+
+
+def test_a_step_on_every_target(target, switch):
+    switch(target, MOE).check_greedy(["011111"], 3)
+
+
+def test_the_unified_model(native, switch):
+    settings = {key: value for key, value in K_AS_V.items() if key != "hidden_size_per_layer_input"}
+    pair = switch(native, settings, kind="gemma4_unified_text")
+    pair.check_greedy(PADDED, 2 * WINDOW)
+    report = native.lanewise.describe(pair.ours)
+    assert report["unfused"] == {} and list(report["stock"]) == ["model.embed_tokens"]
+
+
+@pytest.mark.parametrize("settings", [MOE, SHARED], ids=["moe", "shared_kv"])
+def test_more_rows_than_the_fused_ops_take(native, switch, settings):
+    switch(native, settings).check_greedy(["011"] * 4 + ["111"] * 5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [({"hidden_activation": "gelu"}, "not GELU's tanh form"), ({"head_dim": 24}, "16 does not divide")],
+)
+def test_a_layer_that_the_fused_ops_do_not_compute(cpu, switch, settings, why):
+    pair = switch(cpu, SHARED | settings)
+    pair.check_greedy()
+    assert why in cpu.lanewise.describe(pair.ours)["unfused"]["model.layers.0"]
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -106,6 +136,7 @@ def test_another_rotary_is_left_alone(cpu, switch, monkeypatch):
     pair.check_greedy()
     stock = cpu.lanewise.describe(pair.ours)["stock"]
     assert stock["model.layers.0.self_attn.apply_rotary_pos_emb"] == "it rotates in another way"
+    assert "computes something else" in cpu.lanewise.describe(pair.ours)["unfused"]["model.layers.0"]
 
 
 @pytest.mark.filterwarnings("ignore:.*past_key_values")

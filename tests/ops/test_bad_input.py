@@ -388,6 +388,7 @@ REFUSALS = {
         ({"v_bias": drop_one}, "bias (|[N] = [7]"),
     ],
     "project_gated": [
+        ({"activation": "gpt_oss"}, 'activation is "gpt_oss"|only experts'),
         ({"up": drop_one}, "gate and up must have one shape"),
         ({"up": layouts.embedded}, "the same strides"),
         ({"gate": lambda gate: gate[:16].T.contiguous().T}, "weight (|must not be transposed"),
@@ -409,6 +410,7 @@ REFUSALS = {
         ({"fourth": narrowed(16)}, "x (|must have a last dimension of 16"),
     ],
     "routed_experts:shared": [
+        ({"scale": None}, "a shared expert needs a scale"),
         ({"shared_up": None}, "a shared expert needs its router, gate, up and down"),
         ({"shared_router": huge(2, 64)}, "shared_router (|[1, hidden] = [1, 64]"),
         (dict.fromkeys(["shared_up", "shared_up_scales"], drop_one), "gate and up must have one shape"),
@@ -429,7 +431,23 @@ REFUSALS = {
         ({"counter": drop_one}, "counter (int32 [0])|[1]"),
         ({"activation": "gelu"}, 'activation is "gelu"|"swiglu" or "gpt_oss"'),
     ],
+    "routed_experts:gemma": [
+        ({"router_norm": drop_one}, "router_norm (|[width] = [64]"),
+        ({"router_scale": math.nan}, "router_scale is nan|finite"),
+        ({"expert_scales": drop_one}, "expert_scales (|[E] = [6]"),
+    ],
+    "post_norm": [
+        ({"x": huge(9, 264)}, "x (|9 rows, but the limit is 8"),
+        ({"x": huge(3, 8200)}, "x (|8200 channels, but the limit is 8192"),
+        ({"x": narrowed(260)}, "x (|multiple of 8"),
+        ({"residual": half}, "residual (float16|must be bfloat16, as x is"),
+        ({"y": drop_one}, "y (|x.shape = [3, 264]"),
+        ({"y_weight": drop_one}, "y_weight (|[width] = [264]"),
+        ({"x_weight": None}, "y goes with x_weight and y_weight"),
+        ({"scale": drop_one}, "scale (|[1]"),
+    ],
     "step_attention": [
+        ({"q_norm": None, "k_norm": None, "normalize_values": True}, "normalize_values goes with q_norm"),
         ({"q": lambda q: q[:, :, :3]}, "q (|whole number of heads"),
         ({"k": lambda k: k[:, 1:]}, "k (|[batch, tokens, kv_heads, head_size] = [2, 3, *, 64]"),
         ({"cache": half}, "cache (float16|must be bfloat16"),
@@ -484,7 +502,7 @@ def test_refusals(native, name, changes, message):
     [
         *("flash_attn_func", "linear", "mxfp4_matmul", "q4_0_matmul", "moe_experts", "expert_matmul"),
         *("indexer_scores", "sparse_attention", "hyper_connection_expand", "gated_delta_rule", "delta_net"),
-        *("project_gated", "project_residual", "routed_experts", "step_attention"),
+        *("project_gated", "project_residual", "routed_experts", "post_norm", "step_attention"),
     ],
 )
 def test_only_the_cpu_takes_f32_activations(target, name):

@@ -26,11 +26,19 @@ def test_projections(case):
     decoder.check_qkvz(
         target, decoder.qkvz_arguments(*common, [*sizes, case.size(60)][: 1 + case.size(3)], offset)
     )
-    decoder.check_gated(target, decoder.gated_arguments(*common, sizes[0], offset))
+    activation = {"activation": case.pick(["swiglu", "gelu_tanh"])}
+    decoder.check_gated(target, decoder.gated_arguments(*common, sizes[0], offset) | activation)
     decoder.check_residual(
         target,
         decoder.residual_arguments(*common, sizes[1], bias, case.pick([1.0, 0.22]), case.pick([None, 8])),
     )
+
+
+@for_any_case
+def test_post_norm(case):
+    sizes = case.size(8), 8 * case.size(1024)
+    arguments = decoder.post_norm_arguments(case.target, case.dtype, *sizes, bias_dtype(case), case.flag())
+    decoder.check_post_norm(case.target, arguments)
 
 
 @for_any_case

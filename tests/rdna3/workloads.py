@@ -174,6 +174,11 @@ def _project_residual(lanewise, dtype):
     )
 
 
+def _post_norm(lanewise, dtype):
+    arguments = decoder.post_norm_arguments(HOST, dtype, 1, 2816, dtype, has_y=True)
+    return Call(partial(lanewise.functional.decoder.post_norm, **arguments))
+
+
 def _routed_experts(lanewise, dtype, *, tokens, hidden, inner, top_k):
     gate_up, down = _expert_weights(lanewise, ("mxfp4", "mxfp4"), hidden, inner)
     router = torch.zeros(EXPERTS, hidden, dtype=dtype)  # So that every token takes the first experts.
@@ -388,6 +393,7 @@ OTHERS = {
     "experts backward": _workload(_experts, tokens=4, hidden=256, inner=256, top_k=2, backward=True),
     "routing and its backward": _workload(_route),
     "vocabulary loss and its backward": _workload(_loss),
+    "fused post-norm": _workload(_post_norm),
     "norm and rotary": _workload(_norm_and_rotary),
     "the optimizer's checksums": _workload(_checksums),
     "eight-bit attention": _workload(_eight_bit),

@@ -228,6 +228,20 @@ _DECODER = {
     "project_residual": _projection(decoder.residual_arguments, "dense", 21, torch.float32, 1.0, 32),
     "routed_experts": _routed("transposed"),
     "routed_experts:mxfp4": _routed("mxfp4"),
+    "routed_experts:gemma": lambda target, dtype, tokens: decoder.experts_arguments(
+        target,
+        dtype,
+        "dense",
+        _step_rows(tokens),
+        2,
+        6,
+        64,
+        32,
+        **decoder.gemma_routing(target, dtype, 6, 64),
+    ),
+    "post_norm": lambda target, dtype, tokens: decoder.post_norm_arguments(
+        target, dtype, _step_rows(tokens), 264, torch.float32, has_y=True
+    ),
     "routed_experts:shared": lambda target, dtype, tokens: decoder.with_shared_expert(
         target, _routed("mxfp4")(target, dtype, tokens), "mxfp4", 96
     ),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -52,6 +53,8 @@ def _normalized(x, weight, arguments):
 
 
 def _plus_residual(target, estimate, residual, scale):
+    if scale is None:
+        return estimate
     value, slack = _unless_fused(target, estimate, residual.dtype)
     return plus(Estimate(value * scale, (slack + sum_error(1) * value.abs()) * abs(scale)), residual)
 
@@ -151,15 +154,20 @@ def check_qkvz(target, arguments):
     return outputs
 
 
-def _swiglu(target, arguments, *names):
+def _gated(target, arguments, *names, activation="swiglu"):
     sides = (_normalized_product(target, arguments, name) for name in names)
-    return through(activate, *(_unless_fused(target, side, arguments["x"].dtype) for side in sides))
+    return through(
+        partial(activate, activation=activation),
+        *(_unless_fused(target, side, arguments["x"].dtype) for side in sides),
+    )
 
 
 def check_gated(target, arguments):
     out = run(target, "project_gated", arguments)
     assert out.dtype == arguments["x"].dtype
-    assert_within(out, _swiglu(target, arguments, "gate", "up"))
+    assert_within(
+        out, _gated(target, arguments, "gate", "up", activation=arguments.get("activation", "swiglu"))
+    )
     return out
 
 
@@ -185,6 +193,22 @@ def check_residual(target, arguments):
 # ---- Experts
 
 
+def _router_rows(arguments):
+    rows = _normalized(arguments["x"], arguments.get("router_norm", arguments["norm"]), arguments)
+    return Estimate(*(part * arguments.get("router_scale", 1.0) for part in rows))
+
+
+def gemma_routing(target, dtype, experts, hidden):
+    """Options for `experts_arguments`."""
+    return {
+        "router_norm": target.randn(hidden, dtype=dtype),
+        "router_scale": hidden**-0.5,
+        "expert_scales": target.randn(experts, dtype=dtype),
+        "scale": None,
+        "activation": "gelu_tanh",
+    }
+
+
 def experts_arguments(
     target, dtype, weight_format, tokens, top_k, experts, hidden, inner, bias=None, offset=0.0, **options
 ):
@@ -194,7 +218,7 @@ def experts_arguments(
     router_bias = bias and target.randn(experts, dtype=bias)
     logits = -2 * torch.rand(tokens, experts, device=target.device).double()
     logits.scatter_add_(1, layer.ids.long(), torch.full_like(logits, 3))
-    rows = _normalized(arguments["x"], arguments["norm"], arguments).value.cpu()
+    rows = _router_rows(arguments | options).value.cpu()
     router = (logits if bias is None else logits - router_bias).T.cpu() @ rows.pinverse().T
     for name in ("gate_up", "down"):
         arguments |= weight_arguments(target, name, getattr(layer, name))
@@ -228,7 +252,7 @@ def _plus_shared_expert(target, arguments, rows, sums):
     logit = rounded(_inexact_product(target, rows, dtype, arguments["shared_router"]), dtype)
     weight = logit.value.sigmoid()
     weight = Estimate(weight, logit.slack / 4 + 4 * FUNCTION_ERROR * weight)
-    hidden = _swiglu(target, arguments, "shared_gate", "shared_up")
+    hidden = _gated(target, arguments, "shared_gate", "shared_up")
     out = _inexact_product(target, hidden, dtype, _whole(target, arguments, "shared_down"))
     terms = times(_unless_fused(target, out, dtype), weight), _unless_fused(target, sums, dtype)
     return summed_over_slots(Estimate(*(torch.stack(parts, 1) for parts in zip(*terms, strict=True))))
@@ -266,7 +290,10 @@ def _route(target, arguments, rows):
 def check_experts(target, arguments):
     out, x = run(target, "routed_experts", arguments), arguments["x"]
     rows = _normalized(x, arguments["norm"], arguments)
-    ids, weights = _route(target, arguments, rows)
+    ids, weights = _route(target, arguments, _router_rows(arguments))
+    if "expert_scales" in arguments:
+        scales = arguments["expert_scales"].double()[ids]
+        weights = Estimate(weights.value * scales, weights.slack * scales.abs())
     # Each slot is a token of its own, so that its weight's slack can be applied to it.
     value, slack = (part.repeat_interleave(ids.shape[1], 0) for part in _after_rounding(rows, x.dtype))
     layer = _LayerOfInexactRows(
@@ -285,6 +312,41 @@ def check_experts(target, arguments):
     assert out.dtype == x.dtype
     assert_within(out, _plus_residual(target, sums, x, arguments["scale"]))
     assert arguments["counter"].item() == 0
+    return out
+
+
+# ---- Post-norm
+
+
+def post_norm_arguments(target, dtype, rows, width, scale=None, has_y=False):
+    """`scale` is the dtype of the scale."""
+    first, second = (_norm_arguments(target, dtype, rows, width, 0.0) for _ in range(2))
+    arguments = {"residual": target.randn(rows, width, dtype=dtype), "x": first["x"], "weight": first["norm"]}
+    arguments |= {"epsilon": 0.01, "scale": scale and target.randn(1, dtype=scale)}
+    if has_y:
+        arguments |= {
+            "y": second["x"],
+            "x_weight": second["norm"],
+            "y_weight": target.randn(width, dtype=dtype),
+        }
+    return arguments
+
+
+def check_post_norm(target, arguments):
+    out, norm = run(target, "post_norm", arguments), arguments | {"weight_offset": 0.0}
+    x, slack = arguments["x"].double(), torch.zeros_like(out, dtype=torch.float64)
+    if "y" in arguments:
+        terms = [_normalized(arguments[name], arguments[f"{name}_weight"], norm) for name in "xy"]
+        x, slack = (first + second for first, second in zip(*terms, strict=True))
+    value, own = _normalized(x, arguments["weight"], norm)
+    # An input's error passes through the norm, and the errors of all move its RMS.
+    rms = (x.square().mean(-1, keepdim=True) + norm["epsilon"]).sqrt()
+    drift = slack.square().mean(-1, keepdim=True).sqrt() / rms
+    slack = own + slack / rms * arguments["weight"].abs() + drift * value.abs()
+    value, slack = plus(Estimate(value, slack), arguments["residual"])
+    scale = 1.0 if arguments["scale"] is None else arguments["scale"].item()
+    assert out.dtype == arguments["x"].dtype
+    assert_within(out, Estimate(value * scale, (slack + sum_error(1) * value.abs()) * abs(scale)))
     return out
 
 
@@ -383,7 +445,14 @@ def assert_attended(target, arguments, expected_cache, out):
     new, window = slice(length - first, length - first + tokens), arguments["window_left"]
     assert_within(cache[0, :, :, new].transpose(1, 2), _prepared(target, arguments, "k"))
     expected_cache[0, :, :, new] = cache[0, :, :, new]
-    expected_cache[1, :, :, new] = arguments["v"].transpose(1, 2)
+    values = arguments["v"]
+    if arguments.get("normalize_values"):
+        unweighted = _normalized(
+            values, values.new_zeros(values.shape[3]), arguments | {"weight_offset": 1.0}
+        )
+        values = cache[1, :, :, new].transpose(1, 2)
+        assert_within(values, unweighted)
+    expected_cache[1, :, :, new] = values.transpose(1, 2)
     assert_same(cache, expected_cache)
 
     q = _prepared_queries(target, arguments)

@@ -117,8 +117,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> project_qkvz(Tensor x, Tensor norm, d
 
 Tensor project_gated(Tensor x, Tensor norm, double epsilon, double offset, Tensor gate_weight,
                      OptionalTensor gate_scales, int64_t gate_format, Tensor up_weight,
-                     OptionalTensor up_scales, int64_t up_format) {
+                     OptionalTensor up_scales, int64_t up_format, std::string activation) {
   Projections op("project_gated", x);
+  op.params.activation = activation_named(op.call, activation);
+  op.call.check(activation != "gpt_oss", "activation is \"gpt_oss\", which only experts take");
   op.params.norm = norm_of(op.call, "norm", norm, epsilon, offset, op.x);
   const Tensor out = op.output_of(op.add({gate_weight, gate_scales, gate_format}, std::nullopt));
   const Weights &gate = op.params.products[0].weights,
@@ -167,22 +169,28 @@ SharedExpert shared_expert(Call& call, const Argument& x, const Tensor& router_t
   return shared;
 }
 
+// With no scale, x is not added to the result.
 Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset, Tensor router,
                      OptionalTensor router_bias, int64_t top_k, bool renormalize, Tensor counter,
                      Tensor gate_up, OptionalTensor gate_up_scales, int64_t gate_up_format, Tensor down,
                      OptionalTensor down_scales, int64_t down_format, OptionalTensor gate_up_bias,
                      OptionalTensor down_bias, std::string activation, std::optional<double> limit,
-                     double alpha, bool interleaved, double scale, OptionalTensor shared_router,
-                     OptionalTensor shared_gate, OptionalTensor shared_gate_scales,
-                     int64_t shared_gate_format, OptionalTensor shared_up, OptionalTensor shared_up_scales,
-                     int64_t shared_up_format, OptionalTensor shared_down, OptionalTensor shared_down_scales,
-                     int64_t shared_down_format) {
+                     double alpha, bool interleaved, std::optional<double> scale,
+                     OptionalTensor shared_router, OptionalTensor shared_gate,
+                     OptionalTensor shared_gate_scales, int64_t shared_gate_format, OptionalTensor shared_up,
+                     OptionalTensor shared_up_scales, int64_t shared_up_format, OptionalTensor shared_down,
+                     OptionalTensor shared_down_scales, int64_t shared_down_format,
+                     OptionalTensor router_norm, double router_scale, OptionalTensor expert_scales) {
   Call call("routed_experts", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor);
   const int64_t tokens = step_rows(call, x);
   RoutedExpertsParams params{};
   params.norm = norm_of(call, "norm", norm, epsilon, offset, x);
-  params.residual = {contiguous(call, x, kVectorBytes), call.finite("scale", scale)};
+  params.residual = {contiguous(call, x, kVectorBytes), call.finite("scale", scale.value_or(1))};
+  params.adds_residual = scale.has_value();
+  params.router_norm = router_norm ? norm_of(call, "router_norm", *router_norm, epsilon, offset, x).weight
+                                   : params.norm.weight;
+  params.router_scale = call.finite("router_scale", router_scale);
   params.router = matrix_of(call, {router, std::nullopt, kDenseCode}, x);
   const int count =
       call.bounded(call.argument("router", router), params.router.n, "experts", kMaxRoutedExperts);
@@ -190,9 +198,12 @@ Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset
   call.check(top_k >= 1 && top_k <= most, "top_k is ", top_k, ", but must be from 1 to ", most);
   params.router_bias = floats(call, "router_bias", router_bias, {count}, "[E]");
   params.renormalize = renormalize;
+  params.expert_scales = floats(call, "expert_scales", expert_scales, {count}, "[E]");
   if (shared_router || shared_gate || shared_up || shared_down) {
     call.check(shared_router && shared_gate && shared_up && shared_down,
                "a shared expert needs its router, gate, up and down");
+    call.check(scale && !router_norm && router_scale == 1,
+               "a shared expert needs a scale, and takes no router_norm or router_scale");
     params.shared =
         shared_expert(call, x, *shared_router, {*shared_gate, shared_gate_scales, shared_gate_format},
                       {*shared_up, shared_up_scales, shared_up_format},
@@ -226,6 +237,40 @@ Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset
   return out;
 }
 
+Tensor normalize_and_add(Tensor residual_tensor, Tensor x_tensor, Tensor weight, double epsilon,
+                         OptionalTensor scale, OptionalTensor y, OptionalTensor x_weight,
+                         OptionalTensor y_weight) {
+  Call call("post_norm", "x", x_tensor);
+  const Argument x = call.argument("x", x_tensor);
+  PostNormParams params{};
+  params.dtype = call.activation_dtype(x);
+  params.rows = step_rows(call, x);
+  params.width = call.bounded(x, x.size(-1), "channels", kMaxPostNormWidth);
+  call.check(params.width % 8 == 0, x, " must have a width that is a multiple of 8");
+  const auto like_x = [&](const char* name, const Tensor& tensor) {
+    const Argument rows = call.argument(name, tensor);
+    call.check_same_dtype(rows, x);
+    call.check_shape(rows, x.sizes, "x.shape");
+    return contiguous(call, rows, kVectorBytes);
+  };
+  const Norm norm = norm_of(call, "weight", weight, epsilon, 0, x);
+  params.x = like_x("x", x_tensor);
+  params.residual = like_x("residual", residual_tensor);
+  params.weight = norm.weight;
+  params.epsilon = norm.epsilon;
+  params.scale = floats(call, "scale", scale, {1}, "[1]");
+  call.check(!y == !x_weight && !y == !y_weight, "y goes with x_weight and y_weight");
+  if (y) {
+    params.y = like_x("y", *y);
+    params.x_weight = norm_of(call, "x_weight", *x_weight, epsilon, 0, x).weight;
+    params.y_weight = norm_of(call, "y_weight", *y_weight, epsilon, 0, x).weight;
+  }
+  const Tensor out = call.empty(x.sizes, x.dtype);
+  params.out = output_data(out);
+  call.launch([&](const auto& context) { return post_norm(params, context); });
+  return out;
+}
+
 // [batch or 1, tokens, rotated or half of it]
 HeadRows angles_of(Call& call, const Argument& angles, const Argument& q, int rotated) {
   call.check_same_dtype(angles, q);
@@ -240,7 +285,8 @@ HeadRows angles_of(Call& call, const Argument& angles, const Argument& q, int ro
 Tensor attend(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Tensor cache, Tensor place, Tensor lengths,
               int64_t most_keys, std::optional<double> scale, double softcap, OptionalTensor sinks,
               int64_t window_left, OptionalTensor q_norm, OptionalTensor k_norm, double epsilon,
-              double offset, OptionalTensor cos, OptionalTensor sin, std::optional<int64_t> rotated) {
+              double offset, OptionalTensor cos, OptionalTensor sin, std::optional<int64_t> rotated,
+              bool normalize_values) {
   Call call("step_attention", "q", q_tensor);
   const Qkv qkv{call.argument("q", q_tensor), call.argument("k", k_tensor), call.argument("v", v_tensor)};
   const auto& [q, k, v] = qkv;
@@ -260,6 +306,8 @@ Tensor attend(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Tensor cache, T
   step.lengths = static_cast<const int64_t*>(
       in_place(call, "lengths", lengths, torch_int64(), {1 + q.size(0)}, "[1 + batch]").data());
   call.check(!q_norm == !k_norm && !cos == !sin, "q_norm goes with k_norm, and cos with sin");
+  call.check(q_norm || !normalize_values, "normalize_values goes with q_norm and k_norm");
+  step.normalizes_values = normalize_values;
   if (q_norm) {
     step.query_norm = norm_of(call, "q_norm", *q_norm, epsilon, offset, q);
     step.key_norm = norm_of(call, "k_norm", *k_norm, epsilon, offset, k);
@@ -294,21 +342,26 @@ const Registration kOps = {
          optional_weight_schema("third") + ", " + optional_weight_schema("fourth") +
          ") -> (Tensor, Tensor, Tensor, Tensor)",
      TORCH_BOX(&project_qkvz)},
-    {"project_gated" + kNormalized + weight_schema("gate") + ", " + weight_schema("up") + ") -> Tensor",
+    {"project_gated" + kNormalized + weight_schema("gate") + ", " + weight_schema("up") +
+         ", str activation='swiglu') -> Tensor",
      TORCH_BOX(&project_gated)},
     {"project_residual(Tensor x, " + weight_schema("weight") +
          ", Tensor? bias, Tensor residual, float scale, Tensor? gate=None) -> Tensor",
      TORCH_BOX(&project_residual)},
     {"routed_experts" + kNormalized +
          "Tensor router, Tensor? router_bias, int top_k, bool renormalize, Tensor(a!) counter, " +
-         experts_schema() + ", float scale, Tensor? shared_router=None, " +
+         experts_schema() + ", float? scale, Tensor? shared_router=None, " +
          optional_weight_schema("shared_gate") + ", " + optional_weight_schema("shared_up") + ", " +
-         optional_weight_schema("shared_down") + ") -> Tensor",
+         optional_weight_schema("shared_down") +
+         ", Tensor? router_norm=None, float router_scale=1., Tensor? expert_scales=None) -> Tensor",
      TORCH_BOX(&route_and_run)},
+    {"post_norm(Tensor residual, Tensor x, Tensor weight, float epsilon, Tensor? scale=None, Tensor? y=None, "
+     "Tensor? x_weight=None, Tensor? y_weight=None) -> Tensor",
+     TORCH_BOX(&normalize_and_add)},
     {"step_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) cache, Tensor place, Tensor lengths, "
      "int most_keys, float? scale, float softcap, Tensor? sinks, int window_left, Tensor? q_norm=None, "
      "Tensor? k_norm=None, float epsilon=0., float weight_offset=0., Tensor? cos=None, Tensor? sin=None, "
-     "int? rotated=None) -> Tensor",
+     "int? rotated=None, bool normalize_values=False) -> Tensor",
      TORCH_BOX(&attend)},
 };
 

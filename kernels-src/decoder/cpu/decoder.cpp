@@ -53,6 +53,23 @@ const void* gated_inputs(const StepProjectionParams& params, int size_k, const c
   return out;
 }
 
+Status normalize_for_router(const RoutedExpertsParams& params, void* out, const cpu::Context& context) {
+  const DType dtype = params.experts.dtype;
+  const int hidden = params.router.k;
+  float* weight = widened(params.router_norm, dtype, hidden, context);
+  for (int i = 0; i < hidden; ++i) weight[i] = (weight[i] + params.norm.weight_offset) * params.router_scale;
+  return rms_norm({dtype,
+                   params.experts.tokens,
+                   hidden,
+                   params.residual.data,
+                   hidden,
+                   {weight},
+                   params.norm.epsilon,
+                   0.0f,
+                   out},
+                  context);
+}
+
 // Adds the shared expert's weighted output to that of the routed ones.
 Status add_shared_expert(const RoutedExpertsParams& params, const cpu::Context& context) {
   const ExpertsParams& layer = params.experts;
@@ -85,8 +102,9 @@ TokenRows token_rows(const HeadRows& rows) {
   return {rows.data, rows.batch_stride, rows.token_stride, rows.head_stride};
 }
 
-// Replaces `rows` by a normalized and rotated copy.
-Status prepare_heads(const StepAttentionParams& step, const Norm& norm, int heads, HeadRows& rows,
+// Replaces `rows` by a normalized and rotated copy. With a null `norm` they are values, which are not
+// rotated.
+Status prepare_heads(const StepAttentionParams& step, const Norm* norm, int heads, HeadRows& rows,
                      const cpu::Context& context) {
   const AttentionParams& params = step.attention;
   const DType dtype = params.dtype;
@@ -98,13 +116,14 @@ Status prepare_heads(const StepAttentionParams& step, const Norm& norm, int head
     const void* head =
         head_at(from, dtype, i / heads / params.queries, i / heads % params.queries, i % heads);
     void* out = cpu::element_at(rows.data, dtype, i * size);
-    if (norm.weight) {
-      LANEWISE_TRY(normalize(norm, dtype, head, 1, size, out, context));
+    if (step.key_norm.weight) {
+      LANEWISE_TRY(
+          normalize(norm ? *norm : Norm{nullptr, step.key_norm.epsilon}, dtype, head, 1, size, out, context));
     } else {
       std::memcpy(out, head, size * size_of(dtype));
     }
   }
-  if (!step.rotated) return {};
+  if (!step.rotated || !norm) return {};
   void* turned = allocate(context, dtype, count * step.rotated);
   LANEWISE_TRY(rotary({dtype,
                        params.batch,
@@ -141,7 +160,7 @@ Status step_projection(const StepProjectionParams& params, const cpu::Context& c
     LANEWISE_TRY(multiply(up, dtype, x, params.rows, context));
     float* gates = widened(first.out, dtype, outputs, context);
     const float* ups = widened(up.out, dtype, outputs, context);
-    for (int i = 0; i < outputs; ++i) gates[i] = swiglu()(gates[i], ups[i]);
+    for (int i = 0; i < outputs; ++i) gates[i] = params.activation(gates[i], ups[i]);
     cpu::narrow_row(context.isa, gates, outputs, dtype, first.out);
     return {};
   }
@@ -157,8 +176,10 @@ Status routed_experts(const RoutedExpertsParams& params, const cpu::Context& con
   LANEWISE_TRY(normalize(params.norm, layer.dtype, params.residual.data, layer.tokens, hidden,
                          params.normalized, context));
   void* logits = allocate(context, layer.dtype, layer.tokens * count);
+  void* routed = allocate(context, layer.dtype, layer.tokens * hidden);
+  LANEWISE_TRY(normalize_for_router(params, routed, context));
   LANEWISE_TRY(
-      multiply({params.router, params.router_bias, logits}, layer.dtype, layer.x, layer.tokens, context));
+      multiply({params.router, params.router_bias, logits}, layer.dtype, routed, layer.tokens, context));
   LANEWISE_TRY(route({{logits, layer.dtype},
                       count,
                       layer.tokens,
@@ -174,16 +195,20 @@ Status routed_experts(const RoutedExpertsParams& params, const cpu::Context& con
                       params.ids,
                       params.weights},
                      context));
+  for (int i = 0; params.expert_scales.data && i < layer.tokens * layer.top_k; ++i)
+    params.weights[i] *= cpu::value_at(params.expert_scales, params.ids[i]);
   LANEWISE_TRY(experts(layer, context));
   if (params.shared.router) LANEWISE_TRY(add_shared_expert(params, context));
-  add_residual(params.residual, layer.dtype, layer.tokens * hidden, layer.out, context);
+  if (params.adds_residual)
+    add_residual(params.residual, layer.dtype, layer.tokens * hidden, layer.out, context);
   return {};
 }
 
 Status step_attention(const StepAttentionParams& step, const cpu::Context& context) {
   AttentionParams params = step.attention;
-  LANEWISE_TRY(prepare_heads(step, step.query_norm, params.query_heads, params.q, context));
-  LANEWISE_TRY(prepare_heads(step, step.key_norm, params.kv_heads, params.k, context));
+  LANEWISE_TRY(prepare_heads(step, &step.query_norm, params.query_heads, params.q, context));
+  LANEWISE_TRY(prepare_heads(step, &step.key_norm, params.kv_heads, params.k, context));
+  if (step.normalizes_values) LANEWISE_TRY(prepare_heads(step, nullptr, params.kv_heads, params.v, context));
   const auto at = [&](const HeadRows& rows, auto... place) { return head_at(rows, params.dtype, place...); };
   for (int batch = 0; batch < params.batch; ++batch) {
     const CachedSequence cached(params, *step.place, step.lengths[0], step.lengths[1 + batch], batch);

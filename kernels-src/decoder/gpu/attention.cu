@@ -17,6 +17,7 @@ struct StepOperands {
   Norm query_norm, key_norm;
   HeadRows cos, sin;
   int rotated, second_angles;
+  bool normalizes_values;
 };
 
 constexpr Kernel step_kernel(int channels) {
@@ -53,11 +54,11 @@ class NewHead {
     high_ = low_ + (turns_ ? rotated / 2 : rest);
   }
 
-  // Gives store(channel, vector) each vector. A value head passes through, so that all lanes run together.
+  // Gives store(channel, vector) each vector. Values take this path too, so that all lanes run together.
   template <class Store>
   LANEWISE_DEVICE void prepare(const StepOperands& step, const uint16_t* from, const void* gains, int batch,
                                int token, bool is_value, Store store) const {
-    const Halves heads = load(from, high_), weights = load(gains, high_);
+    const Halves heads = load(from, high_), weights = load(is_value ? nullptr : gains, high_);
     const auto angles = [&](const HeadRows& rows) {
       return load(turns_ ? address_of(rows, batch, token, 0) : nullptr, low_ + step.second_angles);
     };
@@ -66,13 +67,15 @@ class NewHead {
     if (const Norm& norm = step.query_norm; norm.weight) {
       const float squares = reduce_lanes<kHeadLanes>(sum_of_squares(a) + sum_of_squares(b), Sum{});
       const float scale = rsqrtf(squares / head_size_ + norm.epsilon);
-      a = scaled(a, scale, widened<T>(weights.low), norm.weight_offset);
-      b = scaled(b, scale, widened<T>(weights.high), norm.weight_offset);
+      const float offset = is_value ? 1.0f : norm.weight_offset;
+      a = scaled(a, scale, widened<T>(weights.low), offset);
+      b = scaled(b, scale, widened<T>(weights.high), offset);
     }
-    if (turns_)
+    if (turns_ && !is_value)
       rotate(a, b, widened<T>(cos.low), widened<T>(sin.low), widened<T>(cos.high), widened<T>(sin.high));
-    if (low_ < head_size_) store(low_, is_value ? heads.low : narrowed<T>(a));
-    if (high_ < head_size_) store(high_, is_value ? heads.high : narrowed<T>(b));
+    const bool is_unchanged = is_value && !step.normalizes_values;
+    if (low_ < head_size_) store(low_, is_unchanged ? heads.low : narrowed<T>(a));
+    if (high_ < head_size_) store(high_, is_unchanged ? heads.high : narrowed<T>(b));
   }
 
  private:
@@ -164,8 +167,9 @@ Status step_attention(const StepAttentionParams& step, const gpu::Context& conte
   const Problem problem{
       params, {plan.tiles, plan.splits, params.query_heads / params.kv_heads}, ScoreScale(params), {}};
   const Partials partials = allocate_partials(params, plan.splits, context);
-  const StepOperands operands{params.k,      params.v, step.place, step.lengths, step.query_norm,
-                              step.key_norm, step.cos, step.sin,   step.rotated, step.second_angles};
+  const StepOperands operands{
+      params.k, params.v, step.place,   step.lengths,       step.query_norm,       step.key_norm,
+      step.cos, step.sin, step.rotated, step.second_angles, step.normalizes_values};
   LANEWISE_TRY(with_element_type(params.dtype, [&](auto type) {
     const auto run = [&](auto channels) {
       return launch<attention_step<decltype(type), decltype(channels)::value>>(

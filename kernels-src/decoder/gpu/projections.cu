@@ -1,5 +1,5 @@
-// The GEMV kernel with a prologue and an epilogue: an RMS norm or a gate before it, and a SwiGLU or a
-// residual after. One launch takes up to four matrices, and each block works on one of them.
+// The GEMV kernel with a prologue and an epilogue: an RMS norm or a gate before it, and an activation or
+// a residual after. One launch takes up to four matrices, and each block works on one of them.
 //
 // A true norm would need a pass over x and a barrier before any multiply. Instead the prologue applies only
 // the norm's weight, and the epilogue divides the sums by the row's RMS. To stay in range, f16 inputs are
@@ -139,7 +139,8 @@ struct Fusion {
       if (2 * pair_ >= size_n) return;
       const float scale = row_scale(), sums[2] = {total.x * scale + biases_[0], total.y * scale + biases_[1]};
       if (projection_.gated)
-        return store_float(fusion_.part.out, kDType, row_ * (size_n / 2) + pair_, swiglu()(sums[0], sums[1]));
+        return store_float(fusion_.part.out, kDType, row_ * (size_n / 2) + pair_,
+                           projection_.activation(sums[0], sums[1]));
       LANEWISE_UNROLL
       for (int side = 0; side < 2; ++side) {
         if (2 * pair_ + side >= size_n) continue;
@@ -274,6 +275,7 @@ FusedProjection describe(const StepProjectionParams& params) {
   common.x = static_cast<const uint16_t*>(params.x);
   common.groups.rows = params.rows;
   common.gated = params.gated;
+  common.activation = params.activation;
   for (int i = 0; i < (params.gated ? 1 : params.count); ++i) {
     const auto& [weights, bias, out] = params.products[i];
     fused.parts[i] = {weights, bias, out, weights.n * (params.gated ? 2 : 1), 0, 0};

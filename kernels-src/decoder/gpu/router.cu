@@ -60,7 +60,9 @@ class Router {
   LANEWISE_DEVICE void run() {
     if (thread_id() < kBlockExperts) prefetch(weight_row(thread_id()), 2 * hidden_);
     if (thread_id() == kBlockExperts) prefetch(params_.norm.weight, 2 * hidden_);
+    if (thread_id() == kBlockExperts + 1) prefetch(params_.router_norm, 2 * hidden_);
     if (thread_id() == 0 && params_.router_bias.data) prefetch(params_.router_bias.address(expert_of(0)));
+    if (thread_id() == 0 && params_.expert_scales.data) prefetch(params_.expert_scales.address(expert_of(0)));
     pdl_wait_and_trigger();
     const int own = lane_id() % kBlockExperts;
     const float bias = params_.router_bias.data ? load_float(params_.router_bias, expert_of(own)) : 0.0f;
@@ -69,7 +71,8 @@ class Router {
     if (warp_id() == 0) {
       // Rounded as a projection's output is, so that logits tie where the model's own do.
       const int expert = first_expert_ + lane_id();
-      const float logit = unpack<T>(pack<T>(total(own) * scale + (expert < experts_ ? bias : 0.0f), 0.0f)).x;
+      const float product = total(own) * scale * params_.router_scale;
+      const float logit = unpack<T>(pack<T>(product + (expert < experts_ ? bias : 0.0f), 0.0f)).x;
       if (lane_id() < kBlockExperts && is_shared(lane_id()))
         scratch_.shared_weights[token_] = fast_sigmoid(logit);
       if (lane_id() < kBlockExperts && expert < experts_)
@@ -108,7 +111,7 @@ class Router {
     LANEWISE_NO_UNROLL
     for (int k = thread_id() * kVectorElements; k < hidden_; k += blockDim.x * kVectorElements) {
       const F32x8 x = input(k),
-                  gained = scaled(x, 1.0f, load(params_.norm.weight, k), params_.norm.weight_offset);
+                  gained = scaled(x, 1.0f, load(params_.router_norm, k), params_.norm.weight_offset);
       sums[kBlockExperts] += sum_of_squares(x);
       LANEWISE_UNROLL
       for (int i = 0; i < kBlockExperts; ++i) sums[i] += dot(gained, load(weight_row(i), k));
@@ -157,7 +160,8 @@ class Router {
       last += max_of_lanes(greater(greater(best[0], best[1]), greater(best[2], best[3])));
       if (slot == lane_id()) own = last;
     }
-    const bool has_slot = lane_id() < top_k_;
+    const bool has_slot = lane_id() < top_k_, is_scaled = has_slot && params_.expert_scales.data;
+    const float scale = is_scaled ? load_float(params_.expert_scales, Choice::expert(own)) : 1.0f;
     const float top = Choice::logit(shuffle(own, 0)),
                 score = has_slot ? fast_exp(Choice::logit(own) - top) : 0.0f;
     float sum = params_.renormalize ? score : 0.0f;
@@ -169,7 +173,7 @@ class Router {
     const int at = token * top_k_ + lane_id();
     shared_.chosen[at] = own;
     params_.ids[at] = Choice::expert(own);
-    params_.weights[at] = score * fast_reciprocal(sum);
+    params_.weights[at] = score * fast_reciprocal(sum) * scale;
   }
 
   // A thread takes a row. An expert has at most one row of each token, so its rows make one group.
@@ -235,7 +239,7 @@ Status routed_experts(const RoutedExpertsParams& params, const gpu::Context& con
                                                        scratch);
   }));
   if (params.shared.router) return run_with_shared(params, scratch, context);
-  return run_experts(layer, params.residual, scratch.sorted, context);
+  return run_experts(layer, params.adds_residual ? params.residual : Residual{}, scratch.sorted, context);
 }
 
 }  // namespace lanewise

@@ -14,12 +14,14 @@ from .dispatch import fake
 
 MOST_ROWS = 8  # For all but `step_attention`, which takes any batch.
 MOST_WIDTH = 16384  # Of a row that is normalized.
+MOST_POST_NORM_WIDTH = 8192
 MOST_EXPERTS, MOST_TOP_K = 512, 16
 
 project_qkv = ops.project_qkv.default
 project_qkvz = ops.project_qkvz.default
 project_gated = ops.project_gated.default
 project_residual = ops.project_residual.default
+post_norm = ops.post_norm.default
 routed_experts = ops.routed_experts.default
 step_attention = ops.step_attention.default
 
@@ -49,6 +51,7 @@ def _(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return _product(x, weight)
 
 
+@fake("post_norm")
 @fake("routed_experts")
 @fake("step_attention")
 def _(x: Tensor, *_: Any) -> Tensor:

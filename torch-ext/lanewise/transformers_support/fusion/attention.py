@@ -26,10 +26,10 @@ class ProbeStep:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: StepMask, softmax: Softmax) -> Tensor:
         self.softmax = softmax if self.noted[0] is key and self.noted[1] is value else None
-        return _mixed(query, key, value).transpose(1, 2)
+        return mixed(query, key, value).transpose(1, 2)
 
 
-def _mixed(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def mixed(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return query + (2 * key + 3 * value).repeat_interleave(query.shape[1] // key.shape[1], 1)
 
 
@@ -48,7 +48,7 @@ class AttentionForm(NamedTuple):
         q, gate = (q[:, ::2], q[:, 1::2]) if self.is_gated else (q, None)
         if self.has_head_norms:
             q, k = part[attention.q_norm](q), part[attention.k_norm](k)
-        out = _mixed(self._turned(q, cos, sin), self._turned(k, cos, sin), v)
+        out = mixed(self._turned(q, cos, sin), self._turned(k, cos, sin), v)
         out = out if gate is None else out * gate.sigmoid()
         return part[attention.o_proj](out.transpose(1, 2).flatten(2))
 

@@ -60,7 +60,7 @@ def form_of_mlp(mlp: Any) -> SwigluForm | ExpertsForm | str:
     routed = set(mlp._modules) - _SHARED if has_shared else set(mlp._modules)
     router = next((each for each in ("router", "gate") if routed == {each, "experts"}), None)
     if router is None:
-        return _why_not_swiglu(mlp) or SwigluForm()
+        return why_not_gated(mlp) or SwigluForm()
     why_not = _why_not_experts(mlp, getattr(mlp, router)) or (has_shared and _why_not_shared(mlp))
     return why_not or ExpertsForm(router, has_shared)
 
@@ -69,12 +69,12 @@ def _why_not_shared(mlp: Any) -> str | None:
     gate, expert = mlp.shared_expert_gate, mlp.shared_expert
     if is_packed(gate) or not are_projections(mlp, "shared_expert_gate") or gate.out_features != 1:
         return "its shared expert's gate is not one dense row"
-    if why_not := _why_not_swiglu(expert):
+    if why_not := why_not_gated(expert):
         return why_not
     return None if gate.bias is None and expert.down_proj.bias is None else "its shared expert has a bias"
 
 
-def _why_not_swiglu(mlp: Any) -> str | None:
+def why_not_gated(mlp: Any) -> str | None:
     if own_tensors(mlp) or set(mlp._modules) != {*_SWIGLU, "act_fn"}:
         return _UNKNOWN
     if not are_projections(mlp, *_SWIGLU):
