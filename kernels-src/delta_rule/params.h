@@ -88,7 +88,6 @@ struct DeltaNetParams : DeltaShape {
   // parity says which come before. The step can then follow a cache that moves, and be repeated or dropped.
   const int64_t *place, *length;
   int64_t conv_bytes, rule_bytes;  // Of one state.
-  bool is_group_major;             // The output's heads run [group, key_heads], and not [key_heads, group].
   void* out;                       // [batch, tokens, value_heads, value_size], contiguous.
 
   // The convolution's channels are q's, then k's, then v's.
@@ -102,11 +101,6 @@ struct DeltaNetParams : DeltaShape {
   LANEWISE_INLINE NetStates states_at(int64_t conv_address, int64_t rule_address, int64_t count) const {
     return {reinterpret_cast<void*>(conv_address + (count & 1 ? conv_bytes : 0)),
             reinterpret_cast<float*>(rule_address + (count & 1 ? rule_bytes : 0))};
-  }
-
-  LANEWISE_INLINE int64_t out_start(int batch, int token, int key_head, int member) const {
-    const int head = is_group_major ? member * key_heads + key_head : key_head * group + member;
-    return head_index(batch, token, head) * value_size;
   }
 };
 

@@ -26,11 +26,8 @@ def test_shapes(target, dtype, tokens, heads, sizes):
 
 
 @each_form
-@pytest.mark.parametrize(
-    "changes", [{"group_major": True}, {"conv_state": None, "state": None}], ids=["group-major", "no states"]
-)
-def test_options(target, dtype, tokens, changes):
-    check_net(target, net_arguments(target, dtype, 1, tokens) | changes)
+def test_absent_states_are_zeros(target, dtype, tokens):
+    check_net(target, net_arguments(target, dtype, 1, tokens) | {"conv_state": None, "state": None})
 
 
 @each_form
@@ -105,7 +102,6 @@ def test_a_prefill_and_steps_match_transformers(native, config, layer_type, inpu
             *(each.to(dtype) for each in inputs(layer, part)),
             *constants,
             layer.norm.variance_epsilon,
-            False,
             *states,
         )
         outs.append(layer.out_proj(out.float()))

@@ -31,4 +31,4 @@ def test_delta_net(case):
     sizes, parameters = (8 * case.size(16), 8 * case.size(16)), case.pick([torch.float32, torch.bfloat16])
     arguments = net_arguments(case, case.dtype, case.size(2), case.size(70), heads(case), sizes, parameters)
     absent = case.pick([(), ("state",), ("conv_state", "state")])
-    check_net(case, arguments | dict.fromkeys(absent) | {"group_major": case.flag()})
+    check_net(case, arguments | dict.fromkeys(absent))

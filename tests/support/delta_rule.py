@@ -101,7 +101,6 @@ def net_arguments(target, dtype, batch, tokens, heads=(2, 4), sizes=(32, 24), pa
         "dt_bias": target.randn(value_heads, dtype=parameters),
         "norm_weight": target.randn(value_size, dtype=parameters),
         "epsilon": 1e-5,
-        "group_major": False,
         "conv_state": target.randn(batch, channels, 4, dtype=dtype),
         "state": target.randn(batch, value_heads, *sizes, dtype=torch.float32, std=0.1),
     }
@@ -123,9 +122,7 @@ def step_arguments(target, arguments, length):
     }
 
 
-def net_reference(
-    q, k, v, z, a, b, conv_weight, a_log, dt_bias, norm_weight, epsilon, group_major, conv_state, state
-):
+def net_reference(q, k, v, z, a, b, conv_weight, a_log, dt_bias, norm_weight, epsilon, conv_state, state):
     dtype, (_, tokens, key_heads, key_size), value_size = q.dtype, q.shape, len(norm_weight)
     x = torch.cat([each.flatten(2) for each in (q, k, v)], 2).mT
     x = F.pad(x, (4, 0)) if conv_state is None else torch.cat([conv_state, x], 2)
@@ -141,8 +138,7 @@ def net_reference(
     )
     factor = (mixed.square().mean(3, keepdim=True) + epsilon).rsqrt()
     gates = (F.silu(z.double()).view(mixed.shape) * norm_weight).cpu()
-    out = [(each * factor * gates).unflatten(2, (key_heads, -1)) for each in (mixed, slack)]
-    out, slack = ((each.transpose(2, 3) if group_major else each).flatten(2) for each in out)
+    out, slack = ((each * factor * gates).flatten(2) for each in (mixed, slack))
     # A sigmoid below f32's normal range may be 0.
     return Estimate(out, slack.abs() + 1e-33), x[..., tokens:], state
 

@@ -86,7 +86,7 @@ std::tuple<Tensor, Tensor> run_rule(Tensor q_tensor, Tensor k_tensor, Tensor v_t
 DeltaNetParams net_of(Call& call, const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
                       const Tensor& z_tensor, const Tensor& a_tensor, const Tensor& b_tensor,
                       const Tensor& conv_weight_tensor, const Tensor& a_log, const Tensor& dt_bias,
-                      const Tensor& norm_weight_tensor, double epsilon, bool is_group_major) {
+                      const Tensor& norm_weight_tensor, double epsilon) {
   const Argument q = call.argument("q", q_tensor), k = call.argument("k", k_tensor);
   const Argument v = call.argument("v", v_tensor), z = call.argument("z", z_tensor);
   const Argument a = call.argument("a", a_tensor), b = call.argument("b", b_tensor);
@@ -111,7 +111,6 @@ DeltaNetParams net_of(Call& call, const Tensor& q_tensor, const Tensor& k_tensor
   net.norm_weight.dtype = call.float_dtype(norm_weight);
   net.epsilon = call.finite("epsilon", epsilon);
   net.scale = 1 / std::sqrt(static_cast<float>(net.key_size));
-  net.is_group_major = is_group_major;
   net.q = token_heads(call, q);
   net.k = token_heads(call, k);
   net.v = token_heads(call, v);
@@ -133,11 +132,10 @@ Tensor launch_net(Call& call, DeltaNetParams net) {
 
 std::tuple<Tensor, Tensor, Tensor> run_net(Tensor q, Tensor k, Tensor v, Tensor z, Tensor a, Tensor b,
                                            Tensor conv_weight, Tensor a_log, Tensor dt_bias,
-                                           Tensor norm_weight, double epsilon, bool is_group_major,
-                                           OptionalTensor conv_state, OptionalTensor state) {
+                                           Tensor norm_weight, double epsilon, OptionalTensor conv_state,
+                                           OptionalTensor state) {
   Call call("delta_net", "q", q);
-  DeltaNetParams net =
-      net_of(call, q, k, v, z, a, b, conv_weight, a_log, dt_bias, norm_weight, epsilon, is_group_major);
+  DeltaNetParams net = net_of(call, q, k, v, z, a, b, conv_weight, a_log, dt_bias, norm_weight, epsilon);
   const Shape conv_shape{net.sequences, net.channels(), kConvWidth};
   if (conv_state) {
     const Argument window = call.argument("conv_state", *conv_state);
@@ -155,11 +153,10 @@ std::tuple<Tensor, Tensor, Tensor> run_net(Tensor q, Tensor k, Tensor v, Tensor 
 // `place` must hold the addresses of these states, or of those that have taken their place by the time that a
 // graph is replayed.
 Tensor run_step(Tensor q, Tensor k, Tensor v, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor a_log,
-                Tensor dt_bias, Tensor norm_weight, double epsilon, bool is_group_major, Tensor conv_states,
-                Tensor states, Tensor place, Tensor lengths) {
+                Tensor dt_bias, Tensor norm_weight, double epsilon, Tensor conv_states, Tensor states,
+                Tensor place, Tensor lengths) {
   Call call("delta_net_step", "q", q);
-  DeltaNetParams net =
-      net_of(call, q, k, v, z, a, b, conv_weight, a_log, dt_bias, norm_weight, epsilon, is_group_major);
+  DeltaNetParams net = net_of(call, q, k, v, z, a, b, conv_weight, a_log, dt_bias, norm_weight, epsilon);
   call.bounded(call.argument("q", q), net.tokens, "tokens", kMaxNetStepTokens);
   const auto bytes_of_one = [&](const char* name, const Tensor& pair, DType dtype, Sizes shape,
                                 const char* meaning) {
@@ -181,7 +178,7 @@ Tensor run_step(Tensor q, Tensor k, Tensor v, Tensor z, Tensor a, Tensor b, Tens
 
 const std::string kNetSchema =
     "(Tensor q, Tensor k, Tensor v, Tensor z, Tensor a, Tensor b, Tensor conv_weight, Tensor a_log, "
-    "Tensor dt_bias, Tensor norm_weight, float epsilon, bool group_major, ";
+    "Tensor dt_bias, Tensor norm_weight, float epsilon, ";
 
 const Registration kOps = {
     {"gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, "

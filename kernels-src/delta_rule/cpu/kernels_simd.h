@@ -125,7 +125,7 @@ inline void normalize_head(const DeltaNetParams& net, const void* mixed, int bat
   const int size = net.value_size, key_head = head / net.group, member = head % net.group;
   const void* x = element_at(mixed, dtype, net.head_index(batch, token, head) * size);
   const void* z = element_at(net.z.data, dtype, net.z.start(batch, token, key_head) + member * size);
-  void* out = element_at(net.out, dtype, net.out_start(batch, token, key_head, member));
+  void* out = element_at(net.out, dtype, net.head_index(batch, token, head) * size);
   F32 squares{};
   for (int i = 0; i < size; i += kLanes) {
     const F32 values = load_floats(dtype, x, i, size);

@@ -127,7 +127,8 @@ LANEWISE_DEVICE void store_gated_norm(const DeltaNetParams& net, NetHead at, boo
                                       const F32x8& x, const F32x8& gates) {
   const float squares = reduce_lanes<kNormLanes>(sum_of_squares(x), Sum{});
   const float factor = rsqrtf(squares * fast_reciprocal(net.value_size) + net.epsilon);
-  uint16_t* out = static_cast<uint16_t*>(net.out) + net.out_start(at.batch, at.token, at.key_head, at.member);
+  const int64_t index = net.head_index(at.batch, at.token, at.key_head * net.group + at.member);
+  uint16_t* out = static_cast<uint16_t*>(net.out) + index * net.value_size;
   if (has_channels) store_narrowed<T>(out + norm_channel(), scaled(x, factor, gates, 0.0f));
 }
 

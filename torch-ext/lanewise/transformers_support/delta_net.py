@@ -61,11 +61,11 @@ def run_delta_net(net: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) ->
         return net.out_proj(run_step(net, projected, cache))
     heads, layer = _heads(net, projected), None if cache is None else cache.layers[net.layer_idx]
     if layer is None:
-        out, *_ = delta_net(*heads, *_weights(net), False, None, None)
+        out, *_ = delta_net(*heads, *_weights(net), None, None)
     elif layer.record_past:
         out = _run_and_record(net, heads, layer)
     else:
-        out, conv_state, state = delta_net(*heads, *_weights(net), False, *cached_states.read(layer))
+        out, conv_state, state = delta_net(*heads, *_weights(net), *cached_states.read(layer))
         cached_states.write(layer, conv_state, state, x.shape[1])
     return net.out_proj(out)
 
@@ -75,7 +75,7 @@ def run_step(net: Any, projected: Sequence[Tensor], step: Any) -> Tensor:
     if projected[0].shape[1] != 1:
         raise NotReplayableError("a step has several tokens, and its cache has recurrent states")
     states = step.advance_states(net.layer_idx)
-    return delta_net_step(*_heads(net, projected), *_weights(net), False, *states)
+    return delta_net_step(*_heads(net, projected), *_weights(net), *states)
 
 
 def _suits_kernel(net: Any, x: Tensor, cache: Any, options: dict[str, Any]) -> bool:
@@ -119,7 +119,7 @@ def _run_and_record(net: Any, heads: Sequence[Tensor], layer: Any) -> Tensor:
     kept = min(cached_states.states_to_keep(layer), tokens)
     sizes, outs, states = [tokens - kept] * (kept < tokens) + [1] * kept, [], []
     for some in zip(*(each.split(sizes, 1) for each in heads)):
-        out, conv_state, state = delta_net(*some, *_weights(net), False, conv_state, state)
+        out, conv_state, state = delta_net(*some, *_weights(net), conv_state, state)
         outs.append(out)
         states.append(state)
     inputs = torch.cat([each.flatten(2) for each in heads[:3]], -1).mT
