@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import copy
 import statistics
 import sys
 import textwrap
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -37,6 +38,7 @@ MOE_SHAPE = (
     768,
 )  # Experts, top k, hidden and inner: Qwen3-30B-A3B, with a quarter of its experts.
 ADAM_ELEMENTS = 2**24
+LARGEST_CHECKED_GGUF = 10**9  # In bytes.
 DTYPE = torch.bfloat16
 
 
@@ -63,62 +65,88 @@ def speed(answer: Generation) -> str:
     return f"{answer.steps / answer.decode_seconds:.1f} tokens/s, {first}"
 
 
-def load_model(options: argparse.Namespace) -> tuple[Any, Any, Tensor]:
-    """The stock model, its tokenizer if it has one, and the prompt."""
+def load_model(lanewise: ModuleType, device: torch.device, options: argparse.Namespace) -> tuple[Any, Any]:
+    """The model, and its tokenizer if it has one. Only a GGUF file's comes packed."""
     if options.random:
         config = transformers.LlamaConfig(**SMOLLM2_SHAPE, eos_token_id=None)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
-        return model, None, torch.randint(config.vocab_size, (1, 40))
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).to(device).eval(), None
+    if is_gguf(options):
+        try:
+            tokenizer = lanewise.load_gguf_tokenizer(options.model)
+            return lanewise.load_gguf(options.model, device=device), tokenizer
+        except (OSError, RuntimeError) as error:
+            sys.exit(str(error))
     try:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
-        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPE)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPE)
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load {options.model}: {error}\nWith no network, pass --model FOLDER or --random.")
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": options.prompt}]
-        encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    else:
-        encoded = tokenizer(options.prompt, return_tensors="pt")
-    return model, tokenizer, encoded["input_ids"]
+    return model.to(device), tokenizer
 
 
-@torch.no_grad()
-def show_model(lanewise: ModuleType, device: torch.device, options: argparse.Namespace) -> bool:
-    stock, tokenizer, prompt = load_model(options)
-    stock, prompt = stock.to(device).eval(), prompt.to(device)
-    print(f"\n{'Random weights at the shape of ' + MODEL if options.random else options.model}")
+def is_gguf(options: argparse.Namespace) -> bool:
+    return options.model.endswith(".gguf") or Path(options.model).is_file()
+
+
+def encode(tokenizer: Any, prompt: str) -> Tensor:
+    if not tokenizer.chat_template:
+        return tokenizer(prompt, return_tensors="pt")["input_ids"]
+    chat = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+
+def weight_bytes(model: Any) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def show_answer(name: str, model: Any, tokenizer: Any, prompt: Tensor, most_tokens: int) -> Tensor:
+    generate = plain_generate(model, prompt, do_sample=False)
+    answer = time_generate(generate, most_tokens, prompt.device, most_samples=1)
+    print(f"\n  {name}: {speed(answer)}, {weight_bytes(model) / 1e6:.0f} MB of weights")
     if tokenizer:
-        print(f"  Prompt: {options.prompt}")
+        text = tokenizer.decode(answer.tokens[0, prompt.shape[1] :], skip_special_tokens=True)
+        print(textwrap.indent("\n".join(textwrap.fill(line, 100) for line in text.splitlines()), "    "))
+    return answer.tokens
 
-    # This is all that it takes.
-    model = copy.deepcopy(stock)
-    lanewise.register_transformers(model=model)
-    swapped = lanewise.quantize_(model, skip=options.skip)
 
-    for name, variant in (
-        ("stock transformers, bf16", stock),
-        (f"Lanewise, {len(swapped)} MXFP4 layers", model),
-    ):
-        generate = plain_generate(variant, prompt, do_sample=False)
-        answer = time_generate(generate, options.tokens, device, most_samples=1)
-        weights = {tensor.data_ptr(): tensor.nbytes for tensor in variant.state_dict().values()}
-        print(f"\n  {name}: {speed(answer)}, {sum(weights.values()) / 1e6:.0f} MB of weights")
-        if tokenizer:
-            text = tokenizer.decode(answer.tokens[0, prompt.shape[1] :], skip_special_tokens=True)
-            print(textwrap.indent("\n".join(textwrap.fill(line, 100) for line in text.splitlines()), "    "))
-
-    # Four bits change the model. To see the kernels' error alone, stock gets the same weights.
-    logits = model(answer.tokens).logits
+def check_logits(lanewise: ModuleType, model: Any, tokens: Tensor) -> bool:
+    """Four bits change a model. To see the kernels' error alone, stock code gets the same weights."""
+    logits = model(tokens).logits
     lanewise.dequantize_(model)
-    stock.load_state_dict(model.state_dict())
-    stock_logits = stock(answer.tokens).logits
-    exact = stock.float()(answer.tokens).logits
+    lanewise.unregister_transformers(model)
+    stock_logits = model(tokens).logits
+    exact = model.float()(tokens).logits
     stock_error = relative_error(stock_logits, exact)
     agreement = (logits.argmax(-1) == exact.argmax(-1)).float().mean()
     print("\nLogits against stock transformers in f32, on the same dequantized weights")
     print(f"  the top token agrees at {agreement:.0%} of {exact.shape[1]} positions")
     print(f"  stock's own error in bf16: {stock_error:.2g} of the largest value")
     return verdict("Lanewise's error in bf16", relative_error(logits, exact), max(0.02, 3 * stock_error))
+
+
+@torch.no_grad()
+def show_model(lanewise: ModuleType, device: torch.device, options: argparse.Namespace) -> bool:
+    model, tokenizer = load_model(lanewise, device, options)
+    print(f"\n{'Random weights at the shape of ' + MODEL if options.random else options.model}")
+    if tokenizer:
+        print(f"  Prompt: {options.prompt}")
+    prompt = (
+        encode(tokenizer, options.prompt) if tokenizer else torch.randint(model.config.vocab_size, (1, 40))
+    )
+    answer = partial(
+        show_answer, model=model, tokenizer=tokenizer, prompt=prompt.to(device), most_tokens=options.tokens
+    )
+    if not is_gguf(options):
+        answer("stock transformers, bf16")
+        # This is all that it takes.
+        lanewise.register_transformers(model=model)
+        swapped = lanewise.quantize_(model, skip=options.skip)
+        return check_logits(lanewise, model, answer(f"Lanewise, {len(swapped)} NVFP4 layers"))
+    tokens = answer("Lanewise, in the file's formats")
+    if weight_bytes(model) <= LARGEST_CHECKED_GGUF:
+        return check_logits(lanewise, model, tokens)
+    print("\nThe logits are not checked, since that would expand the model to f32")
+    return True
 
 
 @torch.no_grad()
@@ -164,7 +192,9 @@ def show_adam(lanewise: ModuleType) -> bool:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m examples.demo", description=__doc__)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--model", default=MODEL, help="a Hub name or a local folder (default: %(default)s)")
+    source.add_argument(
+        "--model", default=MODEL, help="a Hub name, a local folder or a GGUF file (default: %(default)s)"
+    )
     source.add_argument(
         "--random", action="store_true", help="random weights at that shape, with no download"
     )

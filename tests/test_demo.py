@@ -20,7 +20,7 @@ def test_every_part_runs_and_passes_its_check(monkeypatch, capsys):
     assert demo.main(["--random", "--tokens", "4"]) == 0
     printed = capsys.readouterr().out
     assert (printed.count("tokens/s"), printed.count(") ok")) == (2, 3)
-    assert "12 MXFP4 layers" in printed
+    assert "12 NVFP4 layers" in printed
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_a_local_folder_gives_text(native, options, capsys):
 
 def test_wrong_logits_fail_the_check(lanewise, options):
     def skew(module, inputs, output):
-        is_ours = isinstance(module, lanewise.MXFP4Linear)
+        is_ours = isinstance(module, lanewise.modules.QuantizedLinear)
         return -output if is_ours else None
 
     with torch.nn.modules.module.register_module_forward_hook(skew):

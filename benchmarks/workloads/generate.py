@@ -1,10 +1,11 @@
-"""A plain `generate` on whole models with MXFP4 weights, against stock transformers in bf16."""
+"""A plain `generate` on whole models: MXFP4 against stock transformers, and GGUF against llama.cpp."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import os
+import time
 from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
@@ -15,10 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import random_models
+from .. import random_gguf, random_models
 from ..generation import Generate, Generation, decode_kernels, plain_generate, time_generate
+from ..memory import peak_growth
+from ..peers import llama_cpp
 from ..results import Kernel
-from ..settings import MODELS, Settings
+from ..settings import GGUF_MODELS, MODELS, Settings
 from ..workload import Outcome, Row, Trial, Workload
 
 
@@ -35,7 +38,7 @@ _STOCK_ATTENTIONS = {"gpt-oss-20b": ("eager", "flex_attention"), "qwen3-30b-a3b"
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 _EAGER_CHUNK = 1024  # Eager attention has no room for the scores of a longer prefill.
 
-_kept: dict[tuple[Any, ...], Any] = {}  # Our latest model, for its next row.
+_kept: dict[tuple[Any, ...], Any] = {}  # Our latest model, and what loading it took, for its next row.
 
 
 def release_model() -> None:
@@ -55,7 +58,7 @@ def shortfall(logits: Tensor, tokens: Tensor, top_k: int) -> float:
 
 
 def step_bytes(model: Any, routings: list[Tensor], mean_length: int) -> int:
-    """What a decode step must read: the weights, each active expert once, and the KV cache.
+    """What a decode step must read: the weights, each active expert once, and the KV cache or state.
 
     `routings` holds each layer's expert ids, as [batch, steps, top k].
     """
@@ -70,7 +73,11 @@ def step_bytes(model: Any, routings: list[Tensor], mean_length: int) -> int:
         by_step = ids.transpose(0, 1).flatten(1).sort().values
         active = 1 + (by_step.diff() != 0).sum(1).float().mean().item()
         total -= size(layer.mlp.experts) * (1 - active / layer.mlp.experts.num_experts)
-        total += batch * key_and_value * min(mean_length, layer.self_attn.sliding_window or mean_length)
+        if delta_net := getattr(layer, "linear_attn", None):
+            total += batch * delta_net.head_k_dim * delta_net.value_dim * torch.float32.itemsize
+        else:
+            window = getattr(layer.self_attn, "sliding_window", None) or mean_length
+            total += batch * key_and_value * min(mean_length, window)
     return round(total)
 
 
@@ -168,6 +175,46 @@ class Problem:
         return Outcome(generation.decode_seconds * 1e6 / steps, error, figures)
 
 
+class GGUFProblem(Problem):
+    def ours(self) -> Outcome:
+        outcome = super().ours()
+        outcome.figures |= _kept[("loading", *self.key)]
+        return outcome
+
+    def llama_cpp(self) -> Outcome:
+        llama_cpp.find("llama-bench")  # Without it, keep our model and write no file.
+        release_model()
+        with random_gguf.temporary_file(self.layout) as file:
+            prefill, step = llama_cpp.bench_seconds(
+                file, self.prompt.shape[1], self.settings.decode_steps, self.device
+            )
+        return Outcome(step * 1e6, figures={"batch": 1, "first_token_ms": prefill * 1e3})
+
+    def _shape_of(self, name: str) -> dict[str, Any]:
+        self.layout = random_gguf.layout_of(name, self.settings.tiny, self.settings.layers)
+        return self.layout.settings
+
+    def _packed_model(self) -> Any:
+        with random_gguf.temporary_file(self.layout) as file:
+            figures = {"file_bytes": float(sum(part.stat().st_size for part in file.parent.iterdir()))}
+            growth, start = peak_growth(self.device), time.perf_counter()
+            model = self.lanewise.load_gguf(file, device=self.device, progress=False)
+            figures["load_s"] = time.perf_counter() - start
+        _kept[("loading", *self.key)] = figures | {
+            f"{where}_peak_bytes": size for where, size in growth().items()
+        }
+        return model
+
+
+def _generate_gguf(
+    name: str, phase: str, settings: Settings, lanewise: ModuleType, device: torch.device
+) -> Workload:
+    problem = GGUFProblem(name, _PHASES[phase], settings, lanewise, device)
+    # llama-bench runs one sequence, and does not sample.
+    peers = [Trial("llama.cpp", problem.llama_cpp)] if phase in ("b1", "32k") else []
+    return Workload(Trial("Lanewise", problem.ours), peers, kernels=problem.kernels)
+
+
 def _generate(
     name: str, phase: str, settings: Settings, lanewise: ModuleType, device: torch.device
 ) -> Workload:
@@ -189,9 +236,9 @@ def rows(settings: Settings) -> list[Row]:
     return [
         Row(
             f"generate/{name}/{phase}",
-            partial(_generate, name, phase, settings),
+            partial(_generate if name in MODELS else _generate_gguf, name, phase, settings),
             profiled=settings.count_launches,
         )
-        for name in MODELS
+        for name in MODELS + GGUF_MODELS
         for phase in _PHASES
     ]

@@ -93,7 +93,8 @@ LANEWISE_INLINE LaneFactors lane_factors(planar::SubscalesAndMinimums<Codes>,
   return {F32{}, {scale, scale}, -fields.word_f16(1) * to_float(half >> 8)};
 }
 
-LANEWISE_INLINE LaneFactors lane_factors(planar::Iq4Xs, const LaneFields<planar::Iq4Xs>& fields) {
+template <class Format>
+LANEWISE_INLINE LaneFactors lane_factors(planar::Iq4Xs, const LaneFields<Format>& fields) {
   const I32 subscale = I32(widen(fields.half()) << (24 - lane_numbers() % 2 * 8)) >> 24;
   const F32 scale = to_float(subscale) * fields.word_f16(0);
   return LaneFactors::symmetric(planar::Iq4::kCentre, scale, scale);
@@ -126,5 +127,10 @@ LANEWISE_INLINE int group_shift(const planar::Layout& layout) {
 template <class Format>
 LANEWISE_INLINE LaneFactors factors_from(const planar::Layout& layout, const uint8_t* scales, int first) {
   const int groups = ((layout.units - 1) >> group_shift<Format>(layout)) + 1;
+  if constexpr (planar::kHasHalfBlocks<Format>) {
+    using Halved = planar::HalfBlocks<Format>;
+    if (1 << layout.word_shift == Halved::kWordUnits)
+      return lane_factors(Format{}, LaneFields<Halved>{scales, scales + layout.halves_start, first, groups});
+  }
   return lane_factors(Format{}, LaneFields<Format>{scales, scales + layout.halves_start, first, groups});
 }

@@ -1,6 +1,7 @@
 // Conversions to and from the planar formats, on the CPU.
 #include "arch/cpu/rows.h"
 #include "arch/cpu/tasks.h"
+#include "formats/half_blocks.h"
 #include "formats/tables.h"
 #include "quant/planar_units.h"
 

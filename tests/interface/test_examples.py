@@ -11,6 +11,7 @@ import torch
 import transformers
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
+from tests.models.gguf_files.contents import Contents
 from tests.models.tiny import build, needs_kernels, our_ops, save_gpt_oss
 from tests.support.attention import attention
 from tests.support.bounds import assert_same, assert_within
@@ -65,6 +66,13 @@ def test_readme(run, lanewise, monkeypatch):
 @example("CARD.md", "get_kernel")
 def test_card(run):
     assert_multiplied(run(("{{ repo_id }}", local.REPO_ID), ("{{ version }}", "1")))
+
+
+@example("gguf.md", "load_gguf")
+def test_a_gguf_file(run, tmp_path):
+    Contents.random("qwen3-30b-a3b.gguf").with_tokenizer().write(tmp_path / "Qwen3-30B-A3B-Q4_K_M.gguf")
+    answer = run(('"cuda"', '"cpu"'), ("=200", "=3"))["answer"]
+    assert answer.startswith(question := "user\nWhy is the sky blue?\n") and answer != question
 
 
 @example("building.md", "get_kernel")

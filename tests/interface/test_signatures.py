@@ -64,6 +64,8 @@ vocab_ce(hidden, weight, labels, *, z_loss_weight=0.0, ignore_index=-100, num_it
 fuse_loss_(model, *, z_loss_weight=0.0, logits_in_eval=False)
 register_transformers(*, model=None)
 unregister_transformers(model)
+load_gguf(path, *, device=None, dtype=torch.bfloat16, progress=True)
+load_gguf_tokenizer(path)
 describe()
 """
 PROMISED = dict(manual.signatures(VERSION_1))

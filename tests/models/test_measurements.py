@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from benchmarks import generation, layouts, measure, random_models, timing
 from benchmarks import models as command
 from benchmarks.results import Limit, Run
-from benchmarks.settings import MODELS, PHASES, Settings
+from benchmarks.settings import GGUF_MODELS, MODELS, PHASES, Settings
 from benchmarks.workloads import generate, generate_deepseek, host_time
 from examples import granite
 
@@ -66,6 +66,14 @@ def test_ours_and_stock_choose_the_tokens_that_a_prefill_ranks_first(native, mea
 def test_deepseek_s_row(native, measured):
     result = measured(native, generate_deepseek.rows(TINY)[0], with_peers=True)
     assert [timing.problem for timing in (result.ours, *result.peers)] == [None, None]
+
+
+@pytest.mark.parametrize("name", GGUF_MODELS)
+def test_a_gguf_file_is_timed_and_a_missing_llama_cpp_reported(native, measured, monkeypatch, name):
+    monkeypatch.setattr(generate.llama_cpp.shutil, "which", lambda program: None)
+    result = measured(native, row_of(name, "b1"), with_peers=True)
+    assert result.ours.problem is None and result.ours.figures["read_bytes"] > 0
+    assert [peer.problem for peer in result.peers] == ["RuntimeError: llama-bench is not on the PATH"]
 
 
 def test_one_model_serves_all_its_rows(cpu, measured, monkeypatch):

@@ -92,6 +92,11 @@ LAYOUTS = {
         for group in (32, 64, 128, 256)
     },
 }
+LAYOUTS |= {
+    f"{name}_g128": (bits, 128, *rest)
+    for name, (bits, run, *rest) in LAYOUTS.items()
+    if run == 256 and "int4" not in name
+}
 
 
 def test_every_format_has_a_stored_layout(lanewise):
@@ -101,7 +106,8 @@ def test_every_format_has_a_stored_layout(lanewise):
 @pytest.mark.parametrize("format", LAYOUTS)
 def test_the_planar_layout(cpu, format):
     *layout, read = LAYOUTS[format]
-    k = 2304 if format.endswith(("_k", "_xs")) else 2336  # The second ends in a short run, and in padding.
+    has_blocks = format.removesuffix("_g128").endswith(("_k", "_xs"))
+    k = 2304 if has_blocks else 2336  # The second ends in a short run, and in padding.
     lengths = Row(torch.empty(0), torch.empty(0), k, *layout).lengths
     codes, scales = (torch.randint(256, (8, length), dtype=torch.uint8) for length in lengths)
     expected = torch.stack([read(Row(*row, k, *layout)) for row in zip(codes, scales, strict=True)])

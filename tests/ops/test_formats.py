@@ -1,5 +1,6 @@
 """Conversions to and from the planar formats, against the packages that define those formats."""
 
+import importlib
 import math
 
 import gguf
@@ -145,3 +146,20 @@ def test_empty_weights(target, shape):
         target.lanewise.from_gguf(planar.random_gguf("q6_k", *shape).to(target.device), 14),
     ):
         assert target.lanewise.dequantize(weight).shape == weight.shape == shape
+
+
+@pytest.mark.parametrize("name", [*planar.GGUF, "nvfp4"])
+@pytest.mark.parametrize("width", [32, 128, 256])
+def test_runs_of_columns_are_reordered_exactly(native, name, width):
+    permute_columns = importlib.import_module(
+        f"{native.lanewise.__name__}.functional.columns"
+    ).permute_columns
+    weight, order = planar.random_weight(native, name, 5, 768), torch.randperm(768 // width)
+    permuted = permute_columns(weight, order, width)
+    if width == 32 and planar.block_size(name) == 256:
+        assert permuted is None
+        return
+    expected = planar.values_of(weight).unflatten(1, (-1, width))[:, order].flatten(1)
+    assert_same(planar.values_of(permuted), expected)
+    x = torch.eye(768, device=native.device, dtype=torch.bfloat16)[100::97]  # Few enough rows for the GEMV.
+    assert_same(native.lanewise.linear(x, permuted), expected.T[100::97].bfloat16())

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 
 GGUF = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
 INT4 = [f"int4_{scale}_g{group}" for scale in ("bf16", "f16", "f32") for group in (32, 64, 128, 256)]
-ALL = [*GGUF, "nvfp4", *INT4]
+HALF_BLOCKS = [f"{name}_g128" for name in ("q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs")]
+ALL = [*GGUF, "nvfp4", *INT4, *HALF_BLOCKS]
 # One of each kind of codes, and one of each way to store scales.
 KINDS = ["q3_k", "q4_k", "q5_0", "q6_k", "q8_0", "iq4_xs", "nvfp4"]
-VARIED = [*GGUF, "nvfp4", "int4_bf16_g128", "int4_f16_g32", "int4_f32_g64"]
+VARIED = [*GGUF, "nvfp4", "int4_bf16_g128", "int4_f16_g32", "int4_f32_g64", "q4_k_g128"]
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _PLANES = {"q3": (2, 1), "q5": (4, 1), "q6": (4, 2), "q8": (4, 4)}
@@ -20,11 +21,16 @@ _E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6
 
 
 def block_size(name):
-    return 256 if name.endswith(("_k", "_xs")) else 32
+    return 256 if name.endswith(("_k", "_xs")) or name in HALF_BLOCKS else 32
 
 
 def whole_blocks(name, k):
     return -(-k // block_size(name)) * block_size(name)
+
+
+def _word_units(name):
+    """The format without its half blocks, and the units that share a block's word."""
+    return (name.removesuffix("_g128"), 4) if name in HALF_BLOCKS else (name, 8)
 
 
 def ggml_type(name):
@@ -55,7 +61,7 @@ def random_weight(target, name, *shape):
 
 def random_parts(target, name, *shape):
     """Every code, under scales that leave each weight exact in bf16 and f16, so that bounds stay tight."""
-    *outer, k = shape
+    (*outer, k), (name, word_units) = shape, _word_units(name)
     units, (low, high) = k // 32, _PLANES.get(name[:2], (4, 0))
 
     def whole(least, most, count):
@@ -72,11 +78,11 @@ def random_parts(target, name, *shape):
 
     spread = 70 if name[:2] in ("q8", "iq") else 2 ** (low + high - 1)
     if name in ("q4_k", "q5_k"):
-        factors = powers(4 * spread, units // 8).half()
+        factors = powers(4 * spread, units // word_units).half()
         planes = pairs(factors, factors), pairs(whole(0, 7, units), whole(0, 63, units)).byte()
     elif name in ("q3_k", "q6_k", "iq4_xs"):
         count = units if name == "iq4_xs" else 2 * units
-        factors = powers(2 * spread, units // 8).half()
+        factors = powers(2 * spread, units // word_units).half()
         planes = pairs(factors, torch.zeros_like(factors)), (2 ** whole(0, 2, count) * signs(count)).char()
     elif name in ("q4_1", "q5_1"):
         scales = powers(spread, units)
@@ -119,6 +125,7 @@ def _codes(codes, name):
 
 def values_of(weight):
     codes, scales, name = weight
+    name, word_units = _word_units(name)
     codes = _codes(codes, name)
     k = codes.shape[-1]
 
@@ -148,7 +155,7 @@ def values_of(weight):
         both = take(torch.float16, k // 16)
         return codes * each(both[..., 0::2], 32) + each(both[..., 1::2], 32)
     if name in ("q4_k", "q5_k"):
-        both = each(take(torch.float16, k // 128).unflatten(-1, (-1, 2)).mT, 8)
+        both = each(take(torch.float16, k // 16 // word_units).unflatten(-1, (-1, 2)).mT, word_units)
         both = both * take(torch.uint8, k // 16).unflatten(-1, (-1, 2)).mT
         return codes * each(both[..., 0, :], 32) - each(both[..., 1, :], 32)
     values = table(gguf.quants.IQ4_NL.kvalues) if name[0] == "i" else codes - 2 ** (int(name[1]) - 1)
@@ -156,5 +163,6 @@ def values_of(weight):
         return values * each(take(torch.float16, k // 32), 32)
     span = 32 if name == "iq4_xs" else 16
     return values * (
-        each(take(torch.float16, k // 128)[..., 0::2], 256) * each(take(torch.int8, k // span), span)
+        each(take(torch.float16, k // 16 // word_units)[..., 0::2], 32 * word_units)
+        * each(take(torch.int8, k // span), span)
     )

@@ -25,6 +25,7 @@ from .functional.sparse import sparse_attention
 from .modules import MXFP4Experts, MXFP4Linear
 from .optim import CPUAdamW
 from .transformers_support import fuse_loss_, register_transformers, unregister_transformers
+from .transformers_support.gguf import load_gguf, load_gguf_tokenizer
 from .transformers_support.packing import dequantize_, quantize_
 
 if typing.TYPE_CHECKING:
@@ -54,6 +55,8 @@ __all__ = [
     "int8_attention",
     "layers",
     "linear",
+    "load_gguf",
+    "load_gguf_tokenizer",
     "moe_experts",
     "moe_route",
     "mxfp4_dequantize",

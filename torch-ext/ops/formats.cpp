@@ -1,6 +1,7 @@
 // The table of planar formats, and the conversions to and from them.
 #include "ops/formats.h"
 
+#include "formats/half_blocks.h"
 #include "formats/list.h"
 #include "ops/weights.h"
 #include "quant/planar_params.h"
@@ -22,6 +23,13 @@ const std::vector<PlanarFormat>& planar_formats() {
         all.push_back({Format::kName + group, place, shift,
                        Format::Codes::kLowWords + Format::Codes::kHighWords, Format::kGguf.block_units,
                        Format::kGguf, Format::kCanQuantize, planar::Layout::of<Format>});
+        if constexpr (planar::kHasHalfBlocks<Format>) {
+          PlanarFormat halved = all.back();
+          halved.name += "_g128";
+          halved.gguf.id = -1;
+          halved.layout_of = planar::Layout::of<planar::HalfBlocks<Format>>;
+          all.push_back(halved);
+        }
       }
       return false;
     });

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/half_blocks.h"
 #include "formats/list.h"
 #include "formats/tables.h"
 #include "linear/cpu/extreme_scales.h"

@@ -6,6 +6,7 @@ import inspect
 from types import FrameType, FunctionType
 from typing import Any, Callable
 
+import torch
 from torch import nn
 
 # Methods of `GenerationMixin` that we wrap.
@@ -30,6 +31,15 @@ def can_change_attention(model: Any) -> bool:
 
 def supports_sdpa(model: Any) -> bool:
     return model._supports_sdpa
+
+
+def compute_buffers(model: Any, device: torch.device) -> None:
+    """Fills the buffers that no checkpoint holds, as `from_pretrained` does. Weights must be on "meta"."""
+    for module in model.modules():
+        if names := module._non_persistent_buffers_set:
+            for name in names:
+                setattr(module, name, torch.empty_like(module.get_buffer(name), device=device))
+            model._init_weights(module)
 
 
 def eager_attention_of(layer: nn.Module) -> Callable[..., Any] | None:

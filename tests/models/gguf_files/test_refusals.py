@@ -1,0 +1,100 @@
+"""A file that cannot give the right model gives a message that names the cause."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from .contents import Contents
+
+ONES = np.ones(256, np.float32), Type.F32
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"general.architecture": "clip"}, "architecture is 'clip', but must be one of llama, .*gemma4"),
+        ({"general.type": "adapter"}, "its type is 'adapter'"),
+        ({"llama.attention.causal": False}, "not causal"),
+        ({"prism.hadamard.version": 1}, "Hadamard"),
+        ({"llama.block_count": None}, "its metadata lacks llama.block_count"),
+        ({"llama.block_count": 1}, "leaves blk.1.attn_norm.weight, .* and 5 more unused"),
+        ({"llama.attention.head_count_kv": 4}, r"attn_k.weight has shape \[128, 256\], but .* \[256, 256\]"),
+        ({"llama.attention.head_count_kv": [2, 0]}, "layers differ in llama.attention.head_count_kv"),
+        ({"llama.rope.scaling.type": "longrope"}, "RoPE scaling is 'longrope'"),
+        ({"llama.rope.dimension_count": 32}, "rotates 32 of each head's 64"),
+    ],
+)
+def test_metadata(load, metadata, message):
+    contents = Contents.random("llama")
+    contents.metadata = {
+        key: value for key, value in (contents.metadata | metadata).items() if value is not None
+    }
+    with pytest.raises(RuntimeError, match=f"model0.gguf: .*{message}"):
+        load(contents)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({"blk.1.ffn_up.weight": None}, "it lacks blk.1.ffn_up.weight$"),
+        ({"token_embd.weight": None}, "it lacks the tensor token_embd.weight"),
+        ({"blk.0.attn_q.bias": ONES}, "LlamaForCausalLM leaves blk.0.attn_q.bias unused"),
+        ({"blk.0.attn_q.scale": ONES}, "leaves blk.0.attn_q.scale unused"),
+        ({"output_norm.weight": (np.ones(256, np.int32), Type.I32)}, "output_norm.weight is I32, which"),
+        ({"rope_freqs.weight": (np.arange(32, 0, -1, np.float32), Type.F32)}, "is not Llama 3's scaling"),
+    ],
+)
+def test_tensors(load, tensors, message):
+    contents = Contents.random("llama")
+    contents.tensors = {name: each for name, each in (contents.tensors | tensors).items() if each is not None}
+    with pytest.raises(RuntimeError, match=message):
+        load(contents)
+
+
+def test_a_file_cut_anywhere_is_truncated(lanewise, write):
+    path = write(Contents.random("llama").with_tokenizer())
+    whole, header = path.read_bytes(), gguf.GGUFReader(path).data_offset
+    for size in (0, 3, 4, 20, *range(30, header, 97), header + 1, len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:size])
+        with pytest.raises(RuntimeError, match=f"truncated, at {size:,} bytes"):
+            lanewise.load_gguf(path)
+
+
+def test_files_that_are_not_ours_to_read(lanewise, write, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"absent\.gguf"):
+        lanewise.load_gguf(tmp_path / "absent.gguf")
+    with pytest.raises(RuntimeError, match="big-endian"):
+        lanewise.load_gguf(write(Contents.random("llama").expanded(), endianess=gguf.GGUFEndian.BIG))
+    path = write(Contents.random("llama"))
+    with pytest.raises(RuntimeError, match=r"dtype is torch\.int8"):
+        lanewise.load_gguf(path, dtype=torch.int8)
+    reader = gguf.GGUFReader(path, "r+")
+    reader.tensors[0].field.parts[4][0] = 999
+    reader.data.flush()
+    with pytest.raises(RuntimeError, match=r"needs a newer gguf package.*999"):
+        lanewise.load_gguf(path)
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(RuntimeError, match="not a GGUF file"):
+        lanewise.load_gguf(path)
+
+
+def test_split_files(lanewise, write, tmp_path):
+    first, second, third = write(Contents.random("llama"), split_max_tensors=7)
+    other_split = write(Contents.random("llama"), split_max_tensors=8)
+
+    def refused(message, path=first):
+        with pytest.raises(RuntimeError, match=message):
+            lanewise.load_gguf(path)
+
+    kept = second.rename(tmp_path / "renamed.gguf")
+    refused(f"3 parts, and the folder is missing {second.name}$")
+    refused("must end like -00001-of-00003.gguf", kept)
+    for data, message in [
+        (kept.read_bytes()[:-100], f"{second.name}: it is truncated"),
+        (third.read_bytes(), f"{second.name} is not part 2"),
+        (other_split[1].read_bytes(), "hold 19 of 20 tensors"),
+    ]:
+        second.write_bytes(data)
+        refused(message)
