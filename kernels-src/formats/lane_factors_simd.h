@@ -4,7 +4,7 @@
 template <class Format>
 struct LaneFields {
   const uint8_t *words, *halves;
-  int first, end;  // `first` is a multiple of kLanes, and `end` the row's.
+  int first, end;  // No field is shared across `first`, unless by a whole vector. `end` is the row's.
 
   LANEWISE_INLINE U32 word() const { return spread<U32, uint32_t, Format::kWordUnits, 4>(words); }
   LANEWISE_INLINE U16 half() const { return spread<U16, uint16_t, Format::kHalfUnits, 2>(halves); }
@@ -134,3 +134,21 @@ LANEWISE_INLINE LaneFactors factors_from(const planar::Layout& layout, const uin
   }
   return lane_factors(Format{}, LaneFields<Format>{scales, scales + layout.halves_start, first, groups});
 }
+
+template <class Format>
+LANEWISE_INLINE void prefetch_factors(const planar::Layout& layout, uintptr_t scales, uint32_t group) {
+  if constexpr (Format::kWordUnits > 0) prefetch(scales + group / Format::kWordUnits * 4);
+  if constexpr (Format::kHalfUnits > 0)
+    prefetch(scales + layout.halves_start + group / Format::kHalfUnits * 2);
+}
+
+// The GEMVs take each code less the centre. This is the offset that then remains, in the formats that have
+// one.
+template <class Codes>
+LANEWISE_INLINE F32 centred_offset(const LaneFactors& factors) {
+  return (float{Codes::kCentre} - factors.zero) * factors.scales[0] + factors.offset;
+}
+
+template <class Format>
+inline constexpr bool kHasOffsets =
+    Format::Codes::kHasOffset && !std::is_base_of_v<planar::Scaled<typename Format::Codes>, Format>;

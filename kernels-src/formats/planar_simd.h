@@ -10,6 +10,8 @@ struct PlanarWeights {
   planar::Layout layout;
   DecodeUnits decoder = unit_decoder(layout.format);
   FactorReader reader = factor_reader(layout.format);
+  // Of a unit. In a very short row, the padding counts too.
+  int low_bytes = layout.high_start / layout.units, high_bytes = layout.code_bytes / layout.units - low_bytes;
 
   LANEWISE_INLINE void decode(int row, int at, int count, float* weights) const {
     decoder(layout, codes + row * stride, scales + row * scale_stride, at / kUnitWeights,
@@ -17,45 +19,23 @@ struct PlanarWeights {
   }
 
   LANEWISE_INLINE bool has_offsets() const { return reader.has_offsets; }
-  LANEWISE_INLINE int high_start() const { return layout.high_start; }
 
   LANEWISE_INLINE void read_factors(int row, int begin, int end, int rows_ahead, RowFactors& factors) const {
-    for (const Bytes part : scale_parts(row + rows_ahead, begin, end - begin))
-      prefetch(part.first, part.count);
     reader.read(layout, scales + row * scale_stride, begin / kUnitWeights, (end - begin) / kUnitWeights,
-                factors);
+                rows_ahead * scale_stride, factors);
   }
 
   LANEWISE_INLINE void enqueue(int row, int at, int count, PrefetchQueue& queue) const {
-    queue.add(address_of(codes, row * stride + at / 8 * low_bits_), count / 8 * low_bits_);
-    if (high_bits_ > 0)
-      queue.add(address_of(codes, row * stride + layout.high_start + at / 8 * high_bits_),
-                count / 8 * high_bits_);
-    for (const Bytes part : scale_parts(row, at, count)) {
-      if (part.count > 0) queue.add(part.first, part.count);
-    }
-  }
-
-  int low_bits_ = layout.high_start / 4 / layout.units;
-  int high_bits_ = (layout.code_bytes - layout.high_start) / 4 / layout.units;
-
- private:
-  struct Bytes {
-    uintptr_t first;
-    int count;
-  };
-
-  // The words and the halves that some weights need.
-  LANEWISE_INLINE std::array<Bytes, 2> scale_parts(int row, int at, int count) const {
-    const uintptr_t words = address_of(scales, row * scale_stride);
     const int first = at / kUnitWeights, last = (at + count - 1) / kUnitWeights;
-    return {part_of(words, 4, layout.word_shift, first, last),
-            part_of(words + layout.halves_start, 2, layout.half_shift, first, last)};
-  }
-
-  LANEWISE_INLINE static Bytes part_of(uintptr_t plane, int size, int shift, int first, int last) {
-    if (shift < 0) return {plane, 0};
-    return {plane + size * (first >> shift), size * ((last >> shift) - (first >> shift) + 1)};
+    // From a plane that has `size` bytes for each 2^shift units.
+    const auto add = [&](uintptr_t plane, int size, int shift) {
+      if (size > 0 && shift >= 0)
+        queue.add(plane + size * (first >> shift), size * ((last >> shift) - (first >> shift) + 1));
+    };
+    add(address_of(codes, row * stride), low_bytes, 0);
+    add(address_of(codes, row * stride + layout.high_start), high_bytes, 0);
+    add(address_of(scales, row * scale_stride), 4, layout.word_shift);
+    add(address_of(scales, row * scale_stride + layout.halves_start), 2, layout.half_shift);
   }
 };
 
@@ -93,7 +73,7 @@ void pack_mn_major(const PlanarWeights& weights, int first_row, int size_k, int 
 }
 
 inline void add_weighted_rows(const PlanarWeights& weights, const WeightedSum& sum) {
-  constexpr int kGroup = 16, kRowsAhead = 2 * kGroup, kWidth = kPanelWords;
+  constexpr int kGroup = 16, kRowsAhead = 2 * kGroup, kWidth = 12 * kUnitWeights;
   alignas(F32) float values[kGroup][kWidth];
   const DenseRows<DType::kF32> decoded{reinterpret_cast<const uint8_t*>(values), sizeof values[0], kWidth};
   PrefetchQueue queue;
@@ -121,7 +101,7 @@ struct PlanarCursor {
 
   LANEWISE_INLINE PlanarCursor(const PlanarWeights& weights, int row, int at)
       : low{weights.codes + row * weights.stride + at / 8 * kLowWords},
-        high{weights.codes + row * weights.stride + weights.high_start() + at / 8 * kHighWords} {}
+        high{weights.codes + row * weights.stride + weights.layout.high_start + at / 8 * kHighWords} {}
 
   LANEWISE_INLINE void pad(int count, U32* room) {
     low.pad(count, room);

@@ -7,23 +7,21 @@ struct alignas(kCacheLineBytes) RowFactors {
   float scales[2][kPitch], offsets[kPitch];
 };
 
-template <class Format>
-inline constexpr bool kHasOffsets =
-    Format::Codes::kHasOffset && !std::is_base_of_v<planar::Scaled<typename Format::Codes>, Format>;
-
-// `first` is a multiple of 128, so that it starts a vector of groups.
+// `first` is a multiple of 128, so that it starts a vector of groups. It prefetches the same part of
+// the row that is `ahead` bytes on.
 template <class Format>
 void read_factors(const planar::Layout& shared_layout, const uint8_t* scales, int first, int count,
-                  RowFactors& factors) {
+                  int64_t ahead, RowFactors& factors) {
   const planar::Layout layout = shared_layout;  // A copy, which the stores cannot change.
   const int shift = group_shift<Format>(layout);
   RowFactors groups;
   RowFactors& out = shift == 0 ? factors : groups;
   for (int i = 0; i << shift < count; i += kLanes) {
-    const LaneFactors lanes = factors_from<Format>(layout, scales, (first >> shift) + i);
+    const int group = (first >> shift) + i;
+    prefetch_factors<Format>(layout, address_of(scales, ahead), group);
+    const LaneFactors lanes = factors_from<Format>(layout, scales, group);
     for (int h = 0; h < Format::Codes::kScales; ++h) store(out.scales[h] + i, lanes.scales[h]);
-    if constexpr (kHasOffsets<Format>)
-      store(out.offsets + i, (float{Format::Codes::kCentre} - lanes.zero) * lanes.scales[0] + lanes.offset);
+    if constexpr (kHasOffsets<Format>) store(out.offsets + i, centred_offset<typename Format::Codes>(lanes));
   }
   if constexpr (Format::kMaxGroupShift > 0) {
     static_assert(Format::kMaxGroupShift <= 3 && Format::Codes::kScales == 1 && kHasOffsets<Format>);
@@ -36,7 +34,7 @@ void read_factors(const planar::Layout& shared_layout, const uint8_t* scales, in
 }
 
 struct FactorReader {
-  void (*read)(const planar::Layout&, const uint8_t*, int, int, RowFactors&);
+  void (*read)(const planar::Layout&, const uint8_t*, int, int, int64_t, RowFactors&);
   bool has_offsets;
 };
 

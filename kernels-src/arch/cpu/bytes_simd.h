@@ -96,7 +96,7 @@ LANEWISE_INLINE U32 top_byte(U32 x, int i) {
 #if defined(LANEWISE_COMPILING_AVX2) || defined(LANEWISE_COMPILING_AVX512) || defined(LANEWISE_COMPILING_NEON)
   if (i == 1 || i == 2) return shuffle_quads(x, (lane_numbers() % 4 * 4 + i) << 24 | 0x808080);
 #endif
-  return x << (24 - 8 * i) & 0xFF000000;
+  return i == 0 ? x << 24 : x << (24 - 8 * i) & 0xFF000000;
 }
 
 // In each quad, half kHalf of a[0], b[0], a[1], b[1], ...

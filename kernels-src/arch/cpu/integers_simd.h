@@ -1,4 +1,4 @@
-// AVX2's integer products, and the transposes that feed them.
+// AVX2's integer products, and the shuffles that feed them.
 #if defined(LANEWISE_COMPILING_AVX2)
 
 using Sums16 = uint16_t __attribute__((vector_size(4 * kLanes)));  // Signed, but they may wrap on the way.
@@ -14,6 +14,8 @@ LANEWISE_INLINE Sums16 add_byte_products(U32 unsigned_bytes, U32 signed_bytes, S
 LANEWISE_INLINE I32 add_pairs(Sums16 sums, int16_t factor) {
   return I32(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(factor)));
 }
+
+LANEWISE_INLINE F32 pick_lanes(F32 x, U32 lanes) { return _mm256_permutevar8x32_ps(x, __m256i(lanes)); }
 
 // The order of rows across the lanes that the cheapest transpose gives.
 inline constexpr int kTransposedOrder[kLanes] = {0, 2, 4, 6, 1, 3, 5, 7};

@@ -55,28 +55,6 @@ struct Mxfp4Weights {
     step.scales[0] = e8m0_by_quad(bytes);
     return step;
   }
-
-  // The rest lets linear/cpu/digits_simd.h read it as a planar format.
-  struct Codes : planar::E2m1 {
-    static constexpr int kScales = 1;
-  };
-
-  LANEWISE_INLINE bool has_offsets() const { return false; }
-  LANEWISE_INLINE int high_start() const { return 0; }
-
-  // For at least kLanes blocks.
-  LANEWISE_INLINE void read_factors(int row, int begin, int end, int rows_ahead, RowFactors& factors) const {
-    const uint8_t* from = cursor(row, begin).scales.at;
-    const int count = (end - begin) / mxfp4::kBlockSize;
-    prefetch(address_of(from, rows_ahead * scale_stride), count);
-    for (int done = 0; done < count; done += kLanes) {
-      const int i = lesser(done, count - kLanes);
-      // Byte 0 becomes 2^-127, and byte 255 infinity, which times 0 is NaN. E2m1's table holds doubled
-      // values.
-      const F32 scale = F32(larger(I32(load_bytes(from + i) << 23), I32(splat(0x00400000u))));
-      store(factors.scales[0] + i, mul_add(scale, F32{}, scale * 0.5f));
-    }
-  }
 };
 
 // Overloads the general pack_row. With the scale already in the table, a block takes three instructions.

@@ -5,15 +5,6 @@
 // the step is a power of two for each unit. That is exact for a bf16 input down to 2^-14 of its unit's
 // largest. Whatever remains goes into a further term for the same units.
 
-// The most products that a 16-bit lane adds up are a half unit's 8, or a unit's 16.
-template <class Codes>
-inline constexpr bool kTakesDigits =
-    kLanes == 8 && planar::kReach<Codes> * 127 * 16 / Codes::kScales < 1 << 15;
-
-template <class Codes, class Weights>
-void gemv_digits(const Weights& weights, GatheredRows x, const Tile& tile, ProductBuffers& buffers,
-                 float* sums);
-
 #if defined(LANEWISE_COMPILING_AVX2)
 
 inline constexpr int kDigits = 3, kBase = 254;
@@ -22,7 +13,15 @@ struct Term {
   U32 digits[8][kDigits];     // To match each of the words that word_of gives.
   Sums16 starts[2][kDigits];  // Codes are multiplied unsigned. These take their bias back out.
   F32 step;
-  int unit;  // The first.
+  F32 group_sums;   // Of the inputs, for the offsets. In a format without groups, each unit is one.
+  U32 group_lanes;  // Where each unit's group is, among the eight from first_group.
+  int first_unit, first_group;
+};
+
+// What the terms must know of a format.
+struct TermLayout {
+  bool is_interleaved, has_groups;
+  int scales, bias, group_shift;
 };
 
 // Four weights of each unit, as bytes that are kReach too large. Words 0 to 3 are a unit's first half.
@@ -42,13 +41,8 @@ LANEWISE_INLINE U32 word_of(const U32 (&low)[4], const U32 (&high)[4], int i) {
   return word;
 }
 
-struct DigitOrder {
-  bool is_interleaved;
-  int scales, bias;
-};
-
 // Moves as much of `inputs` into the term as it can hold, and returns whether any remains.
-inline bool fill_term(F32 (&inputs)[kUnitWeights], DigitOrder order, Term& term) {
+inline bool fill_term(F32 (&inputs)[kUnitWeights], const TermLayout& layout, Term& term) {
   F32 largest{};
   for (const F32& input : inputs) largest = larger(largest, magnitude_of(input));
   // With 3% to spare, the first digit is at most 127. No input that comes here has a bit below 2^-107.
@@ -61,7 +55,7 @@ inline bool fill_term(F32 (&inputs)[kUnitWeights], DigitOrder order, Term& term)
     U32 digits[kDigits] = {};
     LANEWISE_UNROLL
     for (int byte = 0; byte < 4; ++byte) {
-      F32& input = inputs[order.is_interleaved ? i / 2 * 8 + 2 * byte + i % 2 : 4 * i + byte];
+      F32& input = inputs[layout.is_interleaved ? i / 2 * 8 + 2 * byte + i % 2 : 4 * i + byte];
       LANEWISE_UNROLL
       for (int d = kDigits - 1; d >= 0; --d) {
         constexpr float kRounder = 0x1.8p23f;  // Adding it rounds, and leaves the digit in the low byte.
@@ -74,109 +68,198 @@ inline bool fill_term(F32 (&inputs)[kUnitWeights], DigitOrder order, Term& term)
     LANEWISE_UNROLL
     for (int d = 0; d < kDigits; ++d) {
       term.digits[i][d] = digits[d];
-      term.starts[i * order.scales / 8][d] -=
-          add_byte_products(splat(order.bias * planar::kEachByte), digits[d], Sums16{});
+      term.starts[i * layout.scales / 8][d] -=
+          add_byte_products(splat(layout.bias * planar::kEachByte), digits[d], Sums16{});
     }
   }
   return lane_bits(remains << 1 != 0) != 0;
 }
 
-// Writes the terms for eight or more units of x, and returns their end.
-__attribute__((noinline)) inline Term* write_terms(GatheredRows x, int begin, int units, DigitOrder order,
-                                                   Term* terms) {
-  for (int done = 0; done < units; done += kLanes) {
+// Writes the terms for units [begin, end) of x, and returns their end.
+inline Term* write_terms(GatheredRows x, int begin, int end, const TermLayout& layout, Term* terms) {
+  for (int done = begin; done < end; done += kLanes) {
     // The last term steps back so as not to read past the row, and has zeros for the units that are done.
-    const int first = lesser(done, units - kLanes);
-    F32 inputs[kUnitWeights];
+    const int first = lesser(done, end - kLanes);
+    F32 inputs[kUnitWeights], unit_sums{};
     for (int i = 0; i < kUnitWeights; i += kLanes) {
       F32 square[kLanes];
       LANEWISE_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) {
         const int unit = first + kTransposedOrder[lane];
-        square[lane] =
-            unit < done ? F32{} : load_floats(x.dtype, x.pointers[0], begin + unit * kUnitWeights + i);
+        square[lane] = unit < done ? F32{} : load_floats(x.dtype, x.pointers[0], unit * kUnitWeights + i);
       }
       transpose(square);
-      std::memcpy(inputs + i, square, sizeof square);
+      for (int j = 0; j < kLanes; ++j) unit_sums += inputs[i + j] = square[j];
     }
+    const int shift = layout.group_shift;
+    const int group = layout.has_groups ? done >> shift & -kLanes : first;
+    const U32 lanes = (((first + load<U32>(kTransposedOrder)) >> shift) - group) % kLanes;
+    F32 group_sums{};
+    for (int lane = 0; lane < kLanes; ++lane) group_sums[lanes[lane]] += unit_sums[lane];
     do {
-      terms->unit = first;
-    } while (fill_term(inputs, order, *terms++));
+      terms->first_unit = first, terms->first_group = group, terms->group_lanes = lanes;
+      terms->group_sums = std::exchange(group_sums, F32{});
+    } while (fill_term(inputs, layout, *terms++));
   }
   return terms;
 }
 
-template <class Codes>
-LANEWISE_INLINE F32 add_term(const Term& term, const uint8_t* low_plane, int high_start, int64_t ahead,
-                             const RowFactors& factors, F32 sum) {
-  constexpr int kLowBytes = 4 * Codes::kLowWords, kHighBytes = 4 * Codes::kHighWords;
-  const int64_t unit = term.unit;
-  prefetch(address_of(low_plane, ahead + unit * kLowBytes), kLanes * kLowBytes);
-  prefetch(address_of(low_plane, ahead + high_start + unit * kHighBytes), kLanes * kHighBytes);
-  U32 low[4], high[4];
-  load_transposed<Codes::kLowWords>(low_plane + unit * kLowBytes, low);
-  load_transposed<Codes::kHighWords>(low_plane + high_start + unit * kHighBytes, high);
-  LANEWISE_UNROLL
-  for (int half = 0; half < Codes::kScales; ++half) {
-    Sums16 dots[kDigits] = {term.starts[half][0], term.starts[half][1], term.starts[half][2]};
-    LANEWISE_UNROLL
-    for (int i = half * 8 / Codes::kScales; i < (half + 1) * 8 / Codes::kScales; ++i) {
-      const U32 word = word_of<Codes>(low, high, i);
-      LANEWISE_UNROLL
-      for (int d = 0; d < kDigits; ++d) dots[d] = add_byte_products(word, term.digits[i][d], dots[d]);
-    }
-    const F32 lower = to_float(add_pairs(dots[0], 1) + add_pairs(dots[1], kBase));
-    const F32 dot = mul_add(to_float(add_pairs(dots[2], 1)), splat(float{kBase * kBase}), lower);
-    U32 scale;
-    load_transposed<1>(factors.scales[half] + unit, &scale);
-    sum = mul_add(dot * term.step, F32(scale), sum);
-  }
-  return sum;
+template <class Format>
+LANEWISE_INLINE LaneFactors term_factors(Format, const planar::Layout& layout, const uint8_t* scales,
+                                         int first, int64_t ahead) {
+  prefetch_factors<Format>(layout, address_of(scales, ahead), first);
+  if constexpr (Format::kMaxGroupShift > 0) return factors_from<Format>(layout, scales, first);
+  return lane_factors(Format{},
+                      LaneFields<Format>{scales, scales + layout.halves_start, first, first + kLanes});
 }
 
-// x has at least eight units, and is_ordinary.
-template <class Codes, class Weights>
-void gemv_digits(const Weights& weights, GatheredRows x, const Tile& tile, ProductBuffers& buffers,
-                 float* sums) {
-  // A pass's terms stay in L1. Each term takes 22 bits off what remains, so eight units need at most eight.
-  constexpr int kPassK = 4096, kLastPassK = kPassK + 1024;
-  static_assert(kLastPassK / kUnitWeights * sizeof(Term) <= sizeof buffers.rows);
-  Term* const terms = reinterpret_cast<Term*>(buffers.rows);
-  const int half = ceil_div(tile.columns, kWeightRowsTogether), rows_ahead = rows_to_prefetch(weights.stride);
-  const int64_t ahead = rows_ahead * weights.stride;
-  std::fill_n(sums, 2 * half, 0.0f);
-  for (int begin = 0, end; begin < x.length; begin = end) {
-    end = x.length - begin <= kLastPassK ? x.length : begin + kPassK;
-    const int units = (end - begin) / kUnitWeights;
-    const Term* const last = write_terms(
-        x, begin, units, {planar::kIsInterleaved<Codes>, Codes::kScales, planar::kReach<Codes>}, terms);
-    UnitSums unit_sums;
-    if (weights.has_offsets()) unit_sums.fill(x, 0, begin, end);
-    // From the start of this pass's part of the low plane.
-    const int high_start = weights.high_start() + begin / 8 * (Codes::kHighWords - Codes::kLowWords);
+// MXFP4 is read as if it were planar.
+struct Mxfp4Format : planar::FormatDefaults {
+  struct Codes : planar::E2m1 {
+    static constexpr int kScales = 1;
+  };
+};
 
-    for (int column = 0; column < half; ++column) {
-      RowFactors factors[kWeightRowsTogether];
-      const uint8_t* planes[kWeightRowsTogether];
-      F32 totals[kWeightRowsTogether] = {};
+LANEWISE_INLINE LaneFactors term_factors(Mxfp4Format, const planar::Layout&, const uint8_t* scales, int first,
+                                         int64_t ahead) {
+  prefetch(address_of(scales, ahead + first));
+  // Byte 0 becomes 2^-127, and byte 255 infinity, which times 0 is NaN. E2m1's table holds doubled values.
+  const F32 power = F32(larger(I32(load_bytes(scales + first) << 23), I32(splat(0x00400000u))));
+  const F32 scale = mul_add(power, F32{}, power * 0.5f);
+  return LaneFactors::symmetric(planar::E2m1::kCentre, scale, scale);
+}
+
+struct WeightRowPair {
+  const uint8_t *codes[kWeightRowsTogether], *scales[kWeightRowsTogether];
+  int64_t codes_ahead, scales_ahead;  // How far to prefetch.
+};
+
+// Of one half of the units, or of both if they share a scale. The rows share each load of digits.
+template <class Codes>
+LANEWISE_INLINE void dot_term(const Term& term, int half, const U32 (*low)[4], const U32 (*high)[4],
+                              F32* dots) {
+  Sums16 sums[kWeightRowsTogether][kDigits];
+  LANEWISE_UNROLL
+  for (int i = 0; i < kWeightRowsTogether * kDigits; ++i)
+    sums[i / kDigits][i % kDigits] = term.starts[half][i % kDigits];
+  LANEWISE_UNROLL
+  for (int turn = 0; turn < 8 / Codes::kScales; ++turn) {
+    // In this order, each register of codes is soon free.
+    const int i =
+        Codes::kScales == 2 || planar::kIsInterleaved<Codes> ? 4 * half + turn : turn / 2 + turn % 2 * 4;
+    const U32 words[] = {word_of<Codes>(low[0], high[0], i), word_of<Codes>(low[1], high[1], i)};
+    LANEWISE_UNROLL
+    for (int d = 0; d < kDigits; ++d) {
       LANEWISE_UNROLL
-      for (int l = 0; l < kWeightRowsTogether; ++l) {
-        const int row = weight_row(tile, column, l);
-        planes[l] = weights.codes + row * weights.stride + begin / 8 * Codes::kLowWords;
-        weights.read_factors(row, begin, end, rows_ahead, factors[l]);
-      }
-      if (weights.has_offsets()) unit_sums.add_offsets(factors, units, totals);
-      for (const Term* term = terms; term != last; ++term) {
-        LANEWISE_UNROLL
-        for (int l = 0; l < kWeightRowsTogether; ++l) {
-          totals[l] = add_term<Codes>(*term, planes[l], high_start, ahead, factors[l], totals[l]);
-          keep_order();
-        }
-      }
-      LANEWISE_UNROLL
-      for (int l = 0; l < kWeightRowsTogether; ++l) sums[column + l * half] += sum_of_lanes(totals[l]);
+      for (int l = 0; l < kWeightRowsTogether; ++l)
+        sums[l][d] = add_byte_products(words[l], term.digits[i][d], sums[l][d]);
     }
   }
+  LANEWISE_UNROLL
+  for (int l = 0; l < kWeightRowsTogether; ++l) {
+    const F32 lower = to_float(add_pairs(sums[l][0], 1) + add_pairs(sums[l][1], kBase));
+    dots[l] = mul_add(to_float(add_pairs(sums[l][2], 1)), splat(float{kBase * kBase}), lower) * term.step;
+  }
+}
+
+// Unlike the float GEMV, this is compiled for each format: it is small, and a pass over the scales would add
+// a tenth to its time.
+template <class Format>
+void dot_terms(const Term* term, const Term* end, const planar::Layout& layout, const WeightRowPair& rows,
+               float (&out)[kWeightRowsTogether]) {
+  using Codes = typename Format::Codes;
+  constexpr int kLowBytes = 4 * Codes::kLowWords, kHighBytes = 4 * Codes::kHighWords;
+  F32 totals[kWeightRowsTogether] = {};
+  for (; term != end; ++term) {
+    const int64_t unit = term->first_unit;
+    U32 low[kWeightRowsTogether][4], high[kWeightRowsTogether][4];
+    LANEWISE_UNROLL
+    for (int l = 0; l < kWeightRowsTogether; ++l) {
+      const uint8_t* first = rows.codes[l] + unit * kLowBytes;
+      const uint8_t* second = rows.codes[l] + layout.high_start + unit * kHighBytes;
+      prefetch(address_of(first, rows.codes_ahead), kLanes * kLowBytes);
+      prefetch(address_of(second, rows.codes_ahead), kLanes * kHighBytes);
+      load_transposed<Codes::kLowWords>(first, low[l]);
+      load_transposed<Codes::kHighWords>(second, high[l]);
+    }
+    F32 dots[Codes::kScales][kWeightRowsTogether];
+    LANEWISE_UNROLL
+    for (int half = 0; half < Codes::kScales; ++half) dot_term<Codes>(*term, half, low, high, dots[half]);
+    LANEWISE_UNROLL
+    for (int l = 0; l < kWeightRowsTogether; ++l) {
+      const LaneFactors factors =
+          term_factors(Format{}, layout, rows.scales[l], term->first_group, rows.scales_ahead);
+      if constexpr (kHasOffsets<Format>)
+        totals[l] = mul_add(centred_offset<Codes>(factors), term->group_sums, totals[l]);
+      LANEWISE_UNROLL
+      for (int half = 0; half < Codes::kScales; ++half)
+        totals[l] = mul_add(dots[half][l], pick_lanes(factors.scales[half], term->group_lanes), totals[l]);
+    }
+  }
+  for (int l = 0; l < kWeightRowsTogether; ++l) out[l] = sum_of_lanes(totals[l]);
+}
+
+struct DigitKernel {
+  decltype(&dot_terms<Mxfp4Format>) dot = nullptr;
+  TermLayout layout = {};
+
+  template <class Format>
+  static DigitKernel of(int group_shift) {
+    using Codes = typename Format::Codes;
+    // A 16-bit sum must hold 8 products for each half unit.
+    if constexpr (planar::kReach<Codes> * 127 * 16 / Codes::kScales < 1 << 15) {
+      return {dot_terms<Format>,
+              {planar::kIsInterleaved<Codes>, Format::kMaxGroupShift > 0, Codes::kScales,
+               planar::kReach<Codes>, group_shift}};
+    } else {
+      return {};
+    }
+  }
+};
+
+// Returns false, having done nothing, if the call is not for this kernel. More rows would share the cost of
+// making floats, and an f32 input would always take two terms.
+inline bool try_digit_gemv(const Matrices& matrix, GatheredRows x, const Tile& tile, ProductBuffers& buffers,
+                           float* sums) {
+  if (x.count > 1 || x.dtype == DType::kF32 || x.length < kLanes * kUnitWeights || !matrix.is_k_major)
+    return false;
+  DigitKernel kernel;
+  if (matrix.encoding == Encoding::kMxfp4) kernel = DigitKernel::of<Mxfp4Format>(0);
+  if (matrix.encoding == Encoding::kPlanar) {
+    planar::with_format(matrix.planar.format, [&](auto format) {
+      kernel = DigitKernel::of<decltype(format)>(matrix.planar.group_shift);
+    });
+  }
+  if (!kernel.dot || !is_ordinary(x)) return false;
+
+  // A pass's terms stay in L1. Each term takes 22 bits off what remains, so eight units need at most eight.
+  constexpr int kPassK = 4096;
+  static_assert(kPassK / kUnitWeights * sizeof(Term) <= sizeof buffers.rows);
+  Term* const terms = reinterpret_cast<Term*>(buffers.rows);
+  const int half = ceil_div(tile.columns, kWeightRowsTogether),
+            rows_ahead = rows_to_prefetch(matrix.row_stride);
+  WeightRowPair rows{{}, {}, rows_ahead * matrix.row_stride, rows_ahead * matrix.scale_row_stride};
+  std::fill_n(sums, kWeightRowsTogether * half, 0.0f);
+  for (int begin = 0; begin < x.length; begin += kPassK) {
+    const int end = lesser(begin + kPassK, x.length);
+    const Term* const last = write_terms(x, begin / kUnitWeights, end / kUnitWeights, kernel.layout, terms);
+    for (int column = 0; column < half; ++column) {
+      for (int l = 0; l < kWeightRowsTogether; ++l) {
+        rows.codes[l] = matrix.data + weight_row(tile, column, l) * matrix.row_stride;
+        rows.scales[l] = matrix.scales + weight_row(tile, column, l) * matrix.scale_row_stride;
+      }
+      float dots[kWeightRowsTogether];
+      kernel.dot(terms, last, matrix.planar, rows, dots);
+      for (int l = 0; l < kWeightRowsTogether; ++l) sums[column + l * half] += dots[l];
+    }
+  }
+  return true;
+}
+
+#else
+
+inline bool try_digit_gemv(const Matrices&, GatheredRows, const Tile&, ProductBuffers&, float*) {
+  return false;
 }
 
 #endif

@@ -14,7 +14,7 @@ LANEWISE_INLINE int weight_row(const Tile& tile, int column, int stream) {
 }
 
 LANEWISE_INLINE int rows_to_prefetch(int64_t stride) {
-  constexpr int kBytesAhead = 4096;
+  constexpr int kBytesAhead = kLanes == 16 ? 4096 : 2048;
   return static_cast<int>(ceil_div(kBytesAhead, greater<int64_t>(stride, 16)));
 }
 
@@ -30,15 +30,6 @@ struct alignas(kCacheLineBytes) UnitSums {
       for (int i = 0; i < lesser(kLanes * kUnitWeights, end - at); i += kLanes)
         units[i / kUnitWeights] += x.load(row, at + i);
       store(sums + (at - begin) / kUnitWeights, sum_each(units));
-    }
-  }
-
-  LANEWISE_INLINE void add_offsets(const RowFactors (&factors)[kWeightRowsTogether], int units,
-                                   F32 (&totals)[kWeightRowsTogether]) const {
-    for (int i = 0; i < units; i += kLanes) {
-      LANEWISE_UNROLL
-      for (int l = 0; l < kWeightRowsTogether; ++l)
-        totals[l] = mul_add(load(factors[l].offsets + i), load(sums + i), totals[l]);
     }
   }
 };
@@ -126,24 +117,24 @@ __attribute__((noinline)) void dot_weight_rows(const Weights& weights, const Til
       weights.read_factors(weight_row(tile, column, l), begin, end, rows_ahead, factors[l]);
       cursors[l].scales = factors[l].scales[0];
     }
-    LANEWISE_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      F32 totals[kWeightRowsTogether] = {};
-      if (weights.has_offsets())
-        inputs.unit_sums[r].add_offsets(factors, (end - begin) / kUnitWeights, totals);
-      sums[0][r] = totals[0], sums[1][r] = totals[1];
+    for (int i = 0; weights.has_offsets() && i < (end - begin) / kUnitWeights; i += kLanes) {
+      LANEWISE_UNROLL
+      for (int j = 0; j < kWeightRowsTogether * kRows; ++j) {
+        F32& sum = sums[j / kRows][j % kRows];
+        sum = mul_add(load(factors[j / kRows].offsets + i), load(inputs.unit_sums[j % kRows].sums + i), sum);
+      }
     }
   }
   // A short last step goes round again, from padded copies, so that the step is compiled only once.
   U32 room[kWeightRowsTogether][kStepVectors];
-  for (int left = end - begin;;) {
-    for (; left >= kStep; left -= kStep, x += kRows * kStep / Dot::kValues)
+  for (int steps = (end - begin) / kStep, left = (end - begin) % kStep;;) {
+    for (int step = 0; step < steps; ++step, x += kRows * kStep / Dot::kValues)
       add_step<Dot>(weights, cursors, rows_ahead, x, sums);
-    if (left == 0) break;
+    if (__builtin_expect(left == 0, 1)) break;
     LANEWISE_UNROLL
     for (int l = 0; l < kWeightRowsTogether; ++l) cursors[l].pad(left, room[l]);
-    left = kStep;
-    asm("" : "+r"(left));  // Or GCC would peel that round off after all.
+    steps = 1, left = 0;
+    asm("" : "+r"(steps), "+r"(left));  // Or GCC would peel that round off after all.
   }
   LANEWISE_UNROLL
   for (int r = 0; r < kRows; ++r) {

@@ -1,6 +1,5 @@
 // Rows times weights on the CPU: groups rows by expert, shares the tiles among threads, and sums the results.
 #include <algorithm>
-#include <array>
 
 #include "formats/half_blocks.h"
 #include "formats/list.h"

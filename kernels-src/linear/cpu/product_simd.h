@@ -11,35 +11,11 @@
 #include "formats/dense/decode_simd.h"
 #include "formats/mxfp4/decode_simd.h"
 #include "formats/planar_simd.h"
+#include "linear/cpu/inputs_simd.h"
 #include "linear/cpu/gemv_simd.h"
 #include "linear/cpu/digits_simd.h"
 #include "linear/cpu/gemm_simd.h"
 // clang-format on
-
-// Whether every input is zero, or at least 2^-100 and below 2^64. The bf16 dot product might flush a smaller
-// one to zero where a large weight makes it matter, and some decoders need room to rescale them.
-__attribute__((noinline)) inline bool is_ordinary(GatheredRows x) {
-  U32 smallest = ~U32{}, largest{};
-  for (int row = 0; row < x.count; ++row) {
-    for (int at = 0; at < x.length; at += kLanes) {
-      const U32 bits = U32(magnitude_of(x.load(row, at)));
-      smallest = bits - 1 < smallest ? bits - 1 : smallest;  // 0 wraps.
-      largest = larger(largest, bits);
-    }
-  }
-  return ~largest_lane(~smallest) >= bit_cast<uint32_t>(0x1p-100f) &&
-         largest_lane(largest) < bit_cast<uint32_t>(0x1p64f);
-}
-
-inline bool has_pairs(GatheredRows x) {
-  return kHasPairDot && x.dtype == DType::kBF16 && has_fast_pair_dot();
-}
-inline bool prefers_pairs(GatheredRows x) { return has_pairs(x) && is_ordinary(x); }
-
-// More rows share the cost of making floats, and an f32 input would always take two terms.
-inline bool suits_digits(GatheredRows x) {
-  return x.count == 1 && x.dtype != DType::kF32 && x.length >= kLanes * kUnitWeights;
-}
 
 template <class Weights>
 using StepDot = std::conditional_t<Weights::kStepsAreBf16, Bf16Dot, FloatDot>;
@@ -53,10 +29,6 @@ void multiply_weights(const Weights& weights, const Matrices& matrix, GatheredRo
     const auto multiply = prefers_pairs(x) ? gemm<BlockDot, Weights> : gemm<FloatDot, Weights>;
     multiply(weights, matrix.is_k_major, x, tile, buffers, sums);
   } else if (matrix.is_k_major) {
-    if constexpr (std::is_same_v<Weights, Mxfp4Weights> && kTakesDigits<Mxfp4Weights::Codes>) {
-      if (suits_digits(x) && is_ordinary(x))
-        return gemv_digits<Mxfp4Weights::Codes>(weights, x, tile, buffers, sums[0]);
-    }
     const auto gemv =
         prefers_pairs(x) ? gemv_k_major<StepDot<Weights>, Weights> : gemv_k_major<FloatDot, Weights>;
     return gemv(weights, x, tile, buffers, sums);
@@ -69,9 +41,6 @@ void multiply_weights(const Weights& weights, const Matrices& matrix, GatheredRo
 template <class Codes>
 void gemv_planar(const PlanarWeights& weights, GatheredRows x, const Tile& tile, ProductBuffers& buffers,
                  TileSums& sums) {
-  if constexpr (kTakesDigits<Codes>) {
-    if (suits_digits(x)) return gemv_digits<Codes>(weights, x, tile, buffers, sums[0]);
-  }
   using Decoder = decltype(step_decoder<Codes>(weights));
   const auto gemv = has_pairs(x) ? gemv_k_major<StepDot<Decoder>, Decoder> : gemv_k_major<FloatDot, Decoder>;
   gemv(step_decoder<Codes>(weights), x, tile, buffers, sums);
@@ -96,6 +65,7 @@ inline void multiply_planar(const PlanarWeights& weights, bool is_k_major, Gathe
 inline void multiply_matrix(const Matrices& matrix, const void* const* rows, DType dtype, const Tile& tile,
                             ProductBuffers& buffers, TileSums& sums) {
   const GatheredRows x{rows, tile.row_count, dtype, matrix.size_k};
+  if (try_digit_gemv(matrix, x, tile, buffers, sums[0])) return;
   const auto multiply = [&](const auto& weights) {
     multiply_weights(weights, matrix, x, tile, buffers, sums);
   };
