@@ -1,4 +1,5 @@
-// The CPU decoders of the planar formats. formats/steps_simd.h has the contract.
+// The CPU decoders of the planar formats. formats/steps_simd.h has the contract. A GEMV decoder knows only a
+// kind of codes: the GEMV first calls read_factors, and points the cursor at the scales that it wrote.
 
 // What they all read. For the GEMM it stands in for a Source, by the overloads below, which decode whole
 // runs.

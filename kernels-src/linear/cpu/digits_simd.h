@@ -8,6 +8,8 @@
 #if defined(LANEWISE_COMPILING_AVX2)
 
 inline constexpr int kDigits = 3, kBase = 254;
+// Each term takes 22 bits or more off what remains, and ordinary inputs span 2^-107 to 2^64.
+inline constexpr int kMaxTerms = 8;
 
 struct Term {
   U32 digits[8][kDigits];     // To match each of the words that word_of gives.
@@ -45,7 +47,7 @@ LANEWISE_INLINE U32 word_of(const U32 (&low)[4], const U32 (&high)[4], int i) {
 inline bool fill_term(F32 (&inputs)[kUnitWeights], const TermLayout& layout, Term& term) {
   F32 largest{};
   for (const F32& input : inputs) largest = larger(largest, magnitude_of(input));
-  // With 3% to spare, the first digit is at most 127. No input that comes here has a bit below 2^-107.
+  // With 3% to spare, the first digit is at most 127. No ordinary input has a bit below 2^-107.
   term.step = larger(F32(U32(largest * 1.03f) & 0x7F800000), splat(0x1p-85f)) * 0x1p-22f;
   const F32 places[kDigits] = {term.step, term.step * float{kBase}, term.step * float{kBase * kBase}};
   const F32 inverses[kDigits] = {1.0f / places[0], 1.0f / places[1], 1.0f / places[2]};
@@ -96,10 +98,11 @@ inline Term* write_terms(GatheredRows x, int begin, int end, const TermLayout& l
     const U32 lanes = (((first + load<U32>(kTransposedOrder)) >> shift) - group) % kLanes;
     F32 group_sums{};
     for (int lane = 0; lane < kLanes; ++lane) group_sums[lanes[lane]] += unit_sums[lane];
-    do {
+    for (int count = 0; count < kMaxTerms; ++count) {
       terms->first_unit = first, terms->first_group = group, terms->group_lanes = lanes;
-      terms->group_sums = std::exchange(group_sums, F32{});
-    } while (fill_term(inputs, layout, *terms++));
+      terms->group_sums = count == 0 ? group_sums : F32{};
+      if (!fill_term(inputs, layout, *terms++)) break;
+    }
   }
   return terms;
 }
@@ -232,9 +235,8 @@ inline bool try_digit_gemv(const Matrices& matrix, GatheredRows x, const Tile& t
   }
   if (!kernel.dot || !is_ordinary(x)) return false;
 
-  // A pass's terms stay in L1. Each term takes 22 bits off what remains, so eight units need at most eight.
-  constexpr int kPassK = 4096;
-  static_assert(kPassK / kUnitWeights * sizeof(Term) <= sizeof buffers.rows);
+  constexpr int kPassK = 4096;  // Its terms stay in L1.
+  static_assert(kPassK / kUnitWeights / kLanes * kMaxTerms * sizeof(Term) <= sizeof buffers.rows);
   Term* const terms = reinterpret_cast<Term*>(buffers.rows);
   const int half = ceil_div(tile.columns, kWeightRowsTogether),
             rows_ahead = rows_to_prefetch(matrix.row_stride);
