@@ -111,9 +111,9 @@ template <class Format>
 LANEWISE_INLINE LaneFactors term_factors(Format, const planar::Layout& layout, const uint8_t* scales,
                                          int first, int64_t ahead) {
   prefetch_factors<Format>(layout, address_of(scales, ahead), first);
-  if constexpr (Format::kMaxGroupShift > 0) return factors_from<Format>(layout, scales, first);
-  return lane_factors(Format{},
-                      LaneFields<Format>{scales, scales + layout.halves_start, first, first + kLanes});
+  // A term's units are all in the row, but its eight groups need not be.
+  return factors_from<Format>(layout, scales, first,
+                              Format::kMaxGroupShift > 0 ? group_count<Format>(layout) : first + kLanes);
 }
 
 // MXFP4 is read as if it were planar.
