@@ -52,7 +52,11 @@ _TINY = {
 
 
 def shape_of(name: str, tiny: bool = False, layers: int | None = None) -> dict[str, Any]:
-    return SHAPES[name] | (_TINY if tiny else {}) | ({"num_hidden_layers": layers} if layers else {})
+    return resized(SHAPES[name], tiny, layers)
+
+
+def resized(shape: dict[str, Any], tiny: bool, layers: int | None) -> dict[str, Any]:
+    return shape | (_TINY if tiny else {}) | ({"num_hidden_layers": layers} if layers else {})
 
 
 def _skeleton(shape: dict[str, Any]) -> Any:

@@ -18,6 +18,7 @@ from . import (
     experts,
     generate,
     generate_deepseek,
+    generate_gemma,
     host_time,
     loss,
     matmul,
@@ -44,5 +45,5 @@ def rows(device: torch.device, settings: Settings) -> list[Row]:
         for row in family.rows(device)
     ]
     # The models come last, because the latest one stays in memory.
-    models = generate.rows(settings) + generate_deepseek.rows(settings)
+    models = generate.rows(settings) + generate_deepseek.rows(settings) + generate_gemma.rows(settings)
     return ops + host_time.rows() + training.rows(device, settings) + models

@@ -57,6 +57,16 @@ def shortfall(logits: Tensor, tokens: Tensor, top_k: int) -> float:
     return (gaps.clamp(min=0) / logits.std(-1)).mean().item()
 
 
+def _experts_of(layer: Any) -> Any:
+    return layer.experts if hasattr(layer, "experts") else layer.mlp.experts
+
+
+def _key_and_value_bytes(model: Any, layer: Any) -> int:
+    attention = layer.self_attn  # Gemma's layers differ in their heads.
+    kv_heads = model.config.num_attention_heads // attention.num_key_value_groups
+    return 2 * kv_heads * attention.head_dim * model.dtype.itemsize
+
+
 def step_bytes(model: Any, routings: list[Tensor], mean_length: int) -> int:
     """What a decode step must read: the weights, each active expert once, and the KV cache or state.
 
@@ -66,18 +76,17 @@ def step_bytes(model: Any, routings: list[Tensor], mean_length: int) -> int:
     def size(module: torch.nn.Module) -> int:
         return sum(weight.nbytes for weight in module.parameters())
 
-    config, batch = model.config, len(routings[0])
+    batch = len(routings[0])
     total = float(size(model) - size(model.model.embed_tokens))
-    key_and_value = 2 * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
     for layer, ids in zip(model.model.layers, routings, strict=True):
         by_step = ids.transpose(0, 1).flatten(1).sort().values
         active = 1 + (by_step.diff() != 0).sum(1).float().mean().item()
-        total -= size(layer.mlp.experts) * (1 - active / layer.mlp.experts.num_experts)
+        total -= size(_experts_of(layer)) * (1 - active / _experts_of(layer).num_experts)
         if delta_net := getattr(layer, "linear_attn", None):
             total += batch * delta_net.head_k_dim * delta_net.value_dim * torch.float32.itemsize
         else:
             window = getattr(layer.self_attn, "sliding_window", None) or mean_length
-            total += batch * key_and_value * min(mean_length, window)
+            total += batch * _key_and_value_bytes(model, layer) * min(mean_length, window)
     return round(total)
 
 
@@ -86,7 +95,7 @@ def _recorded_routings(model: Any) -> Iterator[list[Tensor]]:
     routings: list[Tensor] = []
     with contextlib.ExitStack() as hooks:
         for layer in model.model.layers:
-            record = layer.mlp.experts.register_forward_pre_hook(lambda _, args: routings.append(args[1]))
+            record = _experts_of(layer).register_forward_pre_hook(lambda _, args: routings.append(args[1]))
             hooks.enter_context(record)
         yield routings
 
@@ -219,7 +228,13 @@ def _generate(
     name: str, phase: str, settings: Settings, lanewise: ModuleType, device: torch.device
 ) -> Workload:
     problem = Problem(name, _PHASES[phase], settings, lanewise, device)
-    attentions = [each for each in _STOCK_ATTENTIONS[name] if each in settings.stock_attentions]
+    return against_stock(problem, phase, _STOCK_ATTENTIONS[name])
+
+
+def against_stock(problem: Problem, phase: str, takes: tuple[str, ...]) -> Workload:
+    """With each attention that stock `takes` for the model, as it is and compiled."""
+    settings, device = problem.settings, problem.device
+    attentions = [each for each in takes if each in settings.stock_attentions]
     if "cuDNN" in attentions and (device.type != "cuda" or torch.version.hip):
         attentions.remove("cuDNN")
     peers = [

@@ -12,7 +12,7 @@ from benchmarks import generation, layouts, measure, random_models, timing
 from benchmarks import models as command
 from benchmarks.results import Limit, Run
 from benchmarks.settings import GGUF_MODELS, MODELS, PHASES, Settings
-from benchmarks.workloads import generate, generate_deepseek, host_time
+from benchmarks.workloads import generate, generate_deepseek, generate_gemma, host_time
 from examples import granite
 
 from .tiny import build
@@ -74,6 +74,13 @@ def test_a_gguf_file_is_timed_and_a_missing_llama_cpp_reported(native, measured,
     result = measured(native, row_of(name, "b1"), with_peers=True)
     assert result.ours.problem is None and result.ours.figures["read_bytes"] > 0
     assert [peer.problem for peer in result.peers] == ["RuntimeError: llama-bench is not on the PATH"]
+
+
+def test_gemma_s_row(native, measured):
+    result = measured(
+        native, generate_gemma.rows(replace(TINY, stock_attentions=("sdpa",)))[0], with_peers=True
+    )
+    assert [timing.problem for timing in (result.ours, *result.peers)] == [None, None]
 
 
 def test_one_model_serves_all_its_rows(cpu, measured, monkeypatch):
