@@ -116,6 +116,17 @@ def test_drafts_on_layers_that_share_keys(native, switch):
     assert pair.steps and pair.why_not is None
 
 
+def test_its_own_assistant_gets_the_keys_that_it_reads(native, switch):
+    pair, text = switch(native, MOE), DECODER | K_AS_V | {"num_kv_shared_layers": 2}
+    text |= {"model_type": "gemma4_text", "vocab_size_per_layer_input": 0}
+    config = transformers.AutoConfig.for_model("gemma4_assistant", text_config=text, backbone_hidden_size=64)
+    assistant = transformers.AutoModelForCausalLM.from_config(config).to(pair.device, pair.ours.dtype).eval()
+    assistant.generation_config.num_assistant_tokens = 3
+    native.lanewise.register_transformers(model=assistant)
+    prompt = pair.tokens(1, 9)
+    pair.check_logits(pair.generate(prompt, 6, assistant_model=assistant), torch.ones_like(prompt))
+
+
 def test_training_runs_its_own_attention_in_the_wide_layer(native, switch):
     pair = switch(native, MOE)
     calls = our_ops(pair.check_gradients)
