@@ -9,7 +9,7 @@ import argparse
 import os
 
 from . import command, tables
-from .settings import GGUF_MODELS, MODELS, PHASES, STOCK_ATTENTIONS, Settings
+from .settings import BF16_MODELS, GGUF_MODELS, MODELS, PHASES, STOCK_ATTENTIONS, Settings
 
 # Each row times its prefill too, as the time to the first token.
 _PHASES = {phase: phase for phase in PHASES} | {"decode b1": "b1", "decode b8": "b8", "prefill b1": "b1"}
@@ -18,7 +18,7 @@ _PHASES = {phase: phase for phase in PHASES} | {"decode b1": "b1", "decode b8": 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = command.parser_for("benchmarks.models", __doc__, timeout=600)
     add, positive = parser.add_argument, command.positive
-    add("--models", nargs="+", choices=MODELS + GGUF_MODELS, default=MODELS)
+    add("--models", nargs="+", choices=MODELS + GGUF_MODELS + BF16_MODELS, default=MODELS)
     add("--phases", nargs="+", choices=_PHASES, default=PHASES, help="default: all")
     add("--profile", action="store_true", help="print the time of each kernel in a decode step")
     add("--no-launches", action="store_true", help="skip the profiler, which counts the launches")

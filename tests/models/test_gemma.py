@@ -108,6 +108,7 @@ def test_layers_that_share_keys_build_no_mask(cpu, switch, kept):
     assert not built
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="its drafts are not replayed")
 def test_drafts_on_layers_that_share_keys(native, switch):
     pair = switch(native, SHARED)
     prompt = pair.tokens(1, 3).repeat(1, 3)

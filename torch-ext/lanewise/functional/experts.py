@@ -46,8 +46,9 @@ def moe_experts(
 ) -> Tensor:
     """Runs x [T, H] through the experts that ids [T, top_k] name, and sums them by `weights`.
 
-    `gate_up` [E, 2I, H] and `down` [E, H, I] are dense or packed. `activation` is "swiglu" or "gpt_oss", and
-    is clamped if `limit` is given. An id outside [0, E) adds nothing. It has gradients for x and `weights`.
+    `gate_up` [E, 2I, H] and `down` [E, H, I] are dense or packed. `activation` is "swiglu", "gelu_tanh"
+    or "gpt_oss", and is clamped if `limit` is given. An id outside [0, E) adds nothing. It has gradients for
+    x and `weights`.
     """
     check_numbers("moe_experts", limit=limit, alpha=alpha)
     dtype = autocast_dtype("moe_experts", "x", x)

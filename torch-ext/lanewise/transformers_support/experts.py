@@ -65,7 +65,7 @@ def why_not_served(experts: Any, down: Any) -> str | None:
     if down.shape[1] % 8 or down.shape[2] % 8:
         return "its hidden and intermediate sizes are not both multiples of 8"
     if experts.has_bias and not _form(experts, limit_and_alpha(experts)[0] is not None):
-        return 'it has biases, and its activation is neither "swiglu" nor "gpt_oss"'
+        return "it has biases, and moe_experts lacks its activation"
     return None
 
 

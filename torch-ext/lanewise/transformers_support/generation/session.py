@@ -21,8 +21,11 @@ from .watch import Watch
 _MOST_TOKENS = 8
 _FEWEST_KEYS = 512  # A graph's grid suits up to this many keys, or 4 times as many, or 16 times, and so on.
 _STATIC_INPUTS = ("input_ids", "position_ids")
-# `generate` passes its tokenizers on to the model, and what says where the prompt's images are.
-_UNREAD_INPUTS = ("tokenizer", "assistant_tokenizer", "image_grid_thw", "video_grid_thw", "mm_token_type_ids")
+# `generate` passes its tokenizers on to the model, and what says where the prompt's images and sounds are.
+_UNREAD_INPUTS = (
+    *("tokenizer", "assistant_tokenizer", "mm_token_type_ids", "image_grid_thw", "video_grid_thw"),
+    *("image_position_ids", "video_position_ids", "input_features_mask"),
+)
 
 
 def open_session(model: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Session | None:
