@@ -7,7 +7,7 @@ from typing import Any
 
 MODELS = ("gpt-oss-20b", "qwen3-30b-a3b")
 GGUF_MODELS = ("gpt-oss-20b.gguf", "qwen3-30b-a3b.gguf", "qwen3.5-35b-a3b.gguf")
-BF16_MODELS = ("gemma-4-26b-a4b", "deepseek-v4-flash")  # They lack some phases.
+BF16_MODELS = ("gemma-4-26b-a4b", "deepseek-v4-flash")  # The last has only b1 and 32k.
 PHASES = ("b1", "b8", "32k", "sampled")
 STOCK_ATTENTIONS = ("cuDNN", "sdpa", "eager", "flex_attention")
 

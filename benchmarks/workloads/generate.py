@@ -31,7 +31,7 @@ class Phase(NamedTuple):
     sampled: bool = False
 
 
-_PHASES = {"b1": Phase(), "b8": Phase(batch=8), "32k": Phase(contexts=32), "sampled": Phase(sampled=True)}
+PHASES = {"b1": Phase(), "b8": Phase(batch=8), "32k": Phase(contexts=32), "sampled": Phase(sampled=True)}
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
 # gpt-oss's sinks rule out SDPA. FlexAttention runs only compiled.
 _STOCK_ATTENTIONS = {"gpt-oss-20b": ("eager", "flex_attention"), "qwen3-30b-a3b": ("cuDNN", "sdpa", "eager")}
@@ -218,7 +218,7 @@ class GGUFProblem(Problem):
 def _generate_gguf(
     name: str, phase: str, settings: Settings, lanewise: ModuleType, device: torch.device
 ) -> Workload:
-    problem = GGUFProblem(name, _PHASES[phase], settings, lanewise, device)
+    problem = GGUFProblem(name, PHASES[phase], settings, lanewise, device)
     # llama-bench runs one sequence, and does not sample.
     peers = [Trial("llama.cpp", problem.llama_cpp)] if phase in ("b1", "32k") else []
     return Workload(Trial("Lanewise", problem.ours), peers, kernels=problem.kernels)
@@ -227,7 +227,7 @@ def _generate_gguf(
 def _generate(
     name: str, phase: str, settings: Settings, lanewise: ModuleType, device: torch.device
 ) -> Workload:
-    problem = Problem(name, _PHASES[phase], settings, lanewise, device)
+    problem = Problem(name, PHASES[phase], settings, lanewise, device)
     return against_stock(problem, phase, _STOCK_ATTENTIONS[name])
 
 
@@ -255,5 +255,5 @@ def rows(settings: Settings) -> list[Row]:
             profiled=settings.count_launches,
         )
         for name in MODELS + GGUF_MODELS
-        for phase in _PHASES
+        for phase in PHASES
     ]

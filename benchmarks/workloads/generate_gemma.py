@@ -11,10 +11,9 @@ import torch
 from .. import random_models
 from ..settings import Settings
 from ..workload import Row, Workload
-from .generate import Phase, Problem, against_stock, release_model
+from .generate import PHASES, Problem, against_stock, release_model
 
 _NAME = "gemma-4-26b-a4b"
-_PHASES = {"b1": Phase(), "b8": Phase(batch=8), "32k": Phase(contexts=32)}
 _STOCK_ATTENTIONS = ("cuDNN", "sdpa", "eager")
 # transformers' defaults are the rest. The head is untied, or random weights would only repeat a token.
 _SHAPE = {
@@ -57,7 +56,7 @@ class GemmaProblem(Problem):
 
 
 def _generate(phase: str, settings: Settings, lanewise: ModuleType, device: torch.device) -> Workload:
-    problem = GemmaProblem(_NAME, _PHASES[phase], settings, lanewise, device)
+    problem = GemmaProblem(_NAME, PHASES[phase], settings, lanewise, device)
     return against_stock(problem, phase, _STOCK_ATTENTIONS)
 
 
@@ -66,5 +65,5 @@ def rows(settings: Settings) -> list[Row]:
         Row(
             f"generate/{_NAME}/{phase}", partial(_generate, phase, settings), profiled=settings.count_launches
         )
-        for phase in _PHASES
+        for phase in PHASES
     ]

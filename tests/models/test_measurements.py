@@ -45,7 +45,7 @@ def row_of(name, phase, settings=TINY):
 
 def test_every_model_has_a_shape_and_every_phase_a_row():
     assert list(MODELS) == list(random_models.SHAPES) == list(generate._STOCK_ATTENTIONS)
-    assert list(PHASES) == list(generate._PHASES)
+    assert list(PHASES) == list(generate.PHASES)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -24,9 +24,6 @@ from .mlp import why_not_gated
 from .parts import are_projections, is_norm, norm_of, weight_of
 from .stand_ins import StandIns, probe_rows
 
-_NORMS = ("input_layernorm", "post_attention_layernorm")
-_NORMS += ("pre_feedforward_layernorm", "post_feedforward_layernorm")
-
 
 def is_gemma_layer(module: nn.Module) -> bool:
     return known_class(module, ("Gemma4TextDecoderLayer", "Gemma4UnifiedTextDecoderLayer")) is not None
@@ -44,10 +41,10 @@ class GemmaForm(NamedTuple):
         x = _add(x, self._attend(layer, x, step, inputs), layer.post_attention_layernorm)
         gate_up = *weight_of(mlp.gate_proj)[:-1], *weight_of(mlp.up_proj)[:-1]
         hidden = decoder.project_gated(x, *norm_of(layer.pre_feedforward_layernorm), *gate_up, "gelu_tanh")
-        out, beside = mlp.down_proj(hidden), ()
+        out, beside = mlp.down_proj(hidden), list[Tensor]()
         if self.has_experts:
             weights = layer.post_feedforward_layernorm_1.weight, layer.post_feedforward_layernorm_2.weight
-            beside = _run_experts(layer, x, step), *weights
+            beside = [_run_experts(layer, x, step), *weights]
         if not self.has_inputs:
             return _add(x, out, layer.post_feedforward_layernorm, layer.layer_scalar, *beside)
         x = _add(x, out, layer.post_feedforward_layernorm, None, *beside)
@@ -98,8 +95,8 @@ def form_of_gemma_layer(layer: Any) -> GemmaForm | str:
     has = ("experts" in layer._modules, "per_layer_projection" in layer._modules)
     form = GemmaForm(attention.is_kv_shared_layer or is_read_later, *has)
     why_not = _why_norms_are_unfit(layer) or why_not_gated(layer.mlp) or _why_not_gelu(layer.mlp.act_fn)
-    why_not = why_not or (form.has_experts and _why_experts_are_unfit(layer))
-    why_not = why_not or (not form.shares_keys and _why_attention_is_unfit(attention))
+    why_not = why_not or (_why_experts_are_unfit(layer) if form.has_experts else None)
+    why_not = why_not or (None if form.shares_keys else _why_attention_is_unfit(attention))
     return why_not or _probe(layer, form) or "it computes something else with its parts"
 
 
