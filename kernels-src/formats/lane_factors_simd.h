@@ -123,15 +123,10 @@ LANEWISE_INLINE int group_shift(const planar::Layout& layout) {
   return Format::kMaxGroupShift == 0 ? 0 : layout.group_shift;
 }
 
+// Of a row's kLanes groups from `first`, which is a multiple of kLanes. Past the row's end they are padding.
 template <class Format>
-LANEWISE_INLINE int group_count(const planar::Layout& layout) {
-  return ((layout.units - 1) >> group_shift<Format>(layout)) + 1;
-}
-
-// Of kLanes groups from `first`, in a row that has at least `groups`. Past those they are padding.
-template <class Format>
-LANEWISE_INLINE LaneFactors factors_from(const planar::Layout& layout, const uint8_t* scales, int first,
-                                         int groups) {
+LANEWISE_INLINE LaneFactors factors_from(const planar::Layout& layout, const uint8_t* scales, int first) {
+  const int groups = ((layout.units - 1) >> group_shift<Format>(layout)) + 1;
   if constexpr (planar::kHasHalfBlocks<Format>) {
     using Halved = planar::HalfBlocks<Format>;
     if (1 << layout.word_shift == Halved::kWordUnits)

@@ -19,7 +19,7 @@ void read_factors(const planar::Layout& shared_layout, const uint8_t* scales, in
   for (int i = 0; i << shift < count; i += kLanes) {
     const int group = (first >> shift) + i;
     prefetch_factors<Format>(layout, address_of(scales, ahead), group);
-    const LaneFactors lanes = factors_from<Format>(layout, scales, group, group_count<Format>(layout));
+    const LaneFactors lanes = factors_from<Format>(layout, scales, group);
     for (int h = 0; h < Format::Codes::kScales; ++h) store(out.scales[h] + i, lanes.scales[h]);
     if constexpr (kHasOffsets<Format>) store(out.offsets + i, centred_offset<typename Format::Codes>(lanes));
   }

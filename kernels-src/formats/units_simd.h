@@ -65,8 +65,7 @@ void decode_units(const planar::Layout& shared_layout, const uint8_t* codes, con
   const int shift = group_shift<Format>(layout), end = first + count;
   while (first < end) {
     const int first_group = first >> shift & -kLanes, stop = lesser(end, (first_group + kLanes) << shift);
-    const LaneFactors factors =
-        factors_from<Format>(layout, scales, first_group, group_count<Format>(layout));
+    const LaneFactors factors = factors_from<Format>(layout, scales, first_group);
     while (first < stop) {
       const UnitHalves bytes = unpack_units<Codes>(layout, codes, first);
       LANEWISE_UNROLL

@@ -111,9 +111,9 @@ template <class Format>
 LANEWISE_INLINE LaneFactors term_factors(Format, const planar::Layout& layout, const uint8_t* scales,
                                          int first, int64_t ahead) {
   prefetch_factors<Format>(layout, address_of(scales, ahead), first);
-  // A term's units are all in the row, but its eight groups need not be.
-  return factors_from<Format>(layout, scales, first,
-                              Format::kMaxGroupShift > 0 ? group_count<Format>(layout) : first + kLanes);
+  if constexpr (Format::kMaxGroupShift > 0) return factors_from<Format>(layout, scales, first);
+  return lane_factors(Format{},
+                      LaneFields<Format>{scales, scales + layout.halves_start, first, first + kLanes});
 }
 
 // MXFP4 is read as if it were planar.
@@ -230,7 +230,12 @@ inline bool try_digit_gemv(const Matrices& matrix, GatheredRows x, const Tile& t
   if (matrix.encoding == Encoding::kMxfp4) kernel = DigitKernel::of<Mxfp4Format>(0);
   if (matrix.encoding == Encoding::kPlanar) {
     planar::with_format(matrix.planar.format, [&](auto format) {
-      kernel = DigitKernel::of<decltype(format)>(matrix.planar.group_shift);
+      using Format = decltype(format);
+      kernel = DigitKernel::of<Format>(matrix.planar.group_shift);
+      if constexpr (planar::kHasHalfBlocks<Format>) {
+        using Halved = planar::HalfBlocks<Format>;
+        if (1 << matrix.planar.word_shift == Halved::kWordUnits) kernel = DigitKernel::of<Halved>(0);
+      }
     });
   }
   if (!kernel.dot || !is_ordinary(x)) return false;
