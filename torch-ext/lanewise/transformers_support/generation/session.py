@@ -186,7 +186,7 @@ class Session:
         try:
             with Audit(may_sync=True):
                 outputs = run(inputs)
-            if extra := set(outputs) - {"logits", self.cache_name}:
+            if extra := set(outputs) - {"logits", self.cache_name, internals.ROPE_DELTAS}:
                 return f"its step also gives {min(extra)}"
             # That run may have left what it probed on the modules. A later one must leave nothing.
             if self._has_changed():

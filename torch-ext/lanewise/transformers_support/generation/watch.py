@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from transformers import PreTrainedConfig
 
+from ..internals import ROPE_DELTAS
+
 GLOBAL_HOOKS = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
 
 _CONSTANT, _CONTAINER, _OWNER, _TENSOR, _METHOD, _OTHER = _KINDS = range(6)
@@ -27,8 +29,7 @@ _SELECTORS = [bytes(code == kind for code in range(256)) for kind in _KINDS]  # 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 # nn.Module's containers that a forward pass does not read. They are half of a model's attributes.
 _READ = {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
-# A vision model makes new `rope_deltas` in each call, and reads them only if it is given no position_ids.
-_UNREAD = frozenset(vars(nn.Module())) - _READ | {"rope_deltas"}
+_UNREAD = frozenset(vars(nn.Module())) - _READ | {ROPE_DELTAS}
 _LAYOUT: tuple[Any, ...] = (Tensor.size, Tensor.stride)
 
 
