@@ -15,6 +15,8 @@ _HYBRID = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 24,
+    # A first token's head is q . k times v, whose rounding the gated norm blows up where q . k is near 0.
+    "rms_norm_eps": 1e-3,
 }
 _SHARED_EXPERT = DECODERS["qwen3_moe"] | {"shared_expert_intermediate_size": 96}
 HYBRIDS = {

@@ -17,7 +17,7 @@ def test_one_graph_serves_every_call_and_cache(gpu, switch, monkeypatch):
     pair = switch(gpu, "gpt_oss")
     monkeypatch.setattr(pair.module("kv_buffer"), "_LEAST_ROOM", 3)
     kept = [pair.check_greedy()]  # So that each cache has new addresses.
-    replays, runs = pair.spy(torch.cuda.CUDAGraph, "replay"), pair.spy(pair.module("session"), "Step")
+    replays, runs = pair.spy(torch.cuda.CUDAGraph, "replay"), pair.spy(pair.module("caches"), "Step")
     for rows in (("01", "11"), ("0" * 30 + "1" * 70, "1" * 100)):
         kept.append(pair.check_greedy(rows, 11))
     assert (len(replays), len(runs), len(pair.captures)) == (20, 0, 1)

@@ -17,18 +17,18 @@ needs_drafts = pytest.mark.skipif(
 )
 
 
-def with_random_norms(pair):
-    """They start as all ones or all zeros, which would hide one taken for another."""
+def made_telling(pair):
+    """Constant norms would hide one taken for another, and a fast decay would hide a lost state."""
     for name, ours in pair.ours.named_parameters():
-        if "norm" in name:
-            ours.data += 0.2 * torch.randn_like(ours)
+        if "norm" in name or "A_log" in name:
+            ours.data += 0.2 * torch.randn_like(ours) - 4 * ("A_log" in name)
             pair.eager.get_parameter(name).data.copy_(ours)
     return pair
 
 
 @pytest.fixture
 def hybrid(switch):
-    return lambda target, kind="qwen3_5_moe_text", *args, **settings: with_random_norms(
+    return lambda target, kind="qwen3_5_moe_text", *args, **settings: made_telling(
         switch(target, kind, *args, **settings)
     )
 
@@ -150,8 +150,8 @@ def test_drafts_that_are_rolled_back(native, hybrid, prompt):
     assert "to check drafts" in pair.why_not
 
 
-def test_a_gradient_runs_the_model_s_own_code(native, hybrid):
-    pair = hybrid(native, "qwen3_5_text")
+def test_a_gradient_runs_the_model_s_own_code(cpu, hybrid):
+    pair = hybrid(cpu, "qwen3_5_text")
     tokens = pair.tokens(2, 9)
     assert our_ops(lambda: pair.check(tokens))["delta_net"] == 2
 
@@ -165,6 +165,36 @@ def test_a_gradient_runs_the_model_s_own_code(native, hybrid):
         *(model.model.layers[0].parameters() for model in (pair.ours, pair.eager)), strict=True
     ):
         pair.assert_close(ours.grad, eager.grad)
+
+
+def test_a_state_that_needs_a_gradient_gets_it(cpu, hybrid):
+    pair, gradients = hybrid(cpu, "qwen3_5_text"), []
+    prompt, text = pair.tokens(2, 1, 5)
+    for model in (pair.ours, pair.eager):
+        cache = model.requires_grad_(False)(prompt)[CACHE]
+        learned = cache.layers[0].recurrent_states[0].requires_grad_()
+        cache.update_recurrent_state = lambda *_: None  # It would write in place.
+        with torch.enable_grad():
+            gradients += torch.autograd.grad(model(text, **{CACHE: cache}).logits.square().sum(), learned)
+    pair.assert_close(*gradients)
+
+
+def test_a_prompt_leaves_the_cache_s_layer_as_transformers_does(native, hybrid):
+    pair = hybrid(native)
+    prompt = pair.tokens(2, 3)
+    ours, stock = (vars(model(prompt)[CACHE].layers[0]) for model in (pair.ours, pair.eager))
+    for name in ("conv_states", "recurrent_states"):
+        pair.assert_close(ours.pop(name)[0], stock.pop(name)[0])
+    assert ours == stock | {"dtype": pair.ours.dtype}
+
+
+def test_decay_parameters_may_stay_in_f32(native, hybrid):
+    pair = hybrid(native)
+    pair.ours.bfloat16()
+    for name, parameter in pair.ours.named_parameters():
+        parameter.data = parameter.data.float() if name.endswith(("A_log", "dt_bias")) else parameter.data
+    assert our_ops(lambda: pair.ours(pair.tokens(1, 5)))["delta_net"] == 2
+    assert list(pair.lanewise.describe(pair.ours)["stock"]) == ["model.embed_tokens"]
 
 
 @pytest.mark.parametrize(
@@ -190,7 +220,7 @@ def test_the_text_side_of_a_vision_model(native, monkeypatch, kind):
     vision |= {"patch_size": 2, "temporal_patch_size": 1, "num_position_embeddings": 16}
     settings = {"text_config": DECODER | HYBRIDS[f"{kind}_text"] | {"initializer_range": 0.15}}
     settings |= {"vision_config": vision, "image_token_id": 1, "video_token_id": 2}
-    pair = with_random_norms(Pair(native, kind, settings, transformers.AutoModelForImageTextToText))
+    pair = made_telling(Pair(native, kind, settings, transformers.AutoModelForImageTextToText))
     pair.lanewise.register_transformers(model=pair.ours)
     session, captures = pair.lanewise.transformers_support.generation.session.Session, []
     capture = session._capture

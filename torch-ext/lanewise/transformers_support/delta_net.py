@@ -65,8 +65,8 @@ def run_delta_net(net: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) ->
     elif layer.record_past:
         out = _run_and_record(net, heads, layer)
     else:
-        out, conv_state, state = delta_net(*heads, *_weights(net), *cached_states.read(layer))
-        cached_states.write(layer, conv_state, state, x.shape[1])
+        out, conv_state, state = delta_net(*heads, *_weights(net), *_states(layer, x.dtype))
+        cached_states.write(cache, net.layer_idx, conv_state, state, x.shape[1])
     return net.out_proj(out)
 
 
@@ -85,9 +85,7 @@ def _suits_kernel(net: Any, x: Tensor, cache: Any, options: dict[str, Any]) -> b
         return False
     if torch.is_grad_enabled() and any(each.requires_grad for each in net.parameters()):
         return False
-    if not (
-        cache is None or isinstance(cache, StepCache) or cached_states.has_one_pair(cache, net.layer_idx)
-    ):
+    if not (cache is None or isinstance(cache, StepCache) or cached_states.is_plain(cache, net.layer_idx)):
         return False
     weight = net.conv1d.weight  # Like the norm's, it is on "meta" if it is offloaded.
     return suit_kernels(x, weight) and weight.device == net.norm.weight.device == x.device and x.numel() > 0
@@ -110,11 +108,16 @@ def _weights(net: Any) -> tuple[Any, ...]:
     return net.conv1d.weight.squeeze(1), net.A_log, net.dt_bias, norm.weight, norm.variance_epsilon
 
 
+def _states(layer: Any, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+    conv_state, state = cached_states.read(layer)
+    if conv_state is not None and layer.record_past:  # It then holds any number of inputs.
+        conv_state = F.pad(conv_state, (CONV_WIDTH, 0))[..., -CONV_WIDTH:]
+    return None if conv_state is None else conv_state.to(dtype), state
+
+
 def _run_and_record(net: Any, heads: Sequence[Tensor], layer: Any) -> Tensor:
     """For a cache that can drop drafted tokens. It keeps the convolution's inputs, and the last states."""
-    conv_state, state = cached_states.read(layer)
-    if conv_state is not None:
-        conv_state = F.pad(conv_state, (CONV_WIDTH, 0))[..., -CONV_WIDTH:]
+    conv_state, state = _states(layer, heads[0].dtype)
     tokens = heads[0].shape[1]
     kept = min(cached_states.states_to_keep(layer), tokens)
     sizes, outs, states = [tokens - kept] * (kept < tokens) + [1] * kept, [], []

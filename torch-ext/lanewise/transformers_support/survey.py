@@ -133,7 +133,7 @@ def _why_unpatched(model: nn.Module, layer: Layer) -> str | None:
     if layer.kind == "attention" and (why_not := _why_not_chosen(layer.module, "attn")):
         return why_not
     # These may hold f32 parameters in a 16-bit model.
-    is_mixed = scores_in_f32(layer.module) or deepseek.choose(layer.module)
+    is_mixed = scores_in_f32(layer.module) or is_delta_net(layer.module) or deepseek.choose(layer.module)
     return _why_dtype_fails(model if is_mixed else layer.module)
 
 
