@@ -86,6 +86,7 @@ struct DeltaNetParams : DeltaShape {
   NetStates before, after;  // Apart in memory. A null state before is zeros.
   // Or, for a step that a graph replays: the addresses of two of each state, side by side, and a count whose
   // parity says which come before. The step can then follow a cache that moves, and be repeated or dropped.
+  // An address of 0, as in a table that is not filled yet, reads as zeros and drops what is written.
   const int64_t *place, *length;
   int64_t conv_bytes, rule_bytes;  // Of one state.
   void* out;                       // [batch, tokens, value_heads, value_size], contiguous.
@@ -99,8 +100,9 @@ struct DeltaNetParams : DeltaShape {
   }
 
   LANEWISE_INLINE NetStates states_at(int64_t conv_address, int64_t rule_address, int64_t count) const {
-    return {reinterpret_cast<void*>(conv_address + (count & 1 ? conv_bytes : 0)),
-            reinterpret_cast<float*>(rule_address + (count & 1 ? rule_bytes : 0))};
+    const bool is_second = count & 1;
+    return {reinterpret_cast<void*>(conv_address + (conv_address && is_second ? conv_bytes : 0)),
+            reinterpret_cast<float*>(rule_address + (rule_address && is_second ? rule_bytes : 0))};
   }
 };
 

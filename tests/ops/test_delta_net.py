@@ -66,6 +66,16 @@ def test_a_step_follows_its_place(native):
     assert not any(each.any() for each in stale.values())
 
 
+@pytest.mark.parametrize("length", [0, 1])
+def test_a_place_of_zeros_has_no_states(target, length):
+    ops, arguments = target.lanewise.functional.delta_rule, net_arguments(target, torch.bfloat16, 2, 1)
+    step = step_arguments(target, arguments, length)
+    step["place"].zero_()
+    assert_same(
+        ops.delta_net_step(**step), ops.delta_net(**arguments | {"conv_state": None, "state": None})[0]
+    )
+
+
 def _qwen3_5_inputs(layer, x):
     qkv = layer.in_proj_qkv(x).split([layer.key_dim, layer.key_dim, layer.value_dim], 2)
     return [

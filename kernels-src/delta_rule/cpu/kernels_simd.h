@@ -113,7 +113,7 @@ inline void convolve_head(const DeltaNetParams& net, void* convolved, int batch,
       store_floats(dtype, out, i * kLanes, count, sum * sigmoid(sum));
     }
   }
-  for (int i = 0; i < vectors; ++i) {
+  for (int i = 0; net.after.conv && i < vectors; ++i) {
     deinterleave<kLanes>(windows[i]);
     for (int j = 0, at = i * kConvWidth * kLanes; j < kConvWidth && at < taps; ++j, at += kLanes)
       store_floats(dtype, element_at(net.after.conv, dtype, start), at, taps, windows[i][j]);

@@ -95,7 +95,8 @@ template <class T>
 __global__ void __launch_bounds__(kPrepareThreads) prepare(DeltaRuleParams params, ChunkRecords records) {
   uint32_t slot = blockIdx.x;
   const int head = take_digit(slot, params.value_heads), lane = lane_id(), triangle = warp_id();
-  pdl_wait_and_trigger();
+  // No trigger: the scan's few long blocks would pile up on the first SMs to come free.
+  pdl_wait();
   const TokenSpan chunk = chunk_in(params, records, slot);
   const int count = chunk.end - chunk.begin;
   if (count == 0) return;

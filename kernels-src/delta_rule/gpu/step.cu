@@ -77,7 +77,7 @@ __global__ void LANEWISE_BLOCKS_OF(kStepThreads, 1) step(DeltaNetParams net) {
     convolution.run(0, net.tokens, [&](int token, uint32_t pair) {
       reinterpret_cast<float2&>(shared.convolved[part][token][within]) = unpack<T>(pair);
     });
-    if (part == 2 || member == 0) convolution.store(after.conv);
+    if (after.conv && (part == 2 || member == 0)) convolution.store(after.conv);
   } else if (part < 3) {
     LANEWISE_NO_UNROLL
     for (int token = 0; token < net.tokens; ++token)
@@ -100,7 +100,7 @@ __global__ void LANEWISE_BLOCKS_OF(kStepThreads, 1) step(DeltaNetParams net) {
     if (state.row == 0) reinterpret_cast<F32x4&>(shared.mixed[token][state.column]) = out;
   }
   sync_block();
-  state.store(after.rule + start);
+  if (after.rule) state.store(after.rule + start);
 
   if (norm_thread < 0) return;
   F32x8 x{}, gates{};
