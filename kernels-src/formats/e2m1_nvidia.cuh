@@ -30,6 +30,14 @@ LANEWISE_DEVICE Vector16 scale_pairs(Vector16 pairs, uint32_t factors) {
   return pairs;
 }
 
+// Copies one half of a pair into both. As a mov, ptxas folds it into the multiply's operand.
+LANEWISE_DEVICE uint32_t twice(uint32_t pair, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
+}
+
 // Matches spread_codes: pair j holds inputs j and j + 4.
 struct E2m1Order {
   LANEWISE_DEVICE static Vector16 arrange(Vector16 x) {

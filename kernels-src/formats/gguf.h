@@ -47,33 +47,45 @@ template <class Kind>
 struct ScaledWithOffset : FormatDefaults {
   using Codes = Kind;
   static constexpr int kWordUnits = 1;
+  static constexpr bool kHasOffset = true;
 
   LANEWISE_INLINE static Factors factors(const Unit& unit, int) {
     return {0.0f, {f16_value(unit.word), f16_value(unit.word)}, f16_value(unit.word >> 16)};
   }
 };
 
-// The half is an int8 scale for each 16 weights, and the word is their block's f16 factor.
-template <class Kind>
-struct SignedSubscales : FormatDefaults {
+// A block of eight units has a word, which starts with the f16 factor of their subscales.
+template <class Kind, class Format>
+struct WithSubscales : FormatDefaults {
   using Codes = Kind;
   static constexpr int kWordUnits = 8, kHalfUnits = 1;
+  static constexpr bool kHasSubscales = true;
 
-  LANEWISE_INLINE static Factors factors(const Unit& unit, int) {
-    const float factor = f16_value(unit.word);
-    return Factors::symmetric(Codes::kCentre, factor * static_cast<int8_t>(unit.half),
-                              factor * static_cast<int8_t>(unit.half >> 8));
+  LANEWISE_INLINE static float block_factor(const Unit& unit) { return f16_value(unit.word); }
+
+  LANEWISE_INLINE static Factors factors(const Unit& unit, int index) {
+    return Factors::symmetric(Codes::kCentre, block_factor(unit) * Format::subscale(unit, index, 0),
+                              block_factor(unit) * Format::subscale(unit, index, 1));
   }
 };
 
-// The half is a scale and a minimum, a byte each, and the word is their block's two f16 factors.
+// The half is a subscale for each 16 weights.
 template <class Kind>
-struct SubscalesAndMinimums : FormatDefaults {
-  using Codes = Kind;
-  static constexpr int kWordUnits = 8, kHalfUnits = 1;
+struct SignedSubscales : WithSubscales<Kind, SignedSubscales<Kind>> {
+  LANEWISE_INLINE static int subscale(const Unit& unit, int, int half) {
+    return static_cast<int8_t>(unit.half >> 8 * half);
+  }
+};
 
-  LANEWISE_INLINE static Factors factors(const Unit& unit, int) {
-    const float scale = f16_value(unit.word) * (unit.half & 0xFF);
+// The half is a subscale and a minimum, and the word ends with the minimums' f16 factor.
+template <class Codes>
+struct SubscalesAndMinimums : WithSubscales<Codes, SubscalesAndMinimums<Codes>> {
+  static constexpr bool kHasOffset = true;
+
+  LANEWISE_INLINE static int subscale(const Unit& unit, int, int) { return unit.half & 0xFF; }
+
+  LANEWISE_INLINE static Factors factors(const Unit& unit, int index) {
+    const float scale = f16_value(unit.word) * subscale(unit, index, 0);
     return {0.0f, {scale, scale}, -f16_value(unit.word >> 16) * (unit.half >> 8)};
   }
 

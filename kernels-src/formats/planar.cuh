@@ -47,11 +47,29 @@ LANEWISE_DEVICE void load_plane(uint32_t (&words)[4], const uint8_t* from) {
   }
 }
 
+// Where a unit's word and half lie in a row of scales, in bytes.
+struct ScalePlace {
+  uint32_t word, half;
+
+  ScalePlace() = default;
+  LANEWISE_DEVICE ScalePlace(const planar::Layout& layout, uint32_t index)
+      : word(4 * (index >> (layout.word_shift & 31))),
+        half(layout.halves_start + 2 * (index >> (layout.half_shift & 31))) {}
+};
+
+// If only one format has these codes, what it has is known at compile time.
+template <class Codes>
 LANEWISE_DEVICE void load_scales(planar::Unit& unit, const planar::Layout& layout, const uint8_t* scales,
-                                 uint32_t index) {
-  if (layout.word_shift >= 0) unit.word = load_global<uint32_t>(scales + 4 * (index >> layout.word_shift));
-  if (layout.half_shift >= 0)
-    unit.half = load_global<uint16_t>(scales + (layout.halves_start + 2 * (index >> layout.half_shift)));
+                                 ScalePlace place) {
+  bool has_word = layout.word_shift >= 0, has_half = layout.half_shift >= 0;
+  if constexpr (constexpr uint32_t kPlaces = planar::places_with<Codes>(planar::Formats{});
+                (kPlaces & (kPlaces - 1)) == 0) {
+    planar::with_format<Codes>(layout.format, [&](auto format) {
+      has_word = format.kWordUnits > 0, has_half = format.kHalfUnits > 0;
+    });
+  }
+  if (has_word) unit.word = load_global<uint32_t>(scales + place.word);
+  if (has_half) unit.half = load_global<uint16_t>(scales + place.half);
 }
 
 // What the format lacks is left as it was.
@@ -62,7 +80,7 @@ LANEWISE_DEVICE void load_unit(planar::Unit& unit, const planar::Layout& layout,
     load_plane<Codes::kLowWords>(unit.low, codes + 4 * Codes::kLowWords * index);
     load_plane<Codes::kHighWords>(unit.high, codes + (layout.high_start + 4 * Codes::kHighWords * index));
   });
-  load_scales(unit, layout, scales, index);
+  load_scales<void>(unit, layout, scales, {layout, index});
 }
 
 template <class Codes>
@@ -88,7 +106,7 @@ class UnitWeights {
     planar::with_codes(layout.format, [&](auto kind) {
       using Codes = decltype(kind);
       bytes_ = bytes_of<Codes>(unit);
-      planar::with_format_of<Codes>(
+      planar::with_format<Codes>(
           layout.format, [&](auto format) { factors_ = format.factors(unit, index >> layout.group_shift); });
     });
   }

@@ -1,4 +1,4 @@
-// Turns the planar formats' codes into floats, on NVIDIA. planar_rdna3.cuh defines the same names.
+// Turns the planar formats' codes into floats, on NVIDIA.
 #pragma once
 
 #include "formats/e2m1_nvidia.cuh"
@@ -21,24 +21,10 @@ LANEWISE_DEVICE void look_up_nibbles(uint32_t nibbles, uint32_t& first, uint32_t
   second = Codes::kIsInterleaved ? high : __byte_perm(low, high, 0x7531);
 }
 
-// Byte i of `bytes`, minus a whole number. In the mantissa of 2^23 a byte needs no conversion, which is slow.
+// Byte i of `bytes`, minus a whole number. Putting it in the mantissa of 2^23 avoids a slow conversion.
 LANEWISE_DEVICE float byte_minus(uint32_t bytes, int i, float zero) {
-  return bit_cast<float>(__byte_perm(bytes, 0x4B000000u, 0x7650 + i)) - (0x1p23f + zero);
-}
-
-// Bytes 2i and 2i + 1, each minus kZero, exactly. They go in the mantissa of 1024 in f16, or of 128 in bf16.
-template <class T, int kZero>
-LANEWISE_DEVICE uint32_t byte_pair_minus(uint32_t bytes, int i) {
-  constexpr uint32_t kOrigin = kIsBF16<T> ? 0x43004300u : 0x64006400u, kSigns = 0x80008000u;
-  constexpr uint32_t kOnes = kIsBF16<T> ? 0x3F803F80u : 0x3C003C00u;
-  const uint32_t pair = __byte_perm(bytes, kOrigin, i ? 0x5352 : 0x5150);
-  if constexpr (kIsBF16<T> && kZero == 128) {
-    // bf16 has room for only seven bits. The eighth chooses between subtracting 256 and 128.
-    return multiply_add_pairs<T>(pair & 0xFF7FFF7Fu, kOnes,
-                                 select_bits<0x00800080u>(~pair, kOrigin | kSigns));
-  } else {
-    return multiply_add_pairs<T>(pair, kOnes, kOrigin | kSigns | kZero * 0x00010001u);
-  }
+  const float origin = 0x1p23f + zero;  // Not a constant, which would push the selector into a register.
+  return bit_cast<float>(__byte_perm(bytes, bit_cast<uint32_t>(origin), 0x7650 + i)) - origin;
 }
 
 }  // namespace lanewise::gpu

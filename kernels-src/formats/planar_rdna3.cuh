@@ -1,4 +1,4 @@
-// Turns the planar formats' codes into floats, on RDNA3. planar_nvidia.cuh says what each name means.
+// Turns the planar formats' codes into floats, on RDNA3. planar_nvidia.cuh describes the first two.
 #pragma once
 
 #include "formats/e2m1_rdna3.cuh"
@@ -31,6 +31,7 @@ LANEWISE_DEVICE float byte_minus(uint32_t bytes, int i, float zero) {
   return value - zero;
 }
 
+// Bytes 2i and 2i + 1, each minus kZero, exactly.
 template <class T, int kZero>
 LANEWISE_DEVICE uint32_t byte_pair_minus(uint32_t bytes, int i) {
   if constexpr (kIsBF16<T>) {

@@ -52,6 +52,10 @@ struct FormatDefaults {
   static constexpr int kMaxGroupShift = 0;
   static constexpr GgufType kGguf = {-1, 1, 0};
   static constexpr bool kCanQuantize = false;
+  static constexpr bool kHasOffset = false;  // Whether Factors::offset may be other than 0.
+  // Whether each scale is subscale(unit, index, half), an int8, times the block_factor(unit) of four or more
+  // units.
+  static constexpr bool kHasSubscales = false;
 };
 
 inline constexpr int kWholeRow = 1 << 20;  // More units than a row can have.

@@ -31,12 +31,7 @@ inline constexpr int kGemvInputs = 8, kGemvK = 256, kGemvWarps = 16;
 constexpr int resident_gemv_warps(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 16 : 24; }
 
 // Room for a warp's partial sums. On NVIDIA its inputs pass through the same memory.
-constexpr int gemv_sum_bytes(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 4096 : 2048; }
-
-// After that, NVIDIA's lanes have a vector each, to exchange planar codes.
-constexpr int gemv_warp_bytes(gpu::Vendor vendor) {
-  return gemv_sum_bytes(vendor) + (vendor == gpu::Vendor::kNvidia ? 512 : 0);
-}
+constexpr int gemv_warp_bytes(gpu::Vendor vendor) { return vendor == gpu::Vendor::kNvidia ? 4096 : 2048; }
 
 struct GemvShape {
   int warps, passes, blocks_per_sm, shared_bytes;

@@ -46,7 +46,8 @@ Choice linear_plan(Card card, int format, int is_k_major, int tokens, int top_k,
                    int size_k) {
   using namespace linear_gpu;
   const Orientation orientation = is_k_major ? Orientation::kKMajor : Orientation::kNMajor;
-  const Workload work{DType::kBF16, static_cast<WeightFormat>(format), orientation, tokens * top_k, experts, top_k};
+  const Workload work{DType::kBF16, static_cast<WeightFormat>(format), orientation, tokens * top_k, experts,
+                      top_k};
   const Plan plan = choose(work, card.vendor(), card.device());
   if (plan.kernel == Kernel::kGemv) {
     const GemvShape shape = gemv_shape(card.vendor(), size_k);

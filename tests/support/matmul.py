@@ -36,27 +36,34 @@ def check_mxfp4_gradient(target, grad, weight):
     assert_within(mxfp4_gradient(target, grad, weight), mxfp4_product(target, grad, values_of(weight)))
 
 
-def _weight_slack(x, matrix, dtype):
-    """Each weight may be rounded to `dtype`. Or its offset is applied apart, and cancels in f32."""
-    errors = rounding_error(matrix.abs(), dtype) + sum_error(1) * matrix.abs().amax(0)
-    return spread(errors.T, x.double().reshape(-1, len(matrix)).T).T.view(*x.shape[:-1], -1)
+def _rounding_slack(x, sizes, dtype):
+    """Each weight may be rounded to `dtype`. An offset is applied apart, and cancels in f32."""
+    errors = rounding_error(sizes, dtype) + sum_error(1) * sizes.amax(0)
+    return spread(errors.T, x.double().reshape(-1, len(sizes)).T).T.view(*x.shape[:-1], -1)
 
 
 def check_linear(target, x, weight, bias=None, is_exact=True):
     """Checks the output and the gradient of x. `is_exact` says that x's dtype holds each weight."""
-
-    def estimate(rows, matrix):
-        value, slack = mxfp4_product(target, rows, matrix)
-        return Estimate(value, slack if is_exact else slack + _weight_slack(rows, matrix, x.dtype))
-
     matrix, x = values_of(weight), x.detach().requires_grad_()
-    out, grad = (
-        target.lanewise.linear(x, weight, bias),
-        target.randn(*x.shape[:-1], len(matrix), dtype=x.dtype),
-    )
+    sizes = matrix.abs()
+    if weight.format in (
+        "q4_1",
+        "q5_1",
+        "q4_k",
+        "q5_k",
+    ):  # Or the rounding is of its distance from the middle code.
+        units = matrix.unflatten(-1, (-1, 32))
+        sizes = sizes.maximum((units.amax(-1) - units.amin(-1)).repeat_interleave(32, -1) * 2 / 3)
+
+    def estimate(rows, matrix, sizes):
+        value, slack = mxfp4_product(target, rows, matrix)
+        return Estimate(value, slack if is_exact else slack + _rounding_slack(rows, sizes, x.dtype))
+
+    out = target.lanewise.linear(x, weight, bias)
+    grad = target.randn(*out.shape, dtype=x.dtype)
     assert out.dtype == x.dtype
-    assert_within(out, plus(estimate(x.detach(), matrix.T), bias))
-    assert_within(torch.autograd.grad(out, x, grad)[0], estimate(grad, matrix))
+    assert_within(out, plus(estimate(x.detach(), matrix.T, sizes.T), bias))
+    assert_within(torch.autograd.grad(out, x, grad)[0], estimate(grad, matrix, sizes))
 
 
 def as_int4(x):
@@ -74,7 +81,7 @@ def check_q4_0(target, x, raw, bias, int4):
     matrix = q4_0_values(raw).T
     value, slack = product(as_int4(x) if int4 else x.double(), matrix)
     if not int4:
-        slack = slack + _weight_slack(x, matrix, x.dtype)
+        slack = slack + _rounding_slack(x, matrix.abs(), x.dtype)
     assert_within(out, plus(Estimate(value, slack), bias))
     return out
 

@@ -16,7 +16,7 @@ using CodesAndScales = std::tuple<Tensor, Tensor>;
 const std::vector<PlanarFormat>& planar_formats() {
   static const std::vector<PlanarFormat> formats = [] {
     std::vector<PlanarFormat> all;
-    planar::Formats::find([&](auto format, int place) {
+    planar::for_each(planar::Formats{}, [&](auto format, int place) {
       using Format = decltype(format);
       for (int shift = 0; shift <= Format::kMaxGroupShift; ++shift) {
         const std::string group = Format::kMaxGroupShift ? "_g" + text_of(kUnitWeights << shift) : "";
@@ -31,7 +31,6 @@ const std::vector<PlanarFormat>& planar_formats() {
           all.push_back(halved);
         }
       }
-      return false;
     });
     return all;
   }();

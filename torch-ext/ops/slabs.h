@@ -79,8 +79,13 @@ inline void multiply_slabs(Call& call, const LinearParams& params, const Argumen
     call.launch([&](const auto& context) { return planar_dequantize(part, context); });
     const Tensor weight =
         restrided(slab, {count, inputs}, params.backward ? Shape{1, count} : Shape{inputs, 1});
-    linear_into(call, narrowed(matrix, 1, first, count), rows, weight,
+    const Tensor columns = narrowed(matrix, 1, first, count);
+    // Into a strided output, torch rounds the product before it adds the bias.
+    const bool is_apart = bias && count < outputs;
+    const Tensor result = is_apart ? call.empty({params.rows, count}, x.dtype) : columns;
+    linear_into(call, result, rows, weight,
                 bias ? OptionalTensor(narrowed(*bias, 0, first, count)) : std::nullopt);
+    if (is_apart) copy_into(columns, result);
   }
 }
 

@@ -5,16 +5,14 @@
 
 namespace lanewise::planar {
 
-// The half is the int8 scales of two units, and the word is their block's f16 factor.
-struct Iq4Xs : FormatDefaults {
-  using Codes = Iq4;
+// The half is the subscales of two units.
+struct Iq4Xs : WithSubscales<Iq4, Iq4Xs> {
   static constexpr const char* kName = "iq4_xs";
-  static constexpr int kWordUnits = 8, kHalfUnits = 2;
+  static constexpr int kHalfUnits = 2;
   static constexpr GgufType kGguf = {23, 8, 136};
 
-  LANEWISE_INLINE static Factors factors(const Unit& unit, int index) {
-    const float scale = f16_value(unit.word) * static_cast<int8_t>(unit.half >> (index & 1) * 8);
-    return Factors::symmetric(Iq4::kCentre, scale, scale);
+  LANEWISE_INLINE static int subscale(const Unit& unit, int index, int) {
+    return static_cast<int8_t>(unit.half >> (index & 1) * 8);
   }
 
   LANEWISE_INLINE static Unit read_gguf(const uint8_t* block, int i) {

@@ -126,14 +126,6 @@ class Mxfp4KMajorDecoder {
     }
   }
 
-  // Copies one half of a pair into both. As a mov, ptxas folds it into the multiply's operand.
-  LANEWISE_DEVICE static uint32_t twice(uint32_t pair, int half) {
-    uint16_t halves[2];
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
-    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
-    return pair;
-  }
-
   uint32_t codes_[kScales][4], factors_[kScales][2];
   bool is_folded_;
 };

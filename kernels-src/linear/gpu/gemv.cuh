@@ -186,8 +186,7 @@ class SegmentQueue {
 
   LANEWISE_DEVICE Segment pop() {
     const Group group = groups_[next_ / group_tiles_];
-    const uint32_t first = next_ % group_tiles_,
-                   room = gemv_sum_bytes(kVendor) / 4 / kSliceRows / greater(group.count, 1);
+    const uint32_t first = next_ % group_tiles_, room = kWarpBytes / 4 / kSliceRows / greater(group.count, 1);
     const uint32_t tiles = lesser(lesser(end_ - next_, group_tiles_ - first), room);
     next_ += tiles;
     return {group, static_cast<int>(first), static_cast<int>(tiles)};
@@ -210,13 +209,15 @@ template <class T, class Format, class Fusion>
 LANEWISE_DEVICE void multiply_segments(const Projection& projection, SegmentQueue queue,
                                        const Fusion& fusion) {
   const int pass_k = blockDim.x / kLanes * kSliceK;
+  // A shuffle shows ptxas that the warp stays together, so that it can keep the loop's state in uniform
+  // registers.
+  const int warp = kIsPlanar<Format> && kVendor == Vendor::kNvidia ? shuffle(warp_id(), 0) : warp_id();
   while (!queue.empty()) {
     const Segment segment = queue.pop();
     if (segment.group.count == 0) continue;
     for (int k = 0; k < projection.size_k; k += pass_k) {
       const int busy_warps = ceil_div(lesser(projection.size_k - k, pass_k), kSliceK);
-      if (warp_id() < busy_warps)
-        multiply_segment<T, Format>(projection, segment, k + warp_id() * kSliceK, fusion);
+      if (warp < busy_warps) multiply_segment<T, Format>(projection, segment, k + warp * kSliceK, fusion);
       sync_block();
       reduce_segment(projection, segment, k / kSliceK, busy_warps, k + pass_k >= projection.size_k, fusion);
       sync_block();

@@ -1,4 +1,4 @@
-// Loads a warp's slices of planar weights. Units past K are not loaded, and stay zero, as do their scales.
+// Loads a warp's slices of planar weights. Past K the inputs are zeros, so a lane there reads the last unit.
 #pragma once
 
 #include "linear/gpu/slice_reader.cuh"
@@ -11,9 +11,16 @@ class SliceReader<Slice, Planar<Codes>> {
 
  public:
   LANEWISE_DEVICE SliceReader(const Projection& projection, Segment segment, int first_k)
-      : projection_(projection),
-        rows_left_(rows_of(projection, segment) - Slice::row(0)),
-        first_unit_(first_k / planar::kUnitWeights + Slice::vector(0)) {
+      : projection_(projection), rows_left_(rows_of(projection, segment) - Slice::row(0)) {
+    const planar::Layout& layout = projection.weights.planar;
+    LANEWISE_UNROLL
+    for (int p = 0; p < Slice::kVectors; ++p) {
+      // Without `opaque`, each load works its offset out again.
+      indices_[p] = opaque(lesser(first_k / planar::kUnitWeights + Slice::vector(p), layout.units - 1));
+      scale_places_[p] = {layout, indices_[p]};
+      scale_places_[p].word = opaque(scale_places_[p].word);
+      scale_places_[p].half = opaque(scale_places_[p].half);
+    }
     LANEWISE_UNROLL
     for (int r = 0; r < Slice::kRows; ++r) rows_[r] = {projection, segment, Slice::row(r), 0};
     quad_row_ = {projection, segment, Slice::row(lane_id() % 4), 0};
@@ -23,16 +30,16 @@ class SliceReader<Slice, Planar<Codes>> {
     const planar::Layout& layout = projection_.weights.planar;
     slice.format = layout.format;
     LANEWISE_UNROLL
-    for (int p = 0; p < Slice::kVectors; ++p) {
-      const uint32_t index = first_unit_ + p * Slice::kVectorStep;
-      slice.groups[p] = index >> layout.group_shift;
+    for (int p = 0; p < Slice::kVectors; ++p) slice.groups[p] = indices_[p] >> layout.group_shift;
+    LANEWISE_UNROLL
+    for (int r = 0; r < Slice::kRows; ++r) {
+      if (r >= rows_left_) continue;
       LANEWISE_UNROLL
-      for (int r = 0; r < Slice::kRows; ++r) {
-        if (r >= rows_left_ || index >= layout.units) continue;
+      for (int p = 0; p < Slice::kVectors; ++p) {
         planar::Unit& unit = slice.units[r][p];
-        load_own<Codes::kLowWords>(unit.low, r, 0, index);
-        load_own<Codes::kHighWords>(unit.high, r, layout.high_start, index);
-        load_scales(unit, layout, rows_[r].scales, index);
+        load_own<Codes::kLowWords>(unit.low, r, 0, indices_[p]);
+        load_own<Codes::kHighWords>(unit.high, r, layout.high_start, indices_[p]);
+        load_scales<Codes>(unit, layout, rows_[r].scales, scale_places_[p]);
       }
     }
     load_for_quad<Codes::kLowWords, &planar::Unit::low>(slice, 0);
@@ -78,8 +85,8 @@ class SliceReader<Slice, Planar<Codes>> {
   template <int kWords, auto kPlane>
   LANEWISE_DEVICE void load_for_quad(Slice& slice, uint32_t start) const {
     if constexpr (kIsReadByQuads<kWords>) {
-      const uint32_t index = first_unit_ & ~3u;
-      if (lane_id() % 4 >= rows_left_ || index >= projection_.weights.planar.units) return;
+      const uint32_t index = indices_[0] & ~3u;
+      if (lane_id() % 4 >= rows_left_) return;
       LANEWISE_UNROLL
       for (int v = 0; v < kWords; ++v) {
         const Vector16 vector =
@@ -94,7 +101,8 @@ class SliceReader<Slice, Planar<Codes>> {
   const Projection& projection_;
   Cursor rows_[Slice::kRows], quad_row_;
   int rows_left_;
-  uint32_t first_unit_;
+  uint32_t indices_[Slice::kVectors];
+  ScalePlace scale_places_[Slice::kVectors];
 };
 
 }  // namespace lanewise::linear_gpu

@@ -1,16 +1,11 @@
 // A slice of planar weights times up to 8 inputs, on mma.sync.
 //
-// A code times its scale does not fit 16 bits. So the codes are multiplied as they are, and each unit's sums
-// are scaled in f32. An mma sums over the four lanes of a quad, which must then hold parts of the same unit:
-//
-//                   as loaded                         transposed
-//       lane t=0   | unit 0: w0 w1 w2 w3 |       | w0 of units 0 1 2 3 |
-//            t=1   | unit 1: w0 w1 w2 w3 |  -->  | w1 of units 0 1 2 3 |     w is a word: four weights of
-//            t=2   | unit 2: w0 w1 w2 w3 |       | w2 of units 0 1 2 3 |     each half of its unit
-//            t=3   | unit 3: w0 w1 w2 w3 |       | w3 of units 0 1 2 3 |
+// An mma sums over the four lanes of a quad, which hold different units. So each lane scales its own codes,
+// in 16 bits, with one rounding. (Transposing the codes, to scale f32 sums instead, makes shared memory the
+// limit.) Offsets are not rounded: they multiply the sums of each unit's inputs, in a product of their own.
 #pragma once
 
-#include "linear/choose.h"
+#include "formats/code_pairs_nvidia.cuh"
 #include "linear/gpu/slice_nvidia.cuh"
 
 namespace lanewise::gpu {
@@ -32,133 +27,118 @@ LANEWISE_DEVICE void multiply_add_f32(float (&sums)[4], const float (&a)[2][2], 
   }
 }
 
+// A lane's four totals are two of its first row, then two of its second.
+LANEWISE_DEVICE void add_by_row(float (&totals)[4], const float (&sums)[4], float first, float second) {
+  LANEWISE_UNROLL
+  for (int i = 0; i < 4; ++i) totals[i] = fmaf(sums[i], i < 2 ? first : second, totals[i]);
+}
+
 template <class T, class Codes>
-class SliceProduct<T, Planar<Codes>> : SliceMma<T> {
+class SliceProduct<T, Planar<Codes>> : public InputFragments<T, PlanarSlice<4>, CodePairs<Codes>> {
+  using Pairs = CodePairs<Codes>;
+
  public:
   using Slice = PlanarSlice<4>;
 
-  // inputs_[u] is inputs 4t to 4t + 3 of each half of unit u.
   template <class... Source>
   LANEWISE_DEVICE void load_inputs(const Source&... source) {
-    const auto fetch = [](auto offset, int unit) {
-      const auto four = [&](int half) {
-        return *shared_at<uint2>(offset(4 * unit + 2 * half + lane_id() % 4 / 2) + lane_id() % 2 * 8);
-      };
-      return Vector16{{four(0).x, four(0).y, four(1).x, four(1).y}};
-    };
-    this->stage_inputs([](uint32_t input, uint32_t) { return input % 4 * 2; }, fetch, source...);
+    InputFragments<T, Slice, Pairs>::load_inputs(source...);
     if constexpr (Codes::kHasOffset) sum_inputs();
   }
 
   LANEWISE_DEVICE void multiply(const Slice& slice, float* sums, int count) const {
-    planar::Factors factors[2][2];
-    slice.template find_factors<Codes>(factors);
     float totals[4] = {};
-    if constexpr (Codes::kHasOffset) {
+    planar::Factors factors[2][2];
+    bool is_done = false;
+    planar::with_format<Codes>(slice.format, [&](auto format) {
+      using Format = decltype(format);
       float offsets[2][2];
       LANEWISE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const planar::Factors& own = factors[i / 2][i % 2];
+        planar::Factors& own = factors[i / 2][i % 2] =
+            Format::factors(slice.units[i / 2][i % 2], slice.groups[i % 2]);
+        // Centred codes are smaller, and so is their rounding.
         offsets[i / 2][i % 2] = fmaf(Codes::kCentre - own.zero, own.scales[0], own.offset);
+        if (Format::kHasOffset) own.zero = Codes::kCentre;
       }
-      multiply_add_f32(totals, offsets, unit_sums_);
-    }
-    LANEWISE_UNROLL
-    for (int p = 0; p < 2; ++p) {
-      const planar::UnitBytes rows[2] = {transposed_bytes(slice.units[0][p]),
-                                         transposed_bytes(slice.units[1][p])};
-      LANEWISE_UNROLL
-      for (int i = 0; i < 4 * Codes::kScales; ++i) {
-        const int lane = i / Codes::kScales, group = i % Codes::kScales;
-        float dots[4] = {};
-        LANEWISE_UNROLL
-        for (int half = group; half < group + 2 / Codes::kScales; ++half) {
-          FragmentA weights;
-          LANEWISE_UNROLL
-          for (int j = 0; j < 4; ++j)
-            weights.pairs[j] = byte_pair_minus<T, Codes::kCentre>(rows[j % 2].words[4 * half + lane], j / 2);
-          const Vector16& inputs = this->inputs_[4 * p + lane];
-          mma_16x8<T>(dots, weights, inputs.word[2 * half], inputs.word[2 * half + 1]);
-        }
-        LANEWISE_UNROLL
-        for (int r = 0; r < 2; ++r) {
-          const float scale = __shfl_sync(kAllLanes, factors[r][p].scales[group], lane, 4);
-          totals[2 * r] = fmaf(dots[2 * r], scale, totals[2 * r]);
-          totals[2 * r + 1] = fmaf(dots[2 * r + 1], scale, totals[2 * r + 1]);
-        }
-      }
-    }
-    this->write(totals, sums, count);
+      if constexpr (Format::kHasOffset) multiply_add_f32(totals, offsets, unit_sums_);
+      if constexpr (Format::kHasSubscales) add_with_subscales<Format>(totals, slice);
+      is_done = Format::kHasSubscales;
+    });
+    if (!is_done) add_with_scales(totals, slice, factors);
+    write_totals(totals, sums, count);
   }
 
  private:
-  // One store and one ldmatrix. The rotation by 2t keeps both free of bank conflicts.
-  LANEWISE_DEVICE static void transpose(uint32_t (&words)[4]) {
-    const auto place = [](uint32_t g, uint32_t t) {
-      return warp_id() * linear_gpu::gemv_warp_bytes(kVendor) + linear_gpu::gemv_sum_bytes(kVendor) +
-             (8 * t + (g + 2 * t) % 8) * kVectorBytes;
-    };
-    *shared_at<Vector16>(place(lane_id() / 4, lane_id() % 4)) = bit_cast<Vector16>(words);
-    sync_warp();
-    ldmatrix_x4<false>(words, place(lane_id() % 8, lane_id() / 8));
-    sync_warp();
-  }
-
-  LANEWISE_DEVICE static planar::UnitBytes transposed_bytes(planar::Unit unit) {
-    // A word of nibbles unpacks on its own, so it can travel packed.
-    if constexpr (Codes::kHighWords == 0) transpose(unit.low);
-    planar::UnitBytes bytes = bytes_of<Codes>(unit);
-    if constexpr (Codes::kHighWords > 0) {
-      LANEWISE_UNROLL
-      for (int half = 0; half < 2; ++half)
-        transpose(reinterpret_cast<uint32_t (&)[4]>(bytes.words[4 * half]));
+  // A quad's units p share the factor of their block, which can then wait for the sums.
+  template <class Format>
+  LANEWISE_DEVICE void add_with_subscales(float (&totals)[4], const Slice& slice) const {
+    LANEWISE_UNROLL
+    for (int p = 0; p < 2; ++p) {
+      const planar::Unit units[2] = {slice.units[0][p], slice.units[1][p]};
+      const Pairs pairs[2] = {Pairs(units[0]), Pairs(units[1])};
+      float sums[4] = {};
+      this->accumulate(sums, 4 * p, 4 * p + 4, [&](int r, int i) {
+        const float subscale = Format::subscale(units[r], slice.groups[p], i % 4 / 2);
+        return SubscaledPairs<T, Codes::kCentre>(subscale).times(pairs[r].eight(i % 4), Pairs::shift(i % 4));
+      });
+      constexpr float kUnit = SubscaledPairs<T, Codes::kCentre>::kUnit;
+      add_by_row(totals, sums, Format::block_factor(units[0]) * kUnit,
+                 Format::block_factor(units[1]) * kUnit);
     }
-    return bytes;
   }
 
-  // With the inputs as A, column n of B picks unit n / 2 + n % 2 * 4, so that lane t gets units t and t + 4.
+  LANEWISE_DEVICE void add_with_scales(float (&totals)[4], const Slice& slice,
+                                       const planar::Factors (&factors)[2][2]) const {
+    const float units[2] = {unit_of(factors[0]), unit_of(factors[1])};
+    float sums[4] = {};
+    this->accumulate(sums, 0, 8, [&](int r, int i) {
+      const planar::Factors& own = factors[r][i / 4];
+      const Pairs pairs(slice.units[r][i / 4]);
+      // For a power of two, this is the reciprocal.
+      const float inverse = bit_cast<float>(0x7F000000u - bit_cast<uint32_t>(units[r]));
+      return ScaledPairs<T>(own.zero, own.scales[0] * inverse).times(pairs.eight(i % 4), Pairs::shift(i % 4));
+    });
+    add_by_row(totals, sums, units[0] * ScaledPairs<T>::kUnit, units[1] * ScaledPairs<T>::kUnit);
+  }
+
+  // The power of two that brings a row's largest scale in the slice to the top of f16's range.
+  LANEWISE_DEVICE static float unit_of(const planar::Factors (&row)[2]) {
+    if constexpr (kIsBF16<T>) return 1.0f;
+    const uint32_t own = greater(magnitude_bits(row[0].scales[0]), magnitude_bits(row[1].scales[0]));
+    return bit_cast<float>((greater(reduce_lanes<4>(own, Max{}) >> 23, 15u) - 14) << 23);
+  }
+
+  // With the inputs as A, column 2t + p of B picks lane t's unit p.
   LANEWISE_DEVICE void sum_inputs() {
-    const int column = lane_id() / 4;
-    float sums[2][4] = {};
     LANEWISE_UNROLL
-    for (int unit = 0; unit < 8; ++unit) {
-      const uint32_t (&x)[4] = this->inputs_[unit].word;
-      const uint32_t ones = column == unit % 4 * 2 + unit / 4 ? pack<T>(1.0f, 1.0f) : 0;
-      mma_16x8<T>(sums[unit / 4], {{x[0], x[2], x[1], x[3]}}, ones, ones);
+    for (int p = 0; p < 2; ++p) {
+      const uint32_t ones = lane_id() / 4 == lane_id() % 4 * 2 + p ? pack<T>(1.0f, 1.0f) : 0;
+      float sums[4] = {};
+      LANEWISE_UNROLL
+      for (int i = 0; i < 4; ++i)
+        mma_16x8<T>(sums, bit_cast<FragmentA>(this->inputs_[4 * p + i]), ones, ones);
+      unit_sums_[p] = sums[p] + sums[p + 2];
     }
-    LANEWISE_UNROLL
-    for (int p = 0; p < 2; ++p) unit_sums_[p] = sums[p][p] + sums[p][p + 2];
   }
 
-  float unit_sums_[2];  // Of the lane's input, over units t and t + 4.
+  float unit_sums_[2];  // Of the lane's input, over its two units.
 };
 
-// An E2M1 code times its e4m3 scale is exact in 16 bits, so NVFP4 needs no transposing.
+// An E2M1 code times its e4m3 scale is exact in 16 bits, and the row's factor waits for the sums.
 template <class T>
-class SliceProduct<T, Planar<planar::E2m1>> : SliceMma<T> {
- public:
+struct SliceProduct<T, Planar<planar::E2m1>> : InputFragments<T, PlanarSlice<4>, E2m1Order> {
   using Slice = PlanarSlice<4>;
 
-  template <class... Source>
-  LANEWISE_DEVICE void load_inputs(const Source&... source) {
-    this->template stage_vectors<Slice, E2m1Order>(source...);
-  }
-
   LANEWISE_DEVICE void multiply(const Slice& slice, float* sums, int count) const {
-    float totals[4] = {};
-    this->accumulate(totals, [&](int row, int i) {
-      const planar::Unit& unit = slice.units[row][i / 4];
-      const uint32_t scale = __byte_perm(folded_scales(unit.half), 0, i % 4 < 2 ? 0x1010 : 0x3232);
-      return scale_pairs<T>(spread_codes<T>(unit.low[i % 4]), scale);
+    float products[4] = {}, totals[4] = {};
+    this->accumulate(products, 0, 8, [&](int r, int i) {
+      const planar::Unit& unit = slice.units[r][i / 4];
+      return scale_pairs<T>(spread_codes<T>(unit.low[i % 4]), twice(folded_scales(unit.half), i % 4 / 2));
     });
-    LANEWISE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      // Only the quad's first unit is sure to exist.
-      const float factor = bit_cast<float>(__shfl_sync(kAllLanes, slice.units[r][0].word, 0, 4)) * kUnfold;
-      totals[2 * r] *= factor;
-      totals[2 * r + 1] *= factor;
-    }
-    this->write(totals, sums, count);
+    add_by_row(totals, products, bit_cast<float>(slice.units[0][0].word) * kUnfold,
+               bit_cast<float>(slice.units[1][0].word) * kUnfold);
+    write_totals(totals, sums, count);
   }
 
  private:

@@ -15,7 +15,7 @@ using PlanarDots =
     SliceDots<T, PlanarSlice<8>, std::conditional_t<kIsE2m1<Codes>, E2m1Order, DenseSliceDecoder>>;
 
 template <class T, class Codes>
-class SliceProduct<T, Planar<Codes>> : PlanarDots<T, Codes> {
+class SliceProduct<T, Planar<Codes>> : public PlanarDots<T, Codes> {
  public:
   using Slice = PlanarSlice<8>;
 

@@ -44,7 +44,7 @@ struct PlanarSlice : Shape {
 
   template <class Codes>
   LANEWISE_DEVICE void find_factors(planar::Factors (&factors)[Shape::kRows][Shape::kVectors]) const {
-    planar::with_format_of<Codes>(format, [&](auto type) {
+    planar::with_format<Codes>(format, [&](auto type) {
       LANEWISE_UNROLL
       for (int i = 0; i < Shape::kRows * Shape::kVectors; ++i) {
         const int r = i / Shape::kVectors, p = i % Shape::kVectors;

@@ -10,23 +10,28 @@
 
 namespace lanewise::gpu {
 
-// What the products of all formats share. A lane's four totals are of its two rows and of two inputs.
-template <class T>
-class SliceMma {
- protected:
-  static constexpr int kInputVectors = 8;
+// Writes sums[input * kSliceRows + row], from a lane's totals for its two rows and two inputs.
+LANEWISE_DEVICE void write_totals(const float (&totals)[4], float* sums, int count) {
+  LANEWISE_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const int input = Accumulator::column(i);
+    if (input < count)
+      *reinterpret_cast<float2*>(sums + input * kSliceRows + lane_id() / 4 * 2) = {totals[i], totals[i + 2]};
+  }
+}
 
+// A slice's inputs as B fragments, for weights that decode eight at a time in Order.
+template <class T, class Slice, class Order>
+class InputFragments {
+ public:
   // address(i) is where the slice's K starts in input i, and `size_k` elements exist from there. The inputs
   // pass through the warp's 4 KiB of shared memory at `staging`, because loading them straight into fragments
   // would waste most of each 32-byte sector. meanwhile() runs while they are in flight.
-  //
-  // In an input's row there, a vector is XORed with twist(input, vector). fetch(offset, i) gives inputs_[i],
-  // where offset(vector) is a vector's place in the lane's input.
-  template <class Twist, class Fetch, class Address, class Meanwhile, class Prologue>
-  LANEWISE_DEVICE void stage_inputs(Twist twist, Fetch fetch, Address address, int count, int size_k,
-                                    uint32_t staging, Meanwhile meanwhile, const Prologue& prologue) {
+  template <class Address, class Meanwhile, class Prologue>
+  LANEWISE_DEVICE void load_inputs(Address address, int count, int size_k, uint32_t staging,
+                                   Meanwhile meanwhile, const Prologue& prologue) {
     const auto offset = [&](uint32_t input, uint32_t vector) {
-      return staging + (input * kLanes + (vector ^ twist(input, vector))) * kVectorBytes;
+      return staging + (input * kLanes + (vector ^ (vector / 8 % 2) ^ (input % 2 * 6))) * kVectorBytes;
     };
     LANEWISE_NO_UNROLL
     for (int i = 0; i < count; ++i) {
@@ -43,24 +48,15 @@ class SliceMma {
     const int input = lesser(lane_id() / 4, count - 1);
     LANEWISE_UNROLL
     for (int i = 0; i < kInputVectors; ++i)
-      inputs_[i] = fetch([&](uint32_t vector) { return offset(input, vector); }, i);
+      inputs_[i] = Order::arrange(*shared_at<Vector16>(offset(input, Slice::input_vector(i))));
     sync_warp();
   }
 
-  // For a lane that multiplies whole vectors of its Slice's weights, eight at a time, in Order.
-  template <class Slice, class Order, class... Source>
-  LANEWISE_DEVICE void stage_vectors(const Source&... source) {
-    stage_inputs([](uint32_t input, uint32_t vector) { return (vector / 8 % 2) ^ (input % 2 * 6); },
-                 [](auto offset, int i) {
-                   return Order::arrange(*shared_at<Vector16>(offset(Slice::input_vector(i))));
-                 },
-                 source...);
-  }
-
+ protected:
   template <class WeightsOf>
-  LANEWISE_DEVICE void accumulate(float (&totals)[4], WeightsOf weights) const {
+  LANEWISE_DEVICE void accumulate(float (&totals)[4], int first, int end, WeightsOf weights) const {
     LANEWISE_UNROLL
-    for (int i = 0; i < kInputVectors; ++i) {
+    for (int i = first; i < end; ++i) {
       const Vector16 top = weights(0, i), bottom = weights(1, i);
       LANEWISE_UNROLL
       for (int j = 0; j < 4; j += 2) {
@@ -70,31 +66,15 @@ class SliceMma {
     }
   }
 
-  // Writes sums[input * kSliceRows + row].
-  LANEWISE_DEVICE static void write(const float (&totals)[4], float* sums, int count) {
-    LANEWISE_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int input = Accumulator::column(i);
-      if (input < count)
-        *reinterpret_cast<float2*>(sums + input * kSliceRows + lane_id() / 4 * 2) = {totals[i],
-                                                                                     totals[i + 2]};
-    }
-  }
+  static constexpr int kInputVectors = 8;
 
   Vector16 inputs_[kInputVectors];  // Of input lane / 4.
 };
 
 template <class T, class Format>
-class SliceProduct : SliceMma<T> {
-  using Decoder = typename Format::template SliceDecoder<T>;
-
- public:
+struct SliceProduct : InputFragments<T, WeightSlice<Format, 4>, typename Format::template SliceDecoder<T>> {
   using Slice = WeightSlice<Format, 4>;
-
-  template <class... Source>
-  LANEWISE_DEVICE void load_inputs(const Source&... source) {
-    this->template stage_vectors<Slice, Decoder>(source...);
-  }
+  using Decoder = typename Format::template SliceDecoder<T>;
 
   LANEWISE_DEVICE void multiply(const Slice& slice, float* sums, int count) const {
     float totals[4] = {};
@@ -102,8 +82,8 @@ class SliceProduct : SliceMma<T> {
       LANEWISE_UNROLL
       for (float& total : totals) total *= factor;
     };
-    Decoder::decode(slice, rescale, [&](auto weights) { this->accumulate(totals, weights); });
-    this->write(totals, sums, count);
+    Decoder::decode(slice, rescale, [&](auto weights) { this->accumulate(totals, 0, 8, weights); });
+    write_totals(totals, sums, count);
   }
 };
 

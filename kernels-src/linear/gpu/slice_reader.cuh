@@ -4,21 +4,22 @@
 #include "linear/gpu/projection.cuh"
 #include "linear/gpu/slice.cuh"
 
-#ifndef T_TWO
-#define T_TWO 4
-#endif
-
 namespace lanewise::linear_gpu {
 
 using namespace gpu;
 
 constexpr int kSlicePairs = kSliceRows / 2;
 
-// A slice of wider weights has more bytes, so one in flight is enough. So it is for RDNA3's many waves, where
-// the planar formats' long decoders would otherwise be compiled twice.
+#ifndef T_TWO
+#define T_TWO 0
+#endif
+// A second slice in flight hides more latency, where there are registers for it.
 template <class Format>
-constexpr int kSlicesInFlight =
-    Format::kBits <= T_TWO && !(kIsPlanar<Format> && kVendor == Vendor::kRdna3) ? 2 : 1;
+constexpr int kSlicesInFlight = kIsPacked<Format> ? 2 : 1;
+template <class Codes>
+constexpr int kSlicesInFlight<Planar<Codes>> =
+    kVendor == Vendor::kNvidia && (Planar<Codes>::kBits <= T_TWO || std::is_same_v<Codes, planar::E2m1>) ? 2
+                                                                                                         : 1;
 
 // Where the scale for one of a row's vectors lies among the row's scales, in bytes.
 template <class Format>
