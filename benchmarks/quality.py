@@ -103,7 +103,10 @@ def _line(name: str, model: Any, scores: tuple[float, float, float], peer: str =
 
 
 def table(lanewise: ModuleType, options: argparse.Namespace, text: str, faults: list[str]) -> Iterator[str]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    if options.gguf:
+        tokenizer = lanewise.load_gguf_tokenizer(options.gguf[0])
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     scorer = Scorer(tokenizer, text, options.window, options.windows)
     stock: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     yield "| weights | MB | KL, nats | top-1 | perplexity | llama.cpp's |\n|---|--:|--:|--:|--:|--:|"
@@ -114,8 +117,6 @@ def table(lanewise: ModuleType, options: argparse.Namespace, text: str, faults: 
     for file in options.gguf:
         model = lanewise.load_gguf(file, device=options.device, progress=False)
         scores, peer = scorer.score(model), ""
-        if lanewise.load_gguf_tokenizer(file)(text)["input_ids"] != scorer.ids:
-            faults.append(f"{file.name}: its tokenizer differs from {options.model}'s")
         if not options.no_peers:
             with tempfile.TemporaryDirectory() as folder:
                 (copy_of_text := Path(folder, "text")).write_text(text, "utf-8")

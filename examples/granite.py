@@ -16,19 +16,14 @@ from benchmarks.generation import plain_generate
 from benchmarks.timing import wall_seconds
 from tools import local
 
+from .demo import encode
+
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = (
     "Why is the sky blue?",
     "Write a Python function that merges two sorted lists.",
     "A train covers 180 km in 2.5 hours. What is its average speed? Show the steps.",
 )
-
-
-def encode(tokenizer: Any, prompt: str) -> Tensor:
-    if not tokenizer.chat_template:
-        return tokenizer(prompt, return_tensors="pt")["input_ids"]
-    chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
 
 class Answer(NamedTuple):

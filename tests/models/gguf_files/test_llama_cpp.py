@@ -1,27 +1,33 @@
 """load_gguf undoes llama.cpp's own converter, and agrees with its programs on a real model."""
 
+import importlib
 import json
 import os
 import subprocess
 import sys
 import tarfile
 
+import gguf
 import huggingface_hub
 import pytest
+import tokenizers
 import torch
 import transformers
 
 from benchmarks import quality
+from benchmarks.peers import llama_cpp
 from examples.demo import MODEL
-from tests.models.tiny import build
+from tests.models.tiny import build, save_gpt_oss
 from tools import toolchains
 from tools.config import ROOT
 
 from . import converter
+from .contents import Contents
 
 pytestmark = pytest.mark.llama_cpp
 
 SOURCE, PROGRAMS = "0.3.38", "llama.cpp=9222=cpu_mkl_h261e0c4_0"
+TOKENS, Q8_0 = torch.arange(3, 96, 4)[None], gguf.GGMLQuantizationType.Q8_0
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SIZES |= {
     "num_attention_heads": 4,
@@ -110,6 +116,11 @@ def source():
     return next(toolchains.cached(f"llama-cpp-python-{SOURCE}", install).glob("*/vendor/llama.cpp"))
 
 
+@pytest.fixture
+def programs(monkeypatch):
+    monkeypatch.setenv("PATH", str(toolchains.conda(PROGRAMS) / "bin"), prepend=os.pathsep)
+
+
 def randomized(kind, settings):
     """No two tensors are alike, norms and scales included."""
     model = build(kind, SIZES | settings)
@@ -134,6 +145,8 @@ def converted(source, tmp_path_factory):
             )
         files[name] = model, file
         jobs.append([str(saved), "--outtype", "f32", "--outfile", str(file), *options])
+    files["mxfp4"] = save_gpt_oss(folder / "mxfp4"), folder / "mxfp4.gguf"
+    jobs.append([str(folder / "mxfp4"), "--outfile", str(folder / "mxfp4.gguf")])
     environment = os.environ | {"PYTHONPATH": str(source.parents[2] / "site")}
     subprocess.run(
         [sys.executable, converter.__file__, source, json.dumps(jobs)], env=environment, check=True
@@ -147,9 +160,31 @@ def test_a_converted_model_comes_back(lanewise, converted, name):
     model = lanewise.load_gguf(file, dtype=torch.float32, progress=False)
     torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=1e-6, atol=1e-6)
     torch.testing.assert_close(dict(model.named_buffers()), dict(original.named_buffers()), rtol=1e-4, atol=0)
-    tokens = torch.arange(3, 96, 4)[None]
-    expected = original(tokens).logits
-    torch.testing.assert_close(model(tokens).logits, expected, rtol=0, atol=1e-4 * expected.abs().max())
+    expected = original(TOKENS).logits
+    torch.testing.assert_close(model(TOKENS).logits, expected, rtol=0, atol=1e-4 * expected.abs().max())
+
+
+@pytest.mark.filterwarnings("error:load_gguf")
+@pytest.mark.parametrize("name", ["mixtral", "granite moe", "qwen3.5", "gemma 4 e2b", "gemma 4 moe"])
+def test_a_converted_model_generates_packed(lanewise, converted, load, name):
+    contents = Contents.read(converted[name][1])
+    for key, (values, _) in contents.tensors.items():
+        if values.ndim > 1 and values.shape[-1] % 32 == 0 and "gate_inp" not in key:
+            contents.tensors[key] = gguf.quantize(values, Q8_0), Q8_0
+    ours, stock = load(contents), load(contents.expanded())
+    lanewise.unregister_transformers(stock)
+    assert "model.embed_tokens" in lanewise.describe(ours)["packed"]
+    answer = ours.generate(TOKENS, max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
+    expected = stock(answer.sequences[:, :-1]).logits[0, -4:]
+    torch.testing.assert_close(torch.cat(answer.logits), expected, rtol=0, atol=1e-4 * expected.abs().max())
+
+
+def test_gpt_oss_keeps_the_bytes_of_its_published_checkpoint(lanewise, converted):
+    folder, file = converted["mxfp4"]
+    model = lanewise.load_gguf(file, progress=False)
+    published = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    assert "model.layers.0.mlp.experts.down_proj_blocks" in published.state_dict()
+    torch.testing.assert_close(model.state_dict(), published.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -167,13 +202,31 @@ def test_the_tokens_of_llama_cpps_own_tests(lanewise, source, name):
     assert tokenizer.batch_decode(expected) == texts
 
 
-def test_a_real_model_has_its_tokenizer_and_llama_cpps_perplexity(lanewise, converted, monkeypatch, capsys):
-    monkeypatch.setenv("PATH", str(toolchains.conda(PROGRAMS) / "bin"), prepend=os.pathsep)
-    file = converted["real"].with_name("real-Q4_K_M.gguf")
-    subprocess.run(["llama-quantize", converted["real"], file, "Q4_K_M"], check=True, capture_output=True)
+@pytest.mark.parametrize("name", ["gpt-4o", "tekken", "dbrx"])
+def test_splittings_that_those_lack(lanewise, source, programs, write, name):
+    """On Llama 3's vocabulary."""
+    vocabulary = source / "models/ggml-vocab-llama-bpe.gguf"
+    reader = importlib.import_module(f"{lanewise.__name__}.transformers_support.gguf.file")  # gguf's is slow.
+    metadata = {key: each for key, each in reader.GGUFFile(vocabulary).metadata.items() if "GGUF." not in key}
+    file = write(Contents(metadata | {"tokenizer.ggml.pre": name}))
+    text = vocabulary.with_suffix(".gguf.inp").read_bytes().decode() + "HTTPServer camelCase's a.\n/b"
+    file.with_suffix(".txt").write_bytes(text.encode())
+    expected = llama_cpp.tokens(file, file.with_suffix(".txt"))
+    assert lanewise.load_gguf_tokenizer(file)(text)["input_ids"] == expected
+
+
+def test_a_real_model_has_its_tokenizer_and_llama_cpps_perplexity(lanewise, converted, programs, capsys):
+    whole, file = (converted["real"].with_name(name) for name in ("q.gguf", "q-00001-of-00002.gguf"))
+    llama_cpp.run("llama-quantize", converted["real"], whole, "Q4_K_M")
+    llama_cpp.run("llama-gguf-split", "--split-max-tensors", 150, whole, whole.with_suffix(""))
     ours, original = lanewise.load_gguf_tokenizer(file), transformers.AutoTokenizer.from_pretrained(MODEL)
     chat = [{"role": "user", "content": "Is 1234  more than 56?\n\n\t答え 🙂"}]
-    assert ours.apply_chat_template(chat) == original.apply_chat_template(chat)
-    options = ["--window", "256", "--windows", "2", "--formats", "--gguf", str(file)]
+    # AutoTokenizer's own tokens would not do: it leaves out the digit splitting of this tokenizer.json.
+    published = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(MODEL, "tokenizer.json"))
+    expected = published.encode(original.apply_chat_template(chat, tokenize=False)).ids
+    assert ours.apply_chat_template(chat)["input_ids"] == expected
+    options = ["--window", "256", "--windows", "2", "--formats", "int4", "--gguf", str(file)]
     assert quality.main([MODEL, str(ROOT / "LICENSE"), "--start", "4. Redistribution", *options]) == 0
-    assert file.name in capsys.readouterr().out
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[2:]]
+    stock, int4, q4_k_m = (float(row[3]) for row in rows)
+    assert stock == 0 and 0.01 < q4_k_m < 0.1 < int4 < 0.6

@@ -180,6 +180,27 @@ def test_layers_that_draft_tokens_are_left_out(load):
     torch.testing.assert_close(load(contents).state_dict(), plain, rtol=0, atol=0)
 
 
+def test_a_setting_may_be_repeated_for_each_layer(load):
+    contents = Contents.random("llama").set(
+        **{"attention.head_count_kv": [2, 2], "feed_forward_length": [256, 256]}
+    )
+    assert load(contents).config.num_key_value_heads == 2
+
+
+def test_a_quantized_router_is_expanded(lanewise, load):
+    contents = Contents.random(QWEN35).retype("0.ffn_gate_inp", Type.Q8_0)
+    with pytest.warns(UserWarning, match="ffn_gate_inp.weight, blk.0.ffn_gate_inp_shexp.weight from Q8_0"):
+        assert_same_weights(lanewise, load(contents), load(contents.expanded()))
+
+
+def test_a_side_stream(gpu, load):
+    contents = Contents.random(QWEN35)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        model = load(contents, device="cuda")
+        torch.cuda.current_stream().synchronize()
+    assert_same_weights(gpu.lanewise, model, load(contents.expanded()))
+
+
 def test_any_part_opens_a_split_file(lanewise, load, write, tmp_path):
     contents = Contents.random("llama").with_tokenizer()
     whole = load(contents).state_dict()

@@ -58,8 +58,9 @@ class GGUFFile:
         return self.metadata.get(key, default)
 
     def setting(self, key: str, default: Any = _REQUIRED) -> Any:
-        """A value under the architecture's name."""
-        return self.value(f"{self.architecture}.{key}", default)
+        """A value under the architecture's name. A list in which all layers agree gives that one value."""
+        value = self.value(f"{self.architecture}.{key}", default)
+        return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
 
     def tensor(self, name: str) -> Stored:
         if name not in self.tensors:

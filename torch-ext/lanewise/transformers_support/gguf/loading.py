@@ -20,6 +20,7 @@ from ..packing.saving import record_packing
 from .architectures import Architecture, architecture_of
 from .file import GGUFFile
 from .matching import Sources, is_transposed, listed, match_tensors
+from .names import stem
 from .reading import FLOAT_TYPES, Weight, empty_packed, fill, format_of, rearranged
 from .tokenizer import special_ids, stop_tokens
 
@@ -35,7 +36,7 @@ def load_model(file: GGUFFile, device: torch.device, dtype: torch.dtype, progres
     model = _skeleton(file, architecture, device, dtype)
     modules = match_tensors(file, model, architecture.names)
     sizes = {name: sum(part.nbytes for parts in modules[name].values() for part in parts) for name in modules}
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with _reading_threads(device) as threads:
         loader = _Loader(model, architecture, device, dtype, threads)
         for name in with_progress("load_gguf", sizes) if progress else sizes:
             loader.load(name, modules[name])
@@ -46,6 +47,14 @@ def load_model(file: GGUFFile, device: torch.device, dtype: torch.dtype, progres
     if loader.expanded:
         warnings.warn(loader.report(), stacklevel=4)
     return model
+
+
+def _reading_threads(device: torch.device) -> Executor:
+    """On a GPU they share the caller's stream, so that their copies are in order with its work."""
+    start = (
+        partial(torch.cuda.set_stream, torch.cuda.current_stream(device)) if device.type == "cuda" else None
+    )
+    return ThreadPoolExecutor(_THREADS, initializer=start)
 
 
 def _skeleton(file: GGUFFile, architecture: Architecture, device: torch.device, dtype: torch.dtype) -> Any:
@@ -65,7 +74,7 @@ def _skeleton(file: GGUFFile, architecture: Architecture, device: torch.device, 
 def _generation_settings(file: GGUFFile) -> dict[str, Any]:
     """What the converter copied from the original's generation_config.json."""
     given = {name: file.value(f"general.sampling.{key}", None) for name, key in _SAMPLING_KEYS.items()}
-    sampling = {name: value for name, value in given.items() if value is not None}
+    sampling = {name: max(value, 0) for name, value in given.items() if value is not None}  # top_k -1 is off.
     settings = {"do_sample": True, **sampling} if sampling and sampling.get("temperature") != 0 else {}
     return settings | {"suppress_tokens": file.value("tokenizer.ggml.suppress_tokens", None)}
 
@@ -110,8 +119,9 @@ class _Loader:
     def _formats(self, module: nn.Module, sources: dict[str, Sources]) -> dict[str, str]:
         """The format of each of the module's matrices, or nothing if it is to be dense."""
         if isinstance(module, (nn.Linear, nn.Embedding)):
-            format = format_of(sources["weight"][0])
-            return {"weight": format} if format else {}
+            (stored,) = sources["weight"]
+            format, is_router = format_of(stored), stem(stored.name).startswith("ffn_gate_inp")
+            return {"weight": format} if format and not is_router else {}
         if not set(_STACKS) <= set(sources):
             return {}
         kept = {key: _common_format(sources[key]) for key in _STACKS}

@@ -23,14 +23,14 @@ Weight = Union[Tensor, QuantizedWeight]
 
 _Type = gguf.GGMLQuantizationType
 FLOAT_TYPES = {_Type.F32: torch.float32, _Type.F16: torch.float16, _Type.BF16: torch.bfloat16}
-_FORMAT_NAMES = {each.ggml_type: name for name, each in FORMATS.items()} | {_Type.NVFP4: "nvfp4"}
 _SLAB_WEIGHTS = 2**23
 _EXPANDED_SLAB_WEIGHTS = 2**20  # These pass through several f32 arrays.
 
 
 def format_of(stored: Stored) -> str | None:
     """None for floats, and for a type that has no kernel."""
-    return _FORMAT_NAMES.get(stored.type)
+    name = stored.type.name.lower()
+    return name if name in FORMATS else None
 
 
 def rearranged(weight: Weight, change: Callable[[Tensor], Tensor]) -> Weight:
@@ -85,7 +85,7 @@ def _tensors(weight: Weight) -> tuple[Tensor, ...]:
 
 def _read_packed(stored: Stored, device: torch.device) -> QuantizedWeight:
     raw = _read_bytes(stored, device)
-    if stored.type != _Type.NVFP4:
+    if format_of(stored) != "nvfp4":
         return from_gguf(raw, stored.type)
     # Four scales, then four runs of 16 weights, in which byte j holds weights j and j + 8.
     scales, runs = raw.unflatten(-1, (-1, 36)).split((4, 32), -1)
