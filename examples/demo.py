@@ -200,10 +200,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=int, default=64, help="the most tokens to generate")
-    # A model this small starts to stutter when its down projections have four bits too.
-    parser.add_argument(
-        "--skip", nargs="*", default=["*.down_proj"], help="layers to keep in bf16 (default: %(default)s)"
-    )
+    parser.add_argument("--skip", nargs="*", default=[], help="layers to keep in bf16, as globs")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU, if there is one")
     options = parser.parse_args(arguments)
     if options.tokens < 1:

@@ -20,7 +20,7 @@ def test_every_part_runs_and_passes_its_check(monkeypatch, capsys):
     assert demo.main(["--random", "--tokens", "4"]) == 0
     printed = capsys.readouterr().out
     assert (printed.count("tokens/s"), printed.count(") ok")) == (2, 3)
-    assert "12 NVFP4 layers" in printed
+    assert "14 NVFP4 layers" in printed
 
 
 @pytest.fixture

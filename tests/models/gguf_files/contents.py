@@ -128,7 +128,9 @@ class Contents:
         """Gives the path, or that of each part."""
         writer = gguf.GGUFWriter(path, self.metadata["general.architecture"], **options)
         for key, value in self.metadata.items():
-            if key != "general.architecture":
+            if type(value) is int:
+                writer.add_uint32(key, value)
+            elif key != "general.architecture":
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, (array, kind) in self.tensors.items():
             writer.add_tensor(name, array, raw_dtype=kind)

@@ -38,7 +38,7 @@ SIZES |= {
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 QWEN35 = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
-QWEN35 |= {"linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+QWEN35 |= {"linear_value_head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
 QWEN35["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [2, 1, 1]}
 GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 5, "final_logit_softcapping": 3.0}
 GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -146,6 +146,8 @@ def converted(source, tmp_path_factory):
         files[name] = model, file
         jobs.append([str(saved), "--outtype", "f32", "--outfile", str(file), *options])
     files["mxfp4"] = save_gpt_oss(folder / "mxfp4"), folder / "mxfp4.gguf"
+    config = folder / "mxfp4/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["GptOssForCausalLM"]}))
     jobs.append([str(folder / "mxfp4"), "--outfile", str(folder / "mxfp4.gguf")])
     environment = os.environ | {"PYTHONPATH": str(source.parents[2] / "site")}
     subprocess.run(

@@ -23,8 +23,8 @@ Weight = Union[Tensor, QuantizedWeight]
 
 _Type = gguf.GGMLQuantizationType
 FLOAT_TYPES = {_Type.F32: torch.float32, _Type.F16: torch.float16, _Type.BF16: torch.bfloat16}
-_SLAB_WEIGHTS = 2**23
-_EXPANDED_SLAB_WEIGHTS = 2**20  # These pass through several f32 arrays.
+_SLAB_WEIGHTS = 2**21
+_GPU_SLAB_WEIGHTS = 2**23  # Of those that it only repacks, where launches would cost more than the bytes.
 
 
 def format_of(stored: Stored) -> str | None:
@@ -49,7 +49,8 @@ def fill(target: Weight, stored: Stored, threads: Executor) -> None:
     format = target.format if isinstance(target, QuantizedWeight) else None
     is_copy = format == format_of(stored) if format else stored.type in FLOAT_TYPES
     device, count = _tensors(target)[0].device, stored.shape[0]
-    step = max(1, (_SLAB_WEIGHTS if is_copy else _EXPANDED_SLAB_WEIGHTS) // math.prod(stored.shape[1:]))
+    weights = _GPU_SLAB_WEIGHTS if is_copy and device.type == "cuda" else _SLAB_WEIGHTS
+    step = max(1, weights // math.prod(stored.shape[1:]))
 
     def read(slab: Stored) -> Weight:
         if not format:
