@@ -228,6 +228,18 @@ LANEWISE_DEVICE void project_part(const FusedProjection& fused, const FusedProje
   multiply_segments<T, Format>(projection, queue, Fusion<T>{fused, part});
 }
 
+// Not a lambda, since clang would leave one this large as a real call.
+template <class T>
+struct PlanarPart {
+  const FusedProjection& fused;
+  const FusedProjection::Part& part;
+
+  template <class Codes>
+  LANEWISE_DEVICE void operator()(Codes) const {
+    project_part<T, Planar<Codes>>(fused, part);
+  }
+};
+
 template <class T, class Format>
 __global__ void __launch_bounds__(kResidentWarps* kLanes)
     fused_gemv(LANEWISE_IN_PLACE FusedProjection fused) {
@@ -238,8 +250,7 @@ __global__ void __launch_bounds__(kResidentWarps* kLanes)
   const auto& part = fused.parts[index];
   if constexpr (kIsPlanar<Format>) {
     // One kernel for all kinds of codes, since GGUF files mix them among Q, K and V.
-    planar::with_codes(part.weights.planar.format,
-                       [&](auto codes) { project_part<T, Planar<decltype(codes)>>(fused, part); });
+    planar::with_codes(part.weights.planar.format, PlanarPart<T>{fused, part});
   } else {
     project_part<T, Format>(fused, part);
   }
