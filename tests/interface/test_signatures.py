@@ -23,6 +23,11 @@ sparse_attention(q, kv, indices, *, s_aux=None, softmax_scale=None)
 gated_delta_rule(q, k, v, g, beta, *, scale=None, initial_state=None, output_final_state=False,
     use_qk_l2norm_in_kernel=False, cu_seqlens=None)
 
+QuantizedWeight(codes, scales, format)
+from_gguf(raw, ggml_type)
+quantize(weight, format)
+dequantize(weight, dtype=torch.bfloat16)
+linear(x, weight, bias=None)
 MXFP4(blocks, scales)
 mxfp4_quantize(weight)
 mxfp4_dequantize(weight, dtype=torch.bfloat16)

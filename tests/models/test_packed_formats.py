@@ -115,7 +115,7 @@ def test_packing_while_loading_holds_one_dense_weight_at_a_time(native, tmp_path
         return rounded(weight, *rest)
 
     monkeypatch.setattr(convert, "rounded", noted)
-    model = load(tmp_path, device_map=str(native.device), **packing())
+    model = load(tmp_path, device_map=str(native.device), use_kernels=False, **packing())
     assert alive == [1] * 18
     assert {weight.device.type for weight in model.parameters()} == {torch.device(native.device).type}
 

@@ -5,9 +5,16 @@ import math
 import pytest
 import torch
 
+from tests.support import planar
 from tests.support.bounds import assert_same
 from tests.support.loss import check_loss, loss_inputs
-from tests.support.matmul import check_expert_matmul, check_mxfp4, check_mxfp4_gradient, check_q4_0
+from tests.support.matmul import (
+    check_expert_matmul,
+    check_linear,
+    check_mxfp4,
+    check_mxfp4_gradient,
+    check_q4_0,
+)
 from tests.support.moe import Layer
 from tests.support.weights import FORMATS, random_mxfp4, random_q4_0, random_weight, values_of
 
@@ -31,6 +38,30 @@ def test_mxfp4_matmul(case):
     weight = random_mxfp4(case, n, k)
     check_mxfp4(case, case.randn(m, k, dtype=case.dtype), weight, case.pick([None, case.floats(n)]))
     check_mxfp4_gradient(case, case.randn(m, n, dtype=case.dtype), weight)
+
+
+@for_any_case
+def test_linear(case):
+    name, (m, n, k) = case.pick(planar.ALL), product_shape(case)
+    weight = planar.random_weight(case, name, n, planar.whole_blocks(name, k))
+    check_linear(
+        case, case.randn(m, weight.shape[1], dtype=case.dtype), weight, case.pick([None, case.floats(n)])
+    )
+
+
+@for_any_case
+def test_planar_experts(case):
+    first, second, experts = case.pick(planar.ALL), case.pick(planar.ALL), case.size(6)
+    hidden, inner = (planar.whole_blocks(name, 32 * case.size(6)) for name in (first, second))
+    sizes = case.size(100), case.size(4), experts, hidden, inner
+    layer = Layer.random(
+        case, case.dtype, "dense", *sizes, case.pick([None, case.dtype]), interleaved=case.flag()
+    )
+    layer.ids = case.indices(experts, *sizes[:2])
+    layer.gate_up = planar.random_weight(case, first, experts, 2 * inner, hidden)
+    layer.down = planar.random_weight(case, second, experts, hidden, inner)
+    layer.check(case)
+    layer.check_backward(case)
 
 
 @for_any_case

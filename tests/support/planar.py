@@ -1,4 +1,4 @@
-"""The planar formats in plain torch, from docs/formats.md: random weights, and their values in float64."""
+"""The planar formats in plain torch, from docs/storage.md: random weights, and their values in float64."""
 
 import math
 
