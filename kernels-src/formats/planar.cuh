@@ -72,15 +72,25 @@ LANEWISE_DEVICE void load_scales(planar::Unit& unit, const planar::Layout& layou
   if (has_half) unit.half = load_global<uint16_t>(scales + place.half);
 }
 
-// What the format lacks is left as it was.
-LANEWISE_DEVICE void load_unit(planar::Unit& unit, const planar::Layout& layout, const uint8_t* codes,
-                               const uint8_t* scales, uint32_t index) {
+struct PlanarRow {
+  const uint8_t *codes, *scales;
+};
+
+// The same unit of several rows. What the format lacks is left as it was.
+template <int kRows>
+LANEWISE_DEVICE void load_units(planar::Unit (&units)[kRows], const planar::Layout& layout,
+                                const PlanarRow (&rows)[kRows], uint32_t index) {
   planar::with_codes(layout.format, [&](auto kind) {
     using Codes = decltype(kind);
-    load_plane<Codes::kLowWords>(unit.low, codes + 4 * Codes::kLowWords * index);
-    load_plane<Codes::kHighWords>(unit.high, codes + (layout.high_start + 4 * Codes::kHighWords * index));
+    LANEWISE_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      load_plane<Codes::kLowWords>(units[i].low, rows[i].codes + 4 * Codes::kLowWords * index);
+      load_plane<Codes::kHighWords>(units[i].high,
+                                    rows[i].codes + (layout.high_start + 4 * Codes::kHighWords * index));
+    }
   });
-  load_scales<void>(unit, layout, scales, {layout, index});
+  LANEWISE_UNROLL
+  for (int i = 0; i < kRows; ++i) load_scales<void>(units[i], layout, rows[i].scales, {layout, index});
 }
 
 template <class Codes>

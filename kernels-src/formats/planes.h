@@ -1,5 +1,5 @@
 // The layout of every packed format but MXFP4. GGUF's blocks are too ill aligned for wide loads, so their
-// bits are sorted into planes as they load. Users store this layout: see docs/formats.md before changing it.
+// bits are sorted into planes as they load. Users store this layout: see docs/storage.md before changing it.
 //
 // A unit is 32 weights of a row. A row of codes and a row of scales each hold two planes:
 //

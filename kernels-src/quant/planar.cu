@@ -22,8 +22,9 @@ __global__ void __launch_bounds__(kThreads) units_from_gguf(FromGgufParams param
   pdl_wait_and_trigger();
   const Place place(params.rows.layout.units);
   if (place.row >= params.rows.count) return;
-  with_format(params.rows.layout.format,
-              [&](auto format) { copy_from_gguf<decltype(format)>(params, place.row, place.index); });
+  with_format(params.rows.layout.format, [&](auto format) __attribute__((always_inline)) {
+    copy_from_gguf<decltype(format)>(params, place.row, place.index);
+  });
 }
 
 __global__ void __launch_bounds__(kThreads) quantize_units(QuantizeParams params) {
@@ -46,10 +47,10 @@ __global__ void __launch_bounds__(kThreads) dequantize_units(DequantizeParams pa
   const int64_t row = lesser<int64_t>(place.row, rows.count - 1);
   const int index = params.first_unit + place.index;
   pdl_wait_and_trigger();
-  Unit unit;
-  load_unit(unit, rows.layout, rows.codes + row * rows.code_stride, rows.scales + row * rows.scale_stride,
-            index);
-  const UnitWeights weights(rows.layout, unit, index);
+  Unit unit[1] = {};
+  load_units(unit, rows.layout,
+             {{rows.codes + row * rows.code_stride, rows.scales + row * rows.scale_stride}}, index);
+  const UnitWeights weights(rows.layout, unit[0], index);
   const int64_t warp_first = int64_t{blockIdx.x} * kThreads + warp_id() * kLanes;
   if (params.dtype == DType::kF32) {
     if (place.row >= rows.count) return;

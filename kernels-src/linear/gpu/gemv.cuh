@@ -28,6 +28,7 @@
 #include "linear/gpu/planar_slice_nvidia.cuh"
 #endif
 
+#define T_PF 0
 namespace lanewise::linear_gpu {
 
 using namespace gpu;
@@ -102,6 +103,8 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
   const auto start_weights = [&] {
     LANEWISE_UNROLL
     for (Slice& slice : slices) reader.read(slice);
+    if constexpr (T_PF & 1 && kIsPlanar<Format> && kInFlight == 1 && kVendor == Vendor::kNvidia)
+      reader.prefetch_next();
   };
   const WeightsStart when = fusion.template weights_start<Format>(projection);
   if (when == WeightsStart::kBeforeInputs) start_weights();
@@ -130,6 +133,8 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
       if (i > 0 && tile + i >= segment.tiles) break;
       product.multiply(slices[i], sums + (tile + i) * kSliceRows * count, count);
       reader.read(slices[i]);
+      if constexpr (T_PF & 2 && kIsPlanar<Format> && kInFlight == 1 && kVendor == Vendor::kNvidia)
+        reader.prefetch_next();
     }
   }
 }

@@ -22,32 +22,38 @@ class PlanarLoader {
 
  public:
   LANEWISE_DEVICE PlanarLoader(const Projection& projection, const BlockTile& block)
-      : projection_(projection), block_(block) {}
+      : weights_(projection.weights), block_(block) {
+    LANEWISE_UNROLL
+    for (int i = 0; i < kUnits; ++i) {
+      const uint32_t stored = kIsKMajor ? Stage::stored(projection, block, row(i)) : 0,
+                     expert = block.group.expert;
+      rows_[i] = {gpu::opaque(weights_.data + expert * weights_.expert_stride + stored * weights_.row_stride),
+                  gpu::opaque(weights_.scales + expert * weights_.scale_expert_stride +
+                              stored * weights_.scale_row_stride)};
+    }
+  }
 
   // Past the block's K, the inputs are zeros. So any real weight will do there, and the last is read again.
   LANEWISE_DEVICE void start(uint32_t, int k) {
     is_pending_ = k < block_.size_k;
     if (!is_pending_) return;
-    const Weights& weights = projection_.weights;
-    const int first = (kIsKMajor ? block_.first_k + k : block_.first_output) / planar::kUnitWeights;
-    index_ = lesser(first + column(), weights.planar.units - 1);
+    const uint32_t first = kIsKMajor ? block_.first_k + k : block_.first_output;
+    index_ = lesser<int>(first / planar::kUnitWeights + column(), weights_.planar.units - 1);
+    gpu::PlanarRow rows[kUnits];
     LANEWISE_UNROLL
     for (int i = 0; i < kUnits; ++i) {
-      const uint32_t expert = block_.group.expert;
-      const uint32_t stored = kIsKMajor ? Stage::stored(projection_, block_, row(i))
-                                        : lesser(block_.first_k + k + row(i), weights.n - 1);
-      gpu::load_unit(
-          units_[i], weights.planar,
-          weights.data + expert * weights.expert_stride + stored * weights.row_stride,
-          weights.scales + expert * weights.scale_expert_stride + stored * weights.scale_row_stride, index_);
+      const uint32_t down = kIsKMajor ? 0 : lesser(block_.first_k + k + row(i), weights_.n - 1);
+      const gpu::PlanarRow& base = rows_[kIsKMajor ? i : 0];
+      rows[i] = {base.codes + down * weights_.row_stride, base.scales + down * weights_.scale_row_stride};
     }
+    gpu::load_units(units_, weights_.planar, rows, index_);
   }
 
   LANEWISE_DEVICE void finish(uint32_t base) const {
     if (!is_pending_) return;
     LANEWISE_UNROLL
     for (int i = 0; i < kUnits; ++i) {
-      const gpu::UnitWeights weights(projection_.weights.planar, units_[i], index_);
+      const gpu::UnitWeights weights(weights_.planar, units_[i], index_);
       LANEWISE_UNROLL
       for (int v = 0; v < 4; ++v) store(Tile{{base}}, i, v, weights.template rounded<T>(v));
     }
@@ -75,8 +81,9 @@ class PlanarLoader {
     }
   }
 
-  const Projection& projection_;
+  const Weights& weights_;
   const BlockTile& block_;
+  gpu::PlanarRow rows_[kUnits];
   planar::Unit units_[kUnits] = {};
   int index_ = 0;
   bool is_pending_;

@@ -21,9 +21,9 @@ class SliceReader<Slice, Planar<Codes>> {
       scale_places_[p].word = opaque(scale_places_[p].word);
       scale_places_[p].half = opaque(scale_places_[p].half);
     }
-    LANEWISE_UNROLL
-    for (int r = 0; r < Slice::kRows; ++r) rows_[r] = {projection, segment, Slice::row(r), 0};
-    quad_row_ = {projection, segment, Slice::row(lane_id() % 4), 0};
+    first_row_ = {projection, segment, opaque(Slice::row(0)), 0};  // Not to be kept from pass to pass.
+    odd_data_gap_ = projection.stored_index(0, 1) * projection.weights.row_stride;
+    odd_scale_gap_ = projection.stored_index(0, 1) * projection.weights.scale_row_stride;
   }
 
   LANEWISE_DEVICE void read(Slice& slice) {
@@ -39,15 +39,25 @@ class SliceReader<Slice, Planar<Codes>> {
         planar::Unit& unit = slice.units[r][p];
         load_own<Codes::kLowWords>(unit.low, r, 0, indices_[p]);
         load_own<Codes::kHighWords>(unit.high, r, layout.high_start, indices_[p]);
-        load_scales<Codes>(unit, layout, rows_[r].scales, scale_places_[p]);
+        load_scales<Codes>(unit, layout, row(r).scales, scale_places_[p]);
       }
     }
     load_for_quad<Codes::kLowWords, &planar::Unit::low>(slice, 0);
     load_for_quad<Codes::kHighWords, &planar::Unit::high>(slice, layout.high_start);
-    LANEWISE_UNROLL
-    for (Cursor& row : rows_) row.advance(projection_);
-    quad_row_.advance(projection_);
+    first_row_.advance(projection_);
+    first_row_.data = opaque(first_row_.data);  // Or each row gets registers of its own again.
+    first_row_.scales = opaque(first_row_.scales);
     rows_left_ -= kSliceRows;
+  }
+
+  // Prefetches the slice that the next read() loads. The lanes of a quad share out its rows and planes.
+  LANEWISE_DEVICE void prefetch_next() const {
+    const bool is_second = lane_id() & 1, is_other = lane_id() & 2;
+    if (is_second >= rows_left_) return;
+    const Cursor row = this->row(is_second);
+    const uint32_t high = projection_.weights.planar.high_start + 4 * Codes::kHighWords * indices_[0];
+    prefetch(row.data + (is_other && Codes::kHighWords ? high : 4 * Codes::kLowWords * indices_[0]));
+    prefetch(row.scales + (is_other ? scale_places_[0].word : scale_places_[0].half));
   }
 
   // A lane takes one row of the first two slices.
@@ -66,19 +76,24 @@ class SliceReader<Slice, Planar<Codes>> {
   }
 
   LANEWISE_DEVICE void shift_odd_rows(int64_t data_bytes, int64_t scale_bytes) {
-    LANEWISE_UNROLL
-    for (int r = 1; r < Slice::kRows; r += 2) {
-      rows_[r].data += data_bytes;
-      rows_[r].scales += scale_bytes;
-    }
-    quad_row_.data += lane_id() % 2 * data_bytes;
+    odd_data_gap_ += data_bytes;
+    odd_scale_gap_ += scale_bytes;
   }
 
  private:
+  // The lane's row r. Its distance from the first is the same for all lanes, and so takes no vector register.
+  LANEWISE_DEVICE Cursor row(int r) const {
+    const int pair = r / 2 ? projection_.stored_index(1, 0) : 0;
+    Cursor cursor = first_row_;
+    cursor.data += pair * projection_.weights.row_stride + (r % 2 ? odd_data_gap_ : 0);
+    cursor.scales += pair * projection_.weights.scale_row_stride + (r % 2 ? odd_scale_gap_ : 0);
+    return cursor;
+  }
+
   template <int kWords>
   LANEWISE_DEVICE void load_own(uint32_t (&words)[4], int r, uint32_t start, uint32_t index) const {
     if constexpr (!kIsReadByQuads<kWords>)
-      load_plane<kWords, true>(words, rows_[r].data + (start + 4 * kWords * index));
+      load_plane<kWords, true>(words, row(r).data + (start + 4 * kWords * index));
   }
 
   // Lane q of a quad reads all four lanes' units of row q. They are left where its own four rows' belong.
@@ -90,7 +105,7 @@ class SliceReader<Slice, Planar<Codes>> {
       LANEWISE_UNROLL
       for (int v = 0; v < kWords; ++v) {
         const Vector16 vector =
-            load_evicting(quad_row_.data + (start + 4 * kWords * index) + v * kVectorBytes);
+            load_evicting(row(opaque(lane_id()) % 4u).data + (start + 4 * kWords * index) + v * kVectorBytes);
         LANEWISE_UNROLL
         for (int i = 4 * v; i < 4 * v + 4; ++i)
           (slice.units[i / kWords][0].*kPlane)[i % kWords] = vector.word[i % 4];
@@ -99,7 +114,8 @@ class SliceReader<Slice, Planar<Codes>> {
   }
 
   const Projection& projection_;
-  Cursor rows_[Slice::kRows], quad_row_;
+  Cursor first_row_;
+  int64_t odd_data_gap_, odd_scale_gap_;
   int rows_left_;
   uint32_t indices_[Slice::kVectors];
   ScalePlace scale_places_[Slice::kVectors];

@@ -35,21 +35,27 @@ class SliceProduct<T, Planar<Codes>> : public PlanarDots<T, Codes> {
   LANEWISE_DEVICE void multiply(Slice slice, float* sums, int count) const {
     transpose<Codes::kLowWords, &planar::Unit::low>(slice);
     transpose<Codes::kHighWords, &planar::Unit::high>(slice);
-    planar::Factors factors[Slice::kRows][1];
-    slice.template find_factors<Codes>(factors);
+    planar::Factors factors[Slice::kRows];
+    planar::with_format<Codes>(slice.format, [&](auto format) {
+      LANEWISE_UNROLL
+      for (int r = 0; r < Slice::kRows; ++r) {
+        planar::Factors& own = factors[r] = format.factors(slice.units[r][0], slice.groups[0]);
+        own.offset = fmaf(-own.zero, own.scales[0], own.offset);
+      }
+    });
     LANEWISE_UNROLL
     for (int r = 0; r < Slice::kRows; ++r) {
+      limit_lookahead();
       Vector16 weights[4];
       widen(slice.units[r][0], weights);
-      const planar::Factors& own = factors[r][0];
-      const float offset = fmaf(-own.zero, own.scales[0], own.offset);
+      const planar::Factors& own = factors[r];
       this->write_row(r, sums, count, [&](int input) {
         if constexpr (Codes::kScales == 2) {
           return fmaf(this->template dot<0, 2>(weights, input), own.scales[0],
                       this->template dot<2, 4>(weights, input) * own.scales[1]);
         } else {
           const float sum = this->dot(weights, input) * own.scales[0];
-          return Codes::kHasOffset ? fmaf(unit_sums_[input], offset, sum) : sum;
+          return Codes::kHasOffset ? fmaf(unit_sums_[input], own.offset, sum) : sum;
         }
       });
     }

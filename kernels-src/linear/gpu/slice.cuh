@@ -41,17 +41,6 @@ template <int kLanesAlongK, class Shape = SliceShape<planar::kUnitWeights, kLane
 struct PlanarSlice : Shape {
   planar::Unit units[Shape::kRows][Shape::kVectors];
   int format, groups[Shape::kVectors];
-
-  template <class Codes>
-  LANEWISE_DEVICE void find_factors(planar::Factors (&factors)[Shape::kRows][Shape::kVectors]) const {
-    planar::with_format<Codes>(format, [&](auto type) {
-      LANEWISE_UNROLL
-      for (int i = 0; i < Shape::kRows * Shape::kVectors; ++i) {
-        const int r = i / Shape::kVectors, p = i % Shape::kVectors;
-        factors[r][p] = type.factors(units[r][p], groups[p]);
-      }
-    });
-  }
 };
 
 }  // namespace lanewise::gpu

@@ -10,16 +10,12 @@ using namespace gpu;
 
 constexpr int kSlicePairs = kSliceRows / 2;
 
-#ifndef T_TWO
-#define T_TWO 0
-#endif
 // A second slice in flight hides more latency, where there are registers for it.
 template <class Format>
 constexpr int kSlicesInFlight = kIsPacked<Format> ? 2 : 1;
 template <class Codes>
 constexpr int kSlicesInFlight<Planar<Codes>> =
-    kVendor == Vendor::kNvidia && (Planar<Codes>::kBits <= T_TWO || std::is_same_v<Codes, planar::E2m1>) ? 2
-                                                                                                         : 1;
+    kVendor == Vendor::kNvidia && std::is_same_v<Codes, planar::E2m1> ? 2 : 1;
 
 // Where the scale for one of a row's vectors lies among the row's scales, in bytes.
 template <class Format>
