@@ -7,7 +7,9 @@ from .settings import Settings
 def main() -> int:
     parser = command.parser_for("benchmarks.training", __doc__)
     parser.add_argument(
-        "--only", choices=["loss", "step"], help="default: both; the step needs 24 GB of host memory"
+        "--only",
+        choices=["loss", "step", "experts", "qlora"],
+        help="default: all; the step needs 24 GB of host memory",
     )
     parser.add_argument(
         "--tokens",

@@ -23,6 +23,7 @@ from . import (
     loss,
     matmul,
     training,
+    training_experts,
 )
 
 
@@ -46,4 +47,4 @@ def rows(device: torch.device, settings: Settings) -> list[Row]:
     ]
     # The models come last, because the latest one stays in memory.
     models = generate.rows(settings) + generate_deepseek.rows(settings) + generate_gemma.rows(settings)
-    return ops + host_time.rows() + training.rows(device, settings) + models
+    return ops + host_time.rows() + training.rows(device, settings) + training_experts.rows() + models

@@ -31,7 +31,7 @@ _WARM_UPS = 2
 Step = Callable[[], Tensor | None]  # Gives the loss, if it has one.
 
 
-def _trial(name: str, build: Callable[[], Step], device: torch.device, samples: int) -> Trial:
+def step_trial(name: str, build: Callable[[], Step], device: torch.device, samples: int) -> Trial:
     """Steps are queued back to back, as in a training loop. The peak includes inputs and gradients."""
 
     def run() -> Outcome:
@@ -54,7 +54,7 @@ def _loss(shape: loss.Shape, lanewise: ModuleType, device: torch.device) -> Work
     def step_of(loss_of: loss.Loss) -> Step:
         return lambda: problem.run(loss_of)[0]
 
-    trial = partial(_trial, device=device, samples=11)
+    trial = partial(step_trial, device=device, samples=11)
     peers = [trial(name, partial(step_of, each)) for name, each in loss.peers(device).items()]
     peers.append(trial("the three GEMMs alone", lambda: problem.products))
     return Workload(trial("Lanewise", partial(step_of, lanewise.vocab_ce_loss)), peers)
@@ -107,7 +107,7 @@ def _step(
 
     def trial(name: str, fused: bool) -> Trial:
         build = partial(_training_step, lanewise, config, tokens, device, fused, offloaded)
-        return _trial(name, build, device, samples=5)
+        return step_trial(name, build, device, samples=5)
 
     if offloaded:
         return Workload(trial('Lanewise attention, loss and CPUAdamW in "stochastic" mode', True), [])

@@ -54,6 +54,27 @@ struct ExpertsBackwardParams {
   const void* grad_out;  // [tokens, hidden], contiguous and 16-byte aligned.
   void* grad_x;          // [tokens, hidden], contiguous.
   float* grad_weights;   // [tokens, top_k]
+
+  // Both or neither, for the gradients of gate_up and down. They are in dtype, and include the routing
+  // weight. The row of a slot with no expert is not written.
+  void* grad_gate_up;  // [tokens * top_k, 2 * inner]
+  void* hidden;        // [tokens * top_k, inner]
+};
+
+// Slot s reads row s / slots_per_row. Rows start on 16-byte boundaries, and are padded to a multiple of 8.
+struct SlotRows {
+  const void* data;
+  int64_t stride;  // In elements.
+  int features, slots_per_row;
+};
+
+// out[e] is the sum of the outer products of grad and x, over the slots whose id is e.
+struct WeightGradientParams {
+  DType dtype;
+  SlotRows grad, x;  // x.features is a multiple of 8.
+  Indices ids;
+  int slots, experts;
+  void* out;  // [experts, grad.features, x.features], contiguous.
 };
 
 Status route(const RouteParams& params, const cpu::Context& context);
@@ -64,5 +85,7 @@ Status experts(const ExpertsParams& params, const cpu::Context& context);
 Status experts(const ExpertsParams& params, const gpu::Context& context);
 Status experts_backward(const ExpertsBackwardParams& params, const cpu::Context& context);
 Status experts_backward(const ExpertsBackwardParams& params, const gpu::Context& context);
+Status weight_gradient(const WeightGradientParams& params, const cpu::Context& context);
+Status weight_gradient(const WeightGradientParams& params, const gpu::Context& context);
 
 }  // namespace lanewise

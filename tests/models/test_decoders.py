@@ -63,16 +63,9 @@ def test_autocast(native, kind):
     Pair(native, kind).check_autocast()
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe", "gpt_oss"])
 def test_gradients_over_packed_rows(native, kind):
     Pair(native, kind).check_gradients()
-
-
-def test_training_the_experts_is_refused_with_the_remedy(cpu):
-    pair = Pair(cpu, "qwen3_moe")
-    tokens = pair.tokens(1, 6)
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="grouped_mm"):
-        pair.ours(tokens, labels=tokens).loss.backward()
 
 
 class RefuseHostReads(TorchDispatchMode):

@@ -12,7 +12,6 @@ peft = pytest.importorskip("peft")
 
 TOKENS = torch.tensor([[5, 9, 3, 17, 30, 4, 11, 8]])
 TARGETS = {"target_modules": ["q_proj", "o_proj"]}
-ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]}
 
 
 def lora(**options):
@@ -108,7 +107,8 @@ def test_quantize_after_adapters_packs_the_base_and_keeps_them(lanewise, tmp_pat
 
 
 def test_what_an_adapter_trains_whole_or_by_parameter_stays_dense(lanewise):
-    model = adapt(build("qwen3_moe"), lora(**ON_EXPERTS, modules_to_save=["k_proj"]))
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj", "down_proj_bias"]}
+    model = adapt(build("gpt_oss"), lora(**targets, modules_to_save=["k_proj"]))
     trained = set(loss_and_gradients(model)[1])
     names = lanewise.quantize_(model)
     assert len(names) == 6 and not any("experts" in name or "k_proj" in name for name in names)
@@ -123,43 +123,28 @@ def test_the_base_of_a_method_that_writes_to_it_stays_dense(lanewise):
 @pytest.mark.parametrize(
     "options",
     [
-        ON_EXPERTS,
-        {"target_parameters": ["mlp.gate.weight", "gate_up_proj"]},
+        {"target_parameters": ["mlp.router.weight", "down_proj_bias"]},
         {"target_parameters": ["v_proj.weight"]},
         {"modules_to_save": ["v_proj"]},
         {"modules_to_save": ["mlp"]},
     ],
 )
 def test_an_adapter_that_needs_a_dense_weight_is_refused(lanewise, options):
-    model, _ = packed_and_dense(lanewise, "qwen3_moe")
+    model, _ = packed_and_dense(lanewise, "gpt_oss")
     before = dict(model.named_modules())
     with pytest.raises(RuntimeError, match=r"the adapter's .* but model\.layers\.0\..* is packed"):
         peft.get_peft_model(model, lora(**options))
     assert before == dict(model.named_modules())
 
 
-@pytest.mark.parametrize("options", [ON_EXPERTS, {"target_modules": "all-linear"}])
-def test_a_stored_adapter_for_experts_is_refused_and_loads_after_dequantize(lanewise, tmp_path, options):
-    model, dense = packed_and_dense(lanewise, "qwen3_moe")
-    trained = adapt(dense, lora(**options))
-    trained.save_pretrained(tmp_path)
-    for open_adapter in (peft.PeftModel.from_pretrained, type(model).load_adapter):
-        with pytest.raises(RuntimeError, match=r"experts is packed"):
-            open_adapter(copy.deepcopy(model), str(tmp_path))
-    lanewise.dequantize_(model)
-    torch.testing.assert_close(
-        peft.PeftModel.from_pretrained(model, tmp_path)(TOKENS).logits, trained(TOKENS).logits
-    )
-
-
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "gate_proj", "up_proj", "down_proj"]])
-def test_an_adapter_for_every_linear_layer_leaves_packed_experts_out(lanewise, tmp_path, targets):
+def test_dropout_on_every_linear_layer_leaves_packed_experts_out(lanewise, tmp_path, targets):
     lanewise.register_transformers()
     model = build("qwen3_moe", **OURS)
     lanewise.quantize_(model)
     model.save_pretrained(tmp_path / "base")
     with pytest.warns(UserWarning, match="is packed, and gets no adapter"):
-        trained = adapt(model, lora(target_modules=targets))
+        trained = adapt(model, lora(target_modules=targets, lora_dropout=0.1)).eval()
     trained.save_pretrained(tmp_path / "adapter")
     again = type(model).from_pretrained(tmp_path / "base", **OURS)
     again.load_adapter(str(tmp_path / "adapter"))

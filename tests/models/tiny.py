@@ -217,13 +217,11 @@ class Pair:
     def check_gradients(self):
         tokens, positions = self.tokens(2, 14), self.positions([7, 1, 6], [2, 12])
         for model in (self.ours, self.eager):
-            for name, parameter in model.named_parameters():
-                parameter.requires_grad_(".experts." not in name)
+            model.requires_grad_()
             with torch.enable_grad():
                 model(tokens, position_ids=positions, labels=tokens, use_cache=False).loss.backward()
         for ours, eager in zip(self.ours.parameters(), self.eager.parameters(), strict=True):
-            if eager.requires_grad:
-                self.assert_close(ours.grad, eager.grad + 1e-30)
+            self.assert_close(ours.grad, eager.grad + 1e-30)
 
     def compiled_decode_step(self):
         """What the one graph that `generate` compiles calls."""

@@ -57,8 +57,6 @@ REFUSED = [
     *(("flash_attn_with_kvcache", key, "no backward") for key in ("q", "v_cache")),
     *(("flash_attn_with_kvcache:append", key, "no backward") for key in ("k", "s_aux")),
     *(("q4_0_matmul", key, "no backward") for key in ("x", "bias")),
-    *(("moe_experts", key, "grouped_mm") for key in ("gate_up", "down", "gate_up_bias", "down_bias")),
-    ("expert_matmul", "weight", "grouped_mm"),
     ("int8_attention", "v", "no backward"),
     ("topk", "x", "no backward"),
     ("indexer_scores", "weights", "no backward"),

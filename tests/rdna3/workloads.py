@@ -126,6 +126,11 @@ def _dense_matmul(lanewise, dtype, *, m, weight_format):
     return Call(partial(lanewise.expert_matmul, HOST.randn(m, 2880, dtype=dtype), ids, weight))
 
 
+def _weight_gradient(lanewise, dtype):
+    weight, ids = HOST.randn(2, 256, 128, dtype=dtype).requires_grad_(), HOST.randint(0, 2, 128, 2)
+    return _backward(lanewise.expert_matmul(HOST.randn(128, 128, dtype=dtype), ids, weight))
+
+
 def _expert_weights(lanewise, formats, hidden, inner):
     return _packed(lanewise, formats[0], EXPERTS, 2 * inner, hidden), _packed(
         lanewise, formats[1], EXPERTS, hidden, inner
@@ -391,6 +396,7 @@ OTHERS = {
     "mxfp4 matmul, 16 rows, odd width": _workload(_matmul, None, m=16, n=33, k=2880),
     "dense matmul, 1 token": _workload(_dense_matmul, m=1, weight_format="dense"),
     "experts backward": _workload(_experts, tokens=4, hidden=256, inner=256, top_k=2, backward=True),
+    "experts' weight gradient": _workload(_weight_gradient),
     "routing and its backward": _workload(_route),
     "vocabulary loss and its backward": _workload(_loss),
     "fused post-norm": _workload(_post_norm),

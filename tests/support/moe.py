@@ -36,6 +36,17 @@ def expert_matmul(x, ids, weight, features, transpose=False):
     return out
 
 
+def weight_gradient(grad, x, ids, experts, grad_errors=None):
+    """grad is [T, top_k, N] and x is [T, top_k, K]. Gives [E, N, K]."""
+    out = zero_estimate(x, experts, grad.shape[-1], x.shape[-1])
+    for expert, tokens, slots in slots_by_expert(ids, experts):
+        errors = None if grad_errors is None else grad_errors[tokens, slots].T
+        out.value[expert], out.slack[expert] = product(
+            grad[tokens, slots].double().T, x[tokens, slots].double(), errors
+        )
+    return out
+
+
 def summed_over_slots(estimate, keepdim=False):
     value, slack = estimate
     slack = slack + sum_error(value.shape[1]) * value.abs()
@@ -142,16 +153,51 @@ class Layer:
                 value, slack = value + bias_value[:, 0], slack + bias_slack[:, 0]
             grad_weights.value[tokens, slots], grad_weights.slack[tokens, slots] = value, slack
 
-            halves = [times(through(slope, gate, up), grad_hidden) for slope in self._slopes()]
-            value, slack = (self._join(*parts) for parts in zip(*halves, strict=True))
-            # The routing weight may be applied before this rounding or after it.
-            early = rounded(Estimate(value * weights, slack * weights.abs()), hidden_dtype)
-            errors = torch.maximum(
-                early.slack, rounded(Estimate(value, slack), hidden_dtype).slack * weights.abs()
-            )
-            rows = product(early.value, values_of(expert_of(self.gate_up, expert)), errors)
+            early = self._grad_gate_up(gate, up, grad_hidden, weights, hidden_dtype)
+            rows = product(early.value, values_of(expert_of(self.gate_up, expert)), early.slack)
             grad_x.value[tokens, slots], grad_x.slack[tokens, slots] = rows
         return summed_over_slots(grad_x), grad_weights
+
+    def estimate_weight_gradients(self, grad):
+        """Of gate_up, down and their biases, by name. Each slot's rows are rounded, and so is each sum."""
+        dtype, experts = self.x.dtype, expert_count(self.down)
+        hidden_size, inner = values_of(expert_of(self.down, 0)).shape
+        grad_gate_up, hidden = (zero_estimate(self.x, *self.ids.shape, size) for size in (2 * inner, inner))
+        for expert, tokens, slots in slots_by_expert(self.ids, experts):
+            weights = self.weights[tokens, slots, None].double()
+            gate, up = self._gate_and_up(expert, tokens)
+            grad_hidden = product(grad[tokens].double(), values_of(expert_of(self.down, expert)))
+            rows = self._grad_gate_up(gate, up, grad_hidden, weights, dtype)
+            grad_gate_up.value[tokens, slots], grad_gate_up.slack[tokens, slots] = rows
+            value, slack = through(self._activate, gate, up)
+            rows = rounded(Estimate(value * weights, slack * weights.abs()), dtype)
+            hidden.value[tokens, slots], hidden.slack[tokens, slots] = rows
+
+        x, grad = (each[:, None].expand(*self.ids.shape, hidden_size) for each in (self.x, grad))
+        factors = rounded(Estimate(self.weights[..., None].double()), dtype)
+
+        def summed(rows, exact):
+            return weight_gradient(rows.value, exact, self.ids, experts, rows.slack)
+
+        def as_bias(estimate):
+            return rounded(Estimate(*(each.flatten(1) for each in estimate)), dtype)
+
+        return {
+            "gate_up": summed(grad_gate_up, x),
+            "down": Estimate(*(each.mT for each in summed(hidden, grad))),
+            "gate_up_bias": as_bias(summed(grad_gate_up, torch.ones_like(factors.value))),
+            "down_bias": as_bias(summed(factors, grad)),
+        }
+
+    def _grad_gate_up(self, gate, up, grad_hidden, weights, hidden_dtype):
+        halves = [times(through(slope, gate, up), grad_hidden) for slope in self._slopes()]
+        value, slack = (self._join(*parts) for parts in zip(*halves, strict=True))
+        # The routing weight may be applied before this rounding or after it.
+        early = rounded(Estimate(value * weights, slack * weights.abs()), hidden_dtype)
+        errors = torch.maximum(
+            early.slack, rounded(Estimate(value, slack), hidden_dtype).slack * weights.abs()
+        )
+        return Estimate(early.value, errors)
 
     def _activate(self, gate, up):
         return activate(

@@ -118,12 +118,14 @@ Tensor moe_experts(Tensor x_tensor, Tensor ids, Tensor weights, Tensor gate_up, 
   return out;
 }
 
-// Gives the gradients of x and, in f32, of the routing weights.
-TensorPair moe_experts_backward(Tensor grad_tensor, Tensor x_tensor, Tensor ids, Tensor weights,
-                                Tensor gate_up, OptionalTensor gate_up_scales, int64_t gate_up_format,
-                                Tensor down, OptionalTensor down_scales, int64_t down_format,
-                                OptionalTensor gate_up_bias, OptionalTensor down_bias, std::string activation,
-                                std::optional<double> limit, double alpha, bool interleaved) {
+// Gives the gradients of x and, in f32, of the routing weights. With `keeps_rows`, it also gives each slot's
+// gradient of gate and up, and its hidden values, as expert_weight_gradient takes them. Otherwise those are
+// empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor> moe_experts_backward(
+    Tensor grad_tensor, Tensor x_tensor, Tensor ids, Tensor weights, Tensor gate_up,
+    OptionalTensor gate_up_scales, int64_t gate_up_format, Tensor down, OptionalTensor down_scales,
+    int64_t down_format, OptionalTensor gate_up_bias, OptionalTensor down_bias, std::string activation,
+    std::optional<double> limit, double alpha, bool interleaved, bool keeps_rows) {
   Call call("moe_experts", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor), grad = call.argument("grad", grad_tensor);
   const std::optional<ExpertsParams> forward = experts_params(call, x,
@@ -142,11 +144,53 @@ TensorPair moe_experts_backward(Tensor grad_tensor, Tensor x_tensor, Tensor ids,
 
   const Tensor grad_x = call.empty(x.sizes, x.dtype);
   const Tensor grad_weights = call.empty(ids.sizes(), torch_dtype(DType::kF32));
-  if (!forward) return {zeroed(grad_x), zeroed(grad_weights)};
-  const ExpertsBackwardParams params{*forward, contiguous(call, grad, kVectorBytes), output_data(grad_x),
-                                     output_data<float>(grad_weights)};
+  const int64_t inner = keeps_rows ? gate_up.size(1) / 2 : 0;
+  const Tensor grad_gate_up = call.empty({ids.size(0), ids.size(1), 2 * inner}, x.dtype);
+  const Tensor hidden = call.empty({ids.size(0), ids.size(1), inner}, x.dtype);
+  if (!forward) return {zeroed(grad_x), zeroed(grad_weights), zeroed(grad_gate_up), zeroed(hidden)};
+  ExpertsBackwardParams params{*forward, contiguous(call, grad, kVectorBytes), output_data(grad_x),
+                               output_data<float>(grad_weights)};
+  if (keeps_rows) {
+    params.grad_gate_up = output_data(grad_gate_up);
+    params.hidden = output_data(hidden);
+  }
   call.launch([&](const auto& context) { return experts_backward(params, context); });
-  return {grad_x, grad_weights};
+  return {grad_x, grad_weights, grad_gate_up, hidden};
+}
+
+// `grad` and `x` are each [T, top_k, features], or [T, 1, features] if a token's slots share a row.
+Tensor expert_weight_gradient(Tensor grad_tensor, Tensor x_tensor, Tensor ids_tensor, int64_t experts) {
+  Call call("expert_weight_gradient", "x", x_tensor);
+  const Argument grad = call.argument("grad", grad_tensor), x = call.argument("x", x_tensor);
+  const Argument ids = call.argument("ids", ids_tensor);
+  WeightGradientParams params{};
+  params.dtype = call.activation_dtype(x);
+  call.check_same_dtype(grad, x);
+  call.check_shape(ids, {kAnySize, kAnySize}, "[T, top_k]");
+  for (const Argument* rows : {&grad, &x}) {
+    const bool is_shared = rows->dims() == 3 && rows->size(1) == 1;
+    call.check_shape(*rows, {ids.size(0), is_shared ? 1 : ids.size(1), kAnySize}, "[T, top_k, features]");
+    call.bounded(*rows, rows->size(2), "features", kMaxLinearFeatures);
+  }
+  call.check(x.size(2) % 8 == 0, x, " must have a last dimension that is a multiple of 8");
+  call.check(experts >= 0 && experts <= kMaxExperts, "experts is ", experts, ", but must be from 0 to ",
+             kMaxExperts);
+  params.experts = static_cast<int>(experts);
+  params.slots = call.bounded(ids, ids.tensor.numel(), "rows", kMaxLinearRows);
+  params.ids = indices(call, ids);
+
+  const Tensor out = call.empty({experts, grad.size(2), x.size(2)}, x.dtype);
+  if (params.slots == 0 || out.numel() == 0) return zeroed(out);
+  const auto by_slot = [&](const Argument& argument) {
+    const Rows rows = vector_rows(call, argument);
+    return SlotRows{rows.data, rows.stride, static_cast<int>(argument.size(2)),
+                    static_cast<int>(ids.size(1) / argument.size(1))};
+  };
+  params.grad = by_slot(grad);
+  params.x = by_slot(x);
+  params.out = output_data(out);
+  call.launch([&](const auto& context) { return weight_gradient(params, context); });
+  return out;
 }
 
 const std::string kSharedArguments = std::string("Tensor x, Tensor ids, Tensor weights, ") + experts_schema();
@@ -159,8 +203,11 @@ const Registration kOps = {
      "float scale) -> Tensor",
      TORCH_BOX(&moe_route_backward)},
     {"moe_experts(" + kSharedArguments + ") -> Tensor", TORCH_BOX(&moe_experts)},
-    {"moe_experts_backward(Tensor grad, " + kSharedArguments + ") -> (Tensor, Tensor)",
+    {"moe_experts_backward(Tensor grad, " + kSharedArguments +
+         ", bool keeps_rows) -> (Tensor, Tensor, Tensor, Tensor)",
      TORCH_BOX(&moe_experts_backward)},
+    {"expert_weight_gradient(Tensor grad, Tensor x, Tensor ids, int experts) -> Tensor",
+     TORCH_BOX(&expert_weight_gradient)},
 };
 
 }  // namespace

@@ -28,7 +28,8 @@ class ExpertLayer {
       for (int r = 0; r < tile.row_count; ++r) {
         float* gates = workspace.gates[r];
         for (int j = 0; j < tile.columns; ++j) gates[j] = params_.activation(gates[j], workspace.ups[r][j]);
-        write(gates, tile.columns, activations, int64_t{tile.rows[r]} * inner_ + tile.first_column);
+        write(gates, tile.columns, {activations, inner_dtype_},
+              int64_t{tile.rows[r]} * inner_ + tile.first_column);
       }
     });
     multiply_rows(context_, Matrices::forward(params_.down, params_.dtype, params_.down_bias),
@@ -37,9 +38,9 @@ class ExpertLayer {
   }
 
   // The routing weights are applied last, since their own gradient needs the unweighted values.
-  void backward(const void* grad_out, void* grad_x, float* grad_weights) const {
+  void backward(const ExpertsBackwardParams& pass) const {
     const Matrices down = Matrices::backward(params_.down, params_.dtype);
-    const Inputs grads{{grad_out, params_.dtype}, hidden_, params_.top_k};
+    const Inputs grads{{pass.grad_out, params_.dtype}, hidden_, params_.top_k};
     void* grad_gate_up = allocate_rows(2 * inner_);
     // A routing weight's gradient is summed in fixed shares, so the tile width does not change its bits.
     const int64_t shares_each = ceil_div(inner_, kColumnGrain);
@@ -51,13 +52,15 @@ class ExpertLayer {
           multiply_tile(context_.isa, down, grads, tile, workspace.buffers, workspace.grads);
           for (int r = 0; r < tile.row_count; ++r) {
             float* share = shares + tile.rows[r] * shares_each + tile.first_column / kColumnGrain;
-            differentiate(workspace.grads[r], tile.columns, workspace.gates[r], workspace.ups[r], share);
-            write_gate_up(workspace.gates[r], workspace.ups[r], tile, tile.rows[r], grad_gate_up);
+            float *gates = workspace.gates[r], *ups = workspace.ups[r], activations[kMaxTileColumns];
+            differentiate(workspace.grads[r], tile.columns, gates, ups, activations, share);
+            write_gate_up(gates, ups, tile, tile.rows[r], {grad_gate_up, inner_dtype_});
+            if (pass.hidden) write_weighted(gates, ups, activations, tile, tile.rows[r], pass);
           }
         });
     multiply_rows(context_, Matrices::backward(params_.gate_up, params_.dtype),
                   {{grad_gate_up, inner_dtype_}, 2 * inner_, 1}, groups_,
-                  {params_.dtype, grad_x, params_.tokens, params_.top_k, params_.weights});
+                  {params_.dtype, pass.grad_x, params_.tokens, params_.top_k, params_.weights});
 
     context_.parallel_for(slots_, grain_for(hidden_), [&](int64_t begin, int64_t end) {
       for (int64_t slot = begin; slot < end; ++slot) {
@@ -68,7 +71,7 @@ class ExpertLayer {
           sum += dot(grads.values + slot / params_.top_k * hidden_,
                      params_.down_bias + int64_t{expert} * hidden_);
         }
-        grad_weights[slot] = sum;
+        pass.grad_weights[slot] = sum;
       }
     });
   }
@@ -83,12 +86,17 @@ class ExpertLayer {
     TileSums grads;
   };
 
+  struct Rows {
+    void* data;
+    DType dtype;
+  };
+
   void* allocate_rows(int64_t length) const {
     return context_.scratch.allocate<char>(slots_ * length * size_of(inner_dtype_));
   }
 
-  void write(const float* values, int count, void* rows, int64_t at) const {
-    narrow_row(context_.isa, values, count, inner_dtype_, element_at(rows, inner_dtype_, at));
+  void write(const float* values, int count, Rows rows, int64_t at) const {
+    narrow_row(context_.isa, values, count, rows.dtype, element_at(rows.data, rows.dtype, at));
   }
 
   // Fills the gates and ups of a tile of inner columns.
@@ -112,13 +120,14 @@ class ExpertLayer {
   }
 
   // Turns gates and ups into their gradients, and sums grads * activations in shares of kColumnGrain.
-  void differentiate(const float* grads, int count, float* gates, float* ups, float* shares) const {
+  void differentiate(const float* grads, int count, float* gates, float* ups, float* activations,
+                     float* shares) const {
     for (int first = 0; first < count; first += kColumnGrain) {
       float share = 0;
       for (int j = first; j < lesser(first + kColumnGrain, count); ++j) {
-        const float activation = params_.activation(gates[j], ups[j]);
+        activations[j] = params_.activation(gates[j], ups[j]);
         const Activation::Slopes slopes = params_.activation.slopes(gates[j], ups[j]);
-        share += grads[j] * activation;
+        share += grads[j] * activations[j];
         gates[j] = grads[j] * slopes.gate;
         ups[j] = grads[j] * slopes.up;
       }
@@ -127,7 +136,7 @@ class ExpertLayer {
   }
 
   // Writes one slot's part of a tile in the order of gate_up's rows.
-  void write_gate_up(const float* gates, const float* ups, const Tile& tile, int64_t slot, void* rows) const {
+  void write_gate_up(const float* gates, const float* ups, const Tile& tile, int64_t slot, Rows rows) const {
     const int64_t row = slot * 2 * inner_;
     if (params_.activation.interleaved) {
       float both[2 * kMaxTileColumns];
@@ -140,6 +149,17 @@ class ExpertLayer {
       write(gates, tile.columns, rows, row + tile.first_column);
       write(ups, tile.columns, rows, row + inner_ + tile.first_column);
     }
+  }
+
+  // Writes one slot's part of what the gradients of gate_up and down are made from.
+  void write_weighted(float* gates, float* ups, float* activations, const Tile& tile, int64_t slot,
+                      const ExpertsBackwardParams& pass) const {
+    const float weight = value_at(params_.weights, slot);
+    for (float* values : {gates, ups, activations}) {
+      for (int j = 0; j < tile.columns; ++j) values[j] *= weight;
+    }
+    write_gate_up(gates, ups, tile, slot, {pass.grad_gate_up, params_.dtype});
+    write(activations, tile.columns, {pass.hidden, params_.dtype}, slot * inner_ + tile.first_column);
   }
 
   // Of two rows of `hidden` values.

@@ -36,7 +36,7 @@ Status experts(const ExpertsParams& params, const cpu::Context& context) {
 }
 
 Status experts_backward(const ExpertsBackwardParams& params, const cpu::Context& context) {
-  cpu::ExpertLayer(params.experts, context).backward(params.grad_out, params.grad_x, params.grad_weights);
+  cpu::ExpertLayer(params.experts, context).backward(params);
   return {};
 }
 

@@ -29,7 +29,9 @@ __global__ void __launch_bounds__(kSlopeThreads)
       const int64_t up = gate + (layer.activation.interleaved ? 1 : inner);
       const float grad = grad_hidden[row * inner + i];
       const Activation::Slopes slopes = layer.activation.slopes(gate_up[gate], gate_up[up]);
-      grad_weight += grad * layer.activation(gate_up[gate], gate_up[up]);
+      const float activation = layer.activation(gate_up[gate], gate_up[up]);
+      grad_weight += grad * activation;
+      if (params.hidden) store_float(params.hidden, layer.dtype, row * inner + i, weight * activation);
       store_float(grad_gate_up, layer.dtype, gate, weight * grad * slopes.gate);
       store_float(grad_gate_up, layer.dtype, up, weight * grad * slopes.up);
     }
@@ -93,7 +95,8 @@ Status experts_backward(const ExpertsBackwardParams& params, const gpu::Context&
   const int64_t rows = int64_t{layer.tokens} * layer.top_k, inner = layer.down.k;
   float* gate_up = context.scratch.allocate<float>(rows * 2 * inner);
   float* grad_hidden = context.scratch.allocate<float>(rows * inner);
-  void* grad_gate_up = context.scratch.allocate<uint16_t>(rows * 2 * inner);
+  void* grad_gate_up = params.grad_gate_up;
+  if (!grad_gate_up) grad_gate_up = context.scratch.allocate<uint16_t>(rows * 2 * inner);
 
   Pipeline pipeline = moe::pipeline_for(layer, context);
   LANEWISE_TRY(pipeline.project(moe::gate_up_of(pipeline, layer), gate_up, DType::kF32));

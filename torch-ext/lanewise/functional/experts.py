@@ -8,26 +8,13 @@ import torch
 from torch import Tensor
 
 from .._ops import ops
-from .dispatch import (
-    autocast_dtype,
-    cast,
-    check_first_order,
-    check_numbers,
-    fake,
-    refused_gradients,
-    wants_gradient,
-)
+from .dispatch import autocast_dtype, cast, check_first_order, check_numbers, fake, wants_gradient
 from .quantized import PackedWeight, input_features, operands
 
 Weight = Union[Tensor, PackedWeight]
 
 _moe_experts = ops.moe_experts.default
 _expert_matmul = ops.expert_matmul.default
-
-_FROZEN = (
-    "expert weights and biases are frozen here; set requires_grad=False, or train them with transformers' "
-    '"grouped_mm" experts implementation'
-)
 
 
 def moe_experts(
@@ -48,7 +35,7 @@ def moe_experts(
 
     `gate_up` [E, 2I, H] and `down` [E, H, I] are dense or packed. `activation` is "swiglu", "gelu_tanh"
     or "gpt_oss", and is clamped if `limit` is given. An id outside [0, E) adds nothing. It has gradients for
-    x and `weights`.
+    x, `weights`, the biases and a dense weight.
     """
     check_numbers("moe_experts", limit=limit, alpha=alpha)
     dtype = autocast_dtype("moe_experts", "x", x)
@@ -66,15 +53,20 @@ def moe_experts(
 def expert_matmul(x: Tensor, ids: Tensor, weight: Weight) -> Tensor:
     """out[t, r] = weight[ids[t, r]] @ x[t], or @ x[t, r], for a dense or packed weight [E, N, K].
 
-    An id outside [0, E) gives a row of zeros. It has a gradient for x.
+    An id outside [0, E) gives a row of zeros. It has gradients for x and a dense weight.
     """
+    return multiply_slots(x, ids, weight, sums_slots=False)
+
+
+def multiply_slots(x: Tensor, ids: Tensor, weight: Weight, sums_slots: bool) -> Tensor:
+    """`expert_matmul`, or its sum over each token's slots, as [T, 1, N]."""
     dtype = autocast_dtype("expert_matmul", "x", x)
     if dtype is not None:
         x = cast(x, dtype)
     data, scales, code = _operands("expert_matmul", "weight", weight, dtype)
     if wants_gradient(x, data):
-        return _ExpertMatmul.apply(x, ids, data, scales, code)
-    return _expert_matmul(x, ids, data, scales, code, False, False)
+        return _ExpertMatmul.apply(x, ids, data, scales, code, sums_slots)
+    return _expert_matmul(x, ids, data, scales, code, False, sums_slots)
 
 
 def _operands(
@@ -103,31 +95,62 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         check_first_order("moe_experts")
         tensors = ctx.saved_tensors
-        names = ("gate_up", "gate_up.scales", "down", "down.scales", "gate_up_bias", "down_bias")
-        frozen = dict(zip(names, tensors[3:]))
-        refused = refused_gradients("moe_experts", grad, frozen, ctx.needs_input_grad[4:], _FROZEN)
-        grad_x, grad_weights = ops.moe_experts_backward(grad, *_in_schema_order(tensors, ctx.options))
-        return (None, grad_x, None, grad_weights, *refused)
+        x, ids, weights, gate_up, _, down, *_ = tensors
+        for_gate_up, _, for_down, _, for_gate_up_bias, for_down_bias = ctx.needs_input_grad[4:]
+        grad_x, grad_weights, grad_gate_up, hidden = ops.moe_experts_backward(
+            grad, *_in_schema_order(tensors, ctx.options), for_gate_up or for_down or for_gate_up_bias
+        )
+        x, grad, experts = x[:, None], grad[:, None], down.shape[0]
+        return (
+            None,
+            grad_x,
+            None,
+            grad_weights,
+            _weight_gradient(grad_gate_up, x, ids, gate_up) if for_gate_up else None,
+            None,
+            _weight_gradient(grad, hidden, ids, down) if for_down else None,
+            None,
+            _bias_gradient(grad_gate_up, x.new_ones(ids.shape), ids, experts) if for_gate_up_bias else None,
+            _bias_gradient(grad, weights, ids, experts) if for_down_bias else None,
+        )
 
 
 class _ExpertMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ids: Tensor, data: Tensor, scales: Tensor | None, code: int) -> Tensor:
-        out = _expert_matmul(x, ids, data, scales, code, False, False)
+    def forward(
+        ctx: Any, x: Tensor, ids: Tensor, data: Tensor, scales: Tensor | None, code: int, sums_slots: bool
+    ) -> Tensor:
+        out = _expert_matmul(x, ids, data, scales, code, False, sums_slots)
         ctx.x_dims, ctx.code = x.dim(), code
         ctx.slots_share_x = x.dim() == 2 or bool(x.shape[1] == 1)
-        ctx.save_for_backward(ids, data, scales)
+        ctx.save_for_backward(x if data.requires_grad else None, ids, data, scales)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         check_first_order("expert_matmul")
-        ids, data, scales = ctx.saved_tensors
-        (refused,) = refused_gradients(
-            "expert_matmul", grad, {"weight": data}, ctx.needs_input_grad[2:], _FROZEN
-        )
-        grad_x = _expert_matmul(grad, ids, data, scales, ctx.code, True, ctx.slots_share_x)
-        return grad_x.squeeze(1) if ctx.x_dims == 2 else grad_x, None, refused, None, None
+        x, ids, data, scales = ctx.saved_tensors
+        grad_x = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_x = _expert_matmul(grad, ids, data, scales, ctx.code, True, ctx.slots_share_x)
+            grad_x = grad_x.squeeze(1) if ctx.x_dims == 2 else grad_x
+        if ctx.needs_input_grad[2]:
+            grad_weight = _weight_gradient(grad, x[:, None] if ctx.x_dims == 2 else x, ids, data)
+        return grad_x, None, grad_weight, None, None, None
+
+
+def _weight_gradient(grad: Tensor, x: Tensor, ids: Tensor, weight: Tensor) -> Tensor:
+    """Laid out as the weight is, or autograd would copy it."""
+    experts, n, _ = weight.shape
+    if weight.stride(1) == 1 and n % 8 == 0:
+        return ops.expert_weight_gradient(x, grad, ids, experts).mT
+    return ops.expert_weight_gradient(grad, x, ids, experts)
+
+
+def _bias_gradient(grad: Tensor, factors: Tensor, ids: Tensor, experts: int) -> Tensor:
+    """A bias is a weight whose input is each slot's factor. The op takes no fewer than 8 inputs."""
+    inputs = factors.to(grad.dtype)[..., None].expand(-1, -1, 8)
+    return ops.expert_weight_gradient(grad, inputs, ids, experts)[..., 0].contiguous()
 
 
 @fake("moe_experts")
@@ -136,8 +159,17 @@ def _(x: Tensor, *_: Any) -> Tensor:
 
 
 @fake("moe_experts_backward")
-def _(grad: Tensor, x: Tensor, ids: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(ids.shape, dtype=torch.float32)
+def _(
+    grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any
+) -> tuple[Tensor, ...]:
+    inner = gate_up.shape[1] // 2 if rest[-1] else 0
+    rows = (x.new_empty((*ids.shape, features)) for features in (2 * inner, inner))
+    return x.new_empty(x.shape), x.new_empty(ids.shape, dtype=torch.float32), *rows
+
+
+@fake("expert_weight_gradient")
+def _(grad: Tensor, x: Tensor, ids: Tensor, experts: int) -> Tensor:
+    return x.new_empty((experts, grad.shape[2], x.shape[2]))
 
 
 @fake("expert_matmul")

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
 
 from ..functional.experts import expert_matmul, moe_experts
+from ..functional.low_rank import Adapted, LowRank, adapted_experts
 from ..functional.mxfp4 import BLOCK_BYTES, BLOCK_SIZE, FLOAT_DTYPES
 from ..functional.quantized import QuantizedWeight
 from .dense_experts import DenseExperts
+from .dense_view import DenseView
 from .gating import GPT_OSS_ALPHA, Gating, gating_of
 from .packed import Packed, check_whole_blocks, expanded, frozen, rounded, without_parameters, zero_weight
 
 _GATED, _UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
+Adapters = Mapping[str, Sequence[LowRank]]
+
 _OWN = "own"  # As `activation`: moe_experts lacks it, so the replaced module computes it.
 
 
@@ -113,6 +117,27 @@ class QuantizedExperts(Packed):
     def dense_keys(self) -> tuple[str, ...]:  # type: ignore[override]
         return _with_biases(self.projections)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the dense module stores its weights as [E, in, out]."""
+        return getattr(self._replaced[0] if self._replaced else DenseExperts, "is_transposed", False)
+
+    def dense_views(self) -> dict[str, Tensor]:
+        """The two weights as the dense module has them, and in its order. They are expanded only if read."""
+
+        def view(weight: QuantizedWeight) -> Tensor:
+            (experts, n, k), dtype = weight.shape, self.dense_dtype
+            return DenseView(
+                lambda: transposed_for(self, expanded(weight, dtype)).contiguous(),
+                (experts, k, n) if self.is_transposed else (experts, n, k),
+                dtype=dtype,
+                device=weight.codes.device,
+            )
+
+        views = dict(zip(self.projections, map(view, self.packed())))
+        order = self._replaced[0]._parameters if self._replaced else views
+        return {name: views[name] for name in order if name in views}
+
     def packed(self) -> tuple[QuantizedWeight, ...]:
         """The weights before and after the activation."""
         return tuple(each._replace(codes=each.codes.flatten(2)) for each in self.stored())
@@ -150,7 +175,19 @@ class QuantizedExperts(Packed):
                 dense.register_parameter(key, nn.Parameter(value, requires_grad=bool(self._replaced)))
         return dense.train(self.training)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        adapters: Adapters | None = None,
+    ) -> Tensor:
+        """`adapters` holds low-rank terms to add to the weights, by the name of the projection."""
+        if adapters:
+            terms = (adapters.get(name, ()) for name in self.projections)
+            first, down = map(Adapted, self.stored(), self.biases(), terms)
+            activate = gating.apply if (gating := self.gating()) else _activation_of(self._replaced[0])
+            return adapted_experts(hidden_states, top_k_index, top_k_weights, first, down, activate)
         arguments = hidden_states, top_k_index, top_k_weights, *self.stored()
         if self.activation == _OWN:
             return run_with_own_activation(self._replaced[0], *arguments)
@@ -228,10 +265,13 @@ def run_with_own_activation(
     experts: Any, x: Tensor, ids: Tensor, weights: Tensor, first: Any, down: Any
 ) -> Tensor:
     """The activation of one of transformers' experts modules, between two of our matmuls."""
-    activate: Callable[[Tensor], Tensor] = experts._apply_gate if experts.has_gate else experts.act_fn
-    inner = activate(expert_matmul(x, ids, first).flatten(0, 1))
+    inner = _activation_of(experts)(expert_matmul(x, ids, first).flatten(0, 1))
     outputs = expert_matmul(inner.unflatten(0, ids.shape), ids, down)
     return (outputs * weights[..., None].float()).sum(1).to(x.dtype)
+
+
+def _activation_of(experts: Any) -> Callable[[Tensor], Tensor]:
+    return experts._apply_gate if experts.has_gate else experts.act_fn
 
 
 def _with_biases(names: tuple[str, ...]) -> tuple[str, ...]:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..functional.dispatch import wants_gradient
 from ..functional.experts import moe_experts
 from ..functional.formats import DENSE_CODE
 from ..functional.quantized import operands
@@ -93,9 +92,7 @@ def _weights_for_kernels(experts: Any, hidden_states: Tensor, can_fall_back: boo
             f'experts_implementation="lanewise" does not support {type(experts).__name__}, because {reason}. '
             'Use "grouped_mm" or "eager".'
         )
-    weights = _weights_of(experts, down)
-    # The kernels give no gradient for the weights, nor for an adapter that is added to them.
-    return None if can_fall_back and wants_gradient(*weights) else weights
+    return _weights_of(experts, down)
 
 
 def _weights_of(experts: Any, down: Tensor) -> _Weights:

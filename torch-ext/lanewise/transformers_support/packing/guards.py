@@ -1,4 +1,4 @@
-"""Checks that wrap `save_pretrained` and PEFT once a packed module exists. They ignore other models.
+"""Wraps `save_pretrained` and PEFT once a packed module exists, mostly with checks. Other models pass through.
 
 transformers and PEFT offer no hook at these places, and may be imported after the model was packed.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 import warnings
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any, Callable
 
@@ -16,6 +17,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from ...modules.packed import packed_names
 from ..patching import wrap_function
 from ..wrappers import own_name
+from . import adapters
 from .dense_dtype import follow_dtype
 from .saving import prepare_to_save
 
@@ -32,13 +34,9 @@ def _watch_for_imports() -> None:
 
 
 def _guard_what_is_imported(*_: Any) -> None:
-    for module, cls, method, check in (
-        ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained", _before_saving),
-        ("peft.tuners.tuners_utils", "BaseTuner", "inject_adapter", _before_adapting),
-        ("peft.tuners.tuners_utils", "BaseTuner", "_check_new_adapter_config", _drop_implied_targets),
-    ):
+    for (module, cls), method, wrapper in _WRAPPERS:
         if owner := getattr(sys.modules.get(module), cls, None):
-            wrap_function(owner, method, partial(_checked, check))
+            wrap_function(owner, method, wrapper)
 
 
 def _checked(check: Callable[..., None], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -50,16 +48,31 @@ def _before_saving(pretrained: nn.Module, *_: Any, **__: Any) -> None:
     prepare_to_save(pretrained)
 
 
-def _before_adapting(tuner: Any, model: nn.Module, adapter_name: str, *_: Any, **__: Any) -> None:
-    _refuse_packed_targets(tuner.peft_config[adapter_name], model)
+def _inject_adapter(
+    original: Callable[..., Any],
+    /,
+    tuner: Any,
+    model: nn.Module,
+    adapter_name: str,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    config = tuner.peft_config[adapter_name]
+    _refuse_packed_targets(config, model)
     follow_dtype(model)
+    with nullcontext() if adapters.option_against(config) else adapters.dense_names(model):
+        return original(tuner, model, adapter_name, *args, **kwargs)
 
 
 def _refuse_packed_targets(config: Any, model: nn.Module) -> None:
     """PEFT silently skips a target that it cannot find, and a partial adapter would give wrong logits."""
     for target in getattr(config, "target_parameters", None) or ():
-        if name := _packed_holder(model, target):
+        if not (name := _packed_holder(model, target)):
+            continue
+        if target.rpartition(".")[2] not in getattr(model.get_submodule(name), "projections", ()):
             _refuse(f"target_parameters has {target!r}", name)
+        if option := adapters.option_against(config):
+            raise ValueError(f"Lanewise: PEFT cannot adapt {target!r} in target_parameters with {option}")
     for target in getattr(config, "modules_to_save", None) or ():
         for name in packed_names(model):
             if f"{target}." in f"{name}.":
@@ -67,13 +80,16 @@ def _refuse_packed_targets(config: Any, model: nn.Module) -> None:
 
 
 def _drop_implied_targets(tuner: Any, config: Any) -> None:
-    """PEFT takes "all-linear" or "up_proj" to mean the experts too. A saved adapter must not claim them."""
+    """PEFT takes "all-linear" or "up_proj" to mean the experts too, even if it cannot adapt them."""
+    if not (option := adapters.option_against(config)):
+        return
     for target in sorted(getattr(config, "target_parameters", None) or ()):
         if name := _packed_holder(tuner.model, target):
             if any(key.endswith(f".{target}") for key, _ in tuner.model.named_parameters()):
                 _refuse(f"target_modules implies {target!r}", name)
             config.target_parameters = [other for other in config.target_parameters if other != target]
-            warnings.warn(f"Lanewise: the experts' {target} is packed, and gets no adapter", stacklevel=2)
+            message = f"Lanewise: the experts' {target} is packed, and gets no adapter with {option}"
+            warnings.warn(message, stacklevel=2)
 
 
 def _packed_holder(model: nn.Module, target: str) -> str | None:
@@ -89,3 +105,17 @@ def _refuse(request: str, name: str) -> None:
         f"Lanewise: the adapter's {request}, but {name} is packed; call dequantize_(model) first, or leave "
         "that module dense with quantize_'s skip"
     )
+
+
+_MODEL = "transformers.modeling_utils", "PreTrainedModel"
+_TUNER = "peft.tuners.tuners_utils", "BaseTuner"
+_PARAMETER = "peft.tuners.lora.layer", "ParamWrapper"
+_WRAPPERS: tuple[tuple[tuple[str, str], str, Callable[..., Any]], ...] = (
+    (_MODEL, "save_pretrained", partial(_checked, _before_saving)),
+    (_TUNER, "inject_adapter", _inject_adapter),
+    (_TUNER, "_check_new_adapter_config", partial(_checked, _drop_implied_targets)),
+    (_TUNER, "_check_merge_allowed", partial(_checked, adapters.refuse_merging)),
+    (_PARAMETER, "merge", partial(_checked, adapters.refuse_merging)),
+    (_PARAMETER, "get_param", adapters.get_param),
+    (_PARAMETER, "forward", adapters.forward),
+)

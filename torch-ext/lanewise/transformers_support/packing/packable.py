@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ...functional.mxfp4 import BLOCK_SIZE, FLOAT_DTYPES
 from ...modules import QuantizedEmbedding, QuantizedExperts
+from ...modules.experts import projections_of
 from ...modules.packed import is_packed
 from ..patching import has_foreign_forward
 from ..pretrained import outermost_pretrained
@@ -77,7 +78,7 @@ def why_left_dense(model: nn.Module, skip: Iterable[str] = (), packs_head: bool 
             return "its weight is tied to another"
         if isinstance(steps[-1][0], _FUSED_PARENTS):
             return f"{type(steps[-1][0]).__name__} uses its weight, and never calls it"
-        if _needs_dense_parameters(model.get_submodule(name.rpartition(".")[0])):
+        if _needs_dense_parameters(model, name):
             return "an adapter works on its parameters"
         if any(id(weight) in dtype_sources for weight in weights):
             return "the model's code takes its dtype from parameters()"
@@ -138,9 +139,13 @@ def _float32_patterns(pretrained: Any) -> Iterable[str]:
     return pretrained._get_dtype_plan(next(dtypes, None))
 
 
-def _needs_dense_parameters(parent: nn.Module) -> bool:
-    """PEFT parametrizes the weight for `target_parameters`, and PaCA writes to it."""
-    return type(parent).__name__ == "ParamWrapper" or type(parent).__module__.startswith("peft.tuners.paca")
+def _needs_dense_parameters(model: nn.Module, name: str) -> bool:
+    """PEFT parametrizes what `target_parameters` names, except packed experts' weights. PaCA writes to it."""
+    served = projections_of(model.get_submodule(name))
+    while type(parent := model.get_submodule(name := name.rpartition(".")[0])).__name__ == "ParamWrapper":
+        if parent.parameter_name not in served:
+            return True
+    return type(parent).__module__.startswith("peft.tuners.paca")
 
 
 def _storage(weight: nn.Parameter) -> Any:
