@@ -103,6 +103,18 @@ def training_step(results: Sequence[Result]) -> Table:
     return _training(title, [timing for result in results for timing in (*result.peers, result.ours)])
 
 
+def training_experts(results: Sequence[Result]) -> Table:
+    (result,) = results
+    title = "experts, forward and backward, {} tokens".format(*re.findall(r"/t(\d+)", result.row))
+    return [line[:3] for line in _training(title, [*result.peers[::-1], result.ours])]
+
+
+def training_qlora(results: Sequence[Result]) -> Table:
+    (result,) = results
+    title = "QLoRA step, {} tokens".format(*re.findall(r"/t(\d+)", result.row))
+    return _training(title, [*result.peers[::-1], result.ours])
+
+
 def host_time(results: Sequence[Result]) -> Table:
     table = [["call", "microseconds", "of SDPA's"]]
     if sdpa := [result.ours.figures["sdpa_us"] for result in results if result.ours.counted]:
@@ -117,6 +129,8 @@ OWN: dict[str, Layout] = {
     "host/": host_time,
     "training/loss/": training_loss,
     "training/step/": training_step,
+    "training/experts/": training_experts,
+    "training/qlora/": training_qlora,
     "generate/": generate,
 }
 

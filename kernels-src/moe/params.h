@@ -57,8 +57,8 @@ struct ExpertsBackwardParams {
 
   // Both or neither, for the gradients of gate_up and down. They are in dtype, and include the routing
   // weight. The row of a slot with no expert is not written.
-  void* grad_gate_up;  // [tokens * top_k, 2 * inner]
-  void* hidden;        // [tokens * top_k, inner]
+  void* grad_gate_up = nullptr;  // [tokens * top_k, 2 * inner]
+  void* hidden = nullptr;        // [tokens * top_k, inner]
 };
 
 // Slot s reads row s / slots_per_row. Rows start on 16-byte boundaries, and are padded to a multiple of 8.

@@ -71,7 +71,10 @@ void write_tile(const WeightGradientParams& params, Isa isa, const Operands& exp
   const DType dtype = params.dtype;
   const int k = params.x.features;
   if (expert.count() > 0) {
-    Weights inputs{WeightFormat::kDense, false, 1, expert.count(), k};
+    Weights inputs{};
+    inputs.experts = 1;
+    inputs.n = expert.count();
+    inputs.k = k;
     inputs.data = static_cast<const uint8_t*>(expert.inputs);
     inputs.row_stride = int64_t{k} * size_of(dtype);
     multiply_tile(isa, Matrices::backward(inputs, dtype), {{expert.grads, dtype}, expert.stride(), 1}, tile,

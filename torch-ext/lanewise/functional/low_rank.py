@@ -1,4 +1,4 @@
-"""Experts whose weights have low-rank terms beside them, as in LoRA. The terms are never added to a weight."""
+"""Experts whose weights have low-rank terms beside them, as in LoRA. No weight is ever expanded."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Wraps `save_pretrained` and PEFT once a packed module exists, mostly with checks. Other models pass through.
+"""Wraps `save_pretrained` and PEFT once a packed module exists. Other models pass through.
 
 transformers and PEFT offer no hook at these places, and may be imported after the model was packed.
 """
