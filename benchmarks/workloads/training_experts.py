@@ -55,7 +55,7 @@ def _qlora_step(
     else:
         lanewise.dequantize_(model)
         model.set_experts_implementation("grouped_mm")
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     ids = torch.randint(shape["vocab_size"], (1, tokens), device=device)
     with device:
         model = peft.get_peft_model(model, peft.LoraConfig(**_LORA)).train()  # type: ignore[arg-type]

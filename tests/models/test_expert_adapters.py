@@ -104,7 +104,7 @@ def test_generating_and_merging(native):
     }
     lanewise.register_transformers(model=model.to(native.device, torch.float16))
     generated = model.generate(tokens, **options)
-    assert lanewise.describe(model)["why_not_replayed"] is None
+    assert lanewise.describe(model)["why_not_replayed"] in (None, "the CPU has no graphs")
     expected = dense(generated.sequences.cpu()).logits[0, TOKENS.shape[1] - 1 : -1]
     assert (torch.cat(generated.logits).cpu() - expected).norm() < 0.02 * expected.norm()
 

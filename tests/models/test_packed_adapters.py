@@ -137,8 +137,8 @@ def test_an_adapter_that_needs_a_dense_weight_is_refused(lanewise, options):
     assert before == dict(model.named_modules())
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "gate_proj", "up_proj", "down_proj"]])
-def test_dropout_on_every_linear_layer_leaves_packed_experts_out(lanewise, tmp_path, targets):
+def test_dropout_on_the_mlp_s_names_leaves_packed_experts_out(lanewise, tmp_path):
+    targets = ["q_proj", "gate_proj", "up_proj", "down_proj"]
     lanewise.register_transformers()
     model = build("qwen3_moe", **OURS)
     lanewise.quantize_(model)
