@@ -207,6 +207,29 @@ def test_a_net_that_the_op_does_not_take(native, hybrid, settings, why):
     assert why in pair.lanewise.describe(pair.ours)["stock"]["model.layers.0.linear_attn"]
 
 
+def test_another_kind_of_recurrent_layer_keeps_its_own_step(native, switch):
+    pair = switch(native, "lfm2", layer_types=["conv", "full_attention"])
+    pair.check_greedy(["1111"], why_not="other states than a delta net's")
+
+
+def test_autocast(native, hybrid):
+    hybrid(native).check_autocast()
+
+
+def test_compiling(cpu, hybrid):
+    pair = hybrid(
+        cpu, "qwen3_5_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
+    )
+    pair.ours.compile(fullgraph=True, backend="eager")
+    pair.check(pair.tokens(1, 3), use_cache=False)
+
+
+def test_offloading(cpu, hybrid):
+    pair = hybrid(cpu, "qwen3_5_text")
+    pytest.importorskip("accelerate").cpu_offload(pair.ours, "cpu")
+    pair.check(pair.tokens(1, 5))
+
+
 def test_a_hook_on_the_gated_norm_is_called(cpu, hybrid):
     pair = hybrid(cpu)
     for model in (pair.ours, pair.eager):

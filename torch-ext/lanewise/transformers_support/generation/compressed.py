@@ -80,7 +80,7 @@ class CompressedBuffers(PinnedBuffers):
             layer.cumulative_length += tokens
 
     def _shapes(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        shapes = []
+        shapes: list[tuple[tuple[int, ...], torch.dtype]] = []
         for layer, rate in zip(self.layers.values(), self._rates):
             (batch, _, _, size), groups = layer.keys.shape, -(-self.capacity // rate) if rate else 0
             shapes.append(((batch, layer.sliding_window + groups, size), layer.keys.dtype))
