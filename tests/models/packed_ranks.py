@@ -4,12 +4,15 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from transformers.distributed import DistributedConfig
 
 from tests.support import targets
+
+peft = pytest.importorskip("peft")
 
 WORLD = 2
 TOKENS = torch.tensor([[5, 9, 3, 17, 30, 4, 11, 8]])
@@ -27,13 +30,13 @@ def load(folder, plan=None):
 
 
 def outcome(model):
-    """The logits of inference, and the routers' gradients."""
+    """The logits of inference, and the gradients of routers and of dense experts."""
     with torch.no_grad():
         results = {"logits": model(TOKENS).logits}
     with torch.enable_grad():
         model(TOKENS, labels=TOKENS).loss.backward()
     for name, weight in model.named_parameters():
-        if name.endswith(("router.weight", "gate.weight")):
+        if name.endswith(("router.weight", "gate.weight", "experts.down_proj")):
             results[name] = weight.grad.full_tensor() if hasattr(weight, "full_tensor") else weight.grad
     return results
 
@@ -53,12 +56,14 @@ def main(rank, root):
                 lanewise.dequantize_(model)
             except RuntimeError as error:
                 results[folder, name]["refusal"] = str(error)
+            try:
+                model.add_adapter(peft.LoraConfig(target_parameters=["experts.down_proj"]))
+            except RuntimeError as error:
+                results[folder, name]["adapter's refusal"] = str(error)
     for folder in SWITCHED_FOLDERS:
         for name, plan in PLANS.items():
             model = load(root / folder, plan)
             lanewise.register_transformers(model=model)
-            for key, weight in model.named_parameters():  # Or dense experts would train on stock code.
-                weight.requires_grad_(weight.requires_grad and ".experts." not in key)
             served = set(lanewise.describe(model)["lanewise"].values())
             results["switched", folder, name] = {"outcome": outcome(model), "served": served}
     torch.save(results, root / f"{rank}.pt")

@@ -128,6 +128,19 @@ def test_several_adapters_and_none(lanewise):
     torch.testing.assert_close(*map(logits, packed_and_dense(lanewise, "qwen3_moe")), **CLOSE)
 
 
+def test_it_compiles_whole(lanewise):
+    model = adapt(packed_and_dense(lanewise, "gpt_oss")[0], lora(target_parameters=BOTH))
+    experts = model.get_base_model().model.layers[0].mlp.experts
+    inputs = torch.randn(3, 64), torch.tensor([[0, 1], [2, 1], [3, 0]]), torch.rand(3, 2)
+    leaves = [each for each in experts.parameters() if each.requires_grad]
+    torch.compiler.reset()
+    with torch.enable_grad():
+        outs = [
+            run(*inputs) for run in (experts, torch.compile(experts, fullgraph=True, backend="aot_eager"))
+        ]
+        torch.testing.assert_close(*[(out, torch.autograd.grad(out.sum(), leaves)) for out in outs])
+
+
 def test_quantize_after_the_adapter_packs_the_experts(lanewise):
     model = adapt(build("qwen3_moe"), lora(target_parameters=BOTH))
     assert sum("experts" in name for name in lanewise.quantize_(model, progress=False)) == 2
@@ -136,5 +149,5 @@ def test_quantize_after_the_adapter_packs_the_experts(lanewise):
 
 
 def test_an_option_that_peft_lacks_for_experts_is_named(lanewise):
-    with pytest.raises(ValueError, match="in target_parameters with lora_dropout"):
+    with pytest.raises(RuntimeError, match="PEFT adapts no experts with lora_dropout"):
         adapt(packed_and_dense(lanewise, "qwen3_moe")[0], lora(target_parameters=BOTH, lora_dropout=0.1))

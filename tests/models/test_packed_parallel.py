@@ -43,6 +43,7 @@ def test_two_ranks_give_one_processs_logits_and_router_gradients(lanewise, root,
         result = torch.load(root / f"{rank}.pt")[folder, plan]
         torch.testing.assert_close(result["outcome"], expected, rtol=0, atol=1e-4)
         assert result["experts held"] == {2} and "is sharded" in result["refusal"]
+        assert "the experts are sharded" in result["adapter's refusal"]
     torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 

@@ -22,10 +22,16 @@ def takes_adapters(module: nn.Module) -> bool:
     return is_packed(module) and hasattr(type(module), "dense_views")
 
 
-def option_against(config: Any) -> str | None:
-    """A usual option with which PEFT adapts no experts, dense or packed."""
-    return next(
-        (name for name in ("lora_dropout", "use_dora", "lora_bias") if getattr(config, name, 0)), None
+def obstacle(config: Any, model: nn.Module) -> str | None:
+    """Why the model's packed experts cannot take this adapter."""
+    for option in ("lora_dropout", "use_dora", "lora_bias"):
+        if getattr(config, option, None):
+            return f"PEFT adapts no experts with {option}"
+    weights = (each for experts in filter(takes_adapters, model.modules()) for each in experts.parameters())
+    return (
+        "the experts are sharded over ranks"
+        if any(hasattr(each, "device_mesh") for each in weights)
+        else None
     )
 
 

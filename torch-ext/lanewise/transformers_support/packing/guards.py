@@ -60,7 +60,7 @@ def _inject_adapter(
     config = tuner.peft_config[adapter_name]
     _refuse_packed_targets(config, model)
     follow_dtype(model)
-    with nullcontext() if adapters.option_against(config) else adapters.dense_names(model):
+    with nullcontext() if adapters.obstacle(config, model) else adapters.dense_names(model):
         return original(tuner, model, adapter_name, *args, **kwargs)
 
 
@@ -71,8 +71,8 @@ def _refuse_packed_targets(config: Any, model: nn.Module) -> None:
             continue
         if target.rpartition(".")[2] not in getattr(model.get_submodule(name), "projections", ()):
             _refuse(f"target_parameters has {target!r}", name)
-        if option := adapters.option_against(config):
-            raise ValueError(f"Lanewise: PEFT cannot adapt {target!r} in target_parameters with {option}")
+        if why := adapters.obstacle(config, model):
+            raise RuntimeError(f"Lanewise: the adapter's target_parameters has {target!r}, but {why}")
     for target in getattr(config, "modules_to_save", None) or ():
         for name in packed_names(model):
             if f"{target}." in f"{name}.":
@@ -80,15 +80,15 @@ def _refuse_packed_targets(config: Any, model: nn.Module) -> None:
 
 
 def _drop_implied_targets(tuner: Any, config: Any) -> None:
-    """PEFT takes "all-linear" or "up_proj" to mean the experts too, even if it cannot adapt them."""
-    if not (option := adapters.option_against(config)):
+    """PEFT takes "all-linear" or "up_proj" to mean the experts too, even if they cannot be adapted."""
+    if not (why := adapters.obstacle(config, tuner.model)):
         return
     for target in sorted(getattr(config, "target_parameters", None) or ()):
         if name := _packed_holder(tuner.model, target):
             if any(key.endswith(f".{target}") for key, _ in tuner.model.named_parameters()):
                 _refuse(f"target_modules implies {target!r}", name)
             config.target_parameters = [other for other in config.target_parameters if other != target]
-            message = f"Lanewise: the experts' {target} is packed, and gets no adapter with {option}"
+            message = f"Lanewise: the experts' {target} is packed, and gets no adapter, since {why}"
             warnings.warn(message, stacklevel=2)
 
 
