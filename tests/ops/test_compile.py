@@ -36,7 +36,8 @@ class OurOps(TorchDispatchMode):
 def test_opcheck_with_transposed_inputs(native, name):
     with OurOps() as seen:
         with_gradients(good_call(native, name).relaid(layouts.reversed_dimensions), name)
-    assert len(seen.calls) == 1 + (name in calls.GRADIENTS)
+    trained = set(calls.GRADIENTS.get(name, ())) - {"x", "weights"} if "expert" in name else ()
+    assert len(seen.calls) == 1 + (name in calls.GRADIENTS) + len(trained)  # An op for each of the experts'.
     # The schema check compares inputs with allclose, which has no float8. test_execution.py compares them.
     checks = ["test_faketensor"] + ["test_schema"] * (name != "fp8_attention")
     for op, arguments in seen.calls:
