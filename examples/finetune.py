@@ -20,10 +20,18 @@ from torch import Tensor
 from tools import local
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+MANUAL = sorted(Path(__file__).parent.parent.glob("docs/*.md"))
 LOSS_BOUND, GRADIENT_BOUND = 0.02, 0.05
 MAX_GRAD_NORM = 1.0
 F16_LOSS_SCALE = 1024.0  # Low enough that the first step does not overflow.
 Batch = dict[str, Tensor]
+
+
+def paragraphs_of(paths: Sequence[Path]) -> list[str]:
+    parts = [part for path in paths for part in re.split(r"\n\s*\n", path.read_text("utf-8")) if part.strip()]
+    if not parts:
+        raise ValueError("the texts are empty")
+    return parts
 
 
 def packed_rows(documents: Sequence[list[int]], length: int) -> Iterator[Batch]:
@@ -111,8 +119,7 @@ def plot(ours: History, stock: History, path: Path) -> None:
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m examples.finetune", description=__doc__)
-    manual = sorted(Path(__file__).parent.parent.glob("docs/*.md"))
-    parser.add_argument("texts", nargs="*", type=Path, default=manual, help="each paragraph is a document")
+    parser.add_argument("texts", nargs="*", type=Path, default=MANUAL, help="each paragraph is a document")
     parser.add_argument("--model", default=MODEL, help="a causal LM on the Hub, or a folder")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--tokens", type=int, help="in each step (default: 2048 on a GPU, 256 on the CPU)")
@@ -134,11 +141,9 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
     lanewise, device = local.load(), "cuda" if torch.cuda.is_available() else "cpu"
-    paragraphs = [part for path in options.texts for part in re.split(r"\n\s*\n", path.read_text("utf-8"))]
+    paragraphs = paragraphs_of(options.texts)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    documents = [tokenizer.encode(paragraph) for paragraph in paragraphs if paragraph.strip()]
-    if not documents:
-        raise ValueError("the texts are empty")
+    documents = [tokenizer.encode(paragraph) for paragraph in paragraphs]
     rows = packed_rows(documents, options.tokens or (2048 if device == "cuda" else 256))
     batches = list(itertools.islice(rows, options.steps))
     dtype = getattr(torch, options.dtype or ("float16" if device == "cuda" else "float32"))

@@ -74,7 +74,7 @@ def test_the_training_tables_show_equal_losses_and_a_failing_peer(native, monkey
     rows = layouts.training_loss(results[:1]) + layouts.training_step(results[1:])
     assert [row[0] for row in rows if row[1] == "not run"] == ["broken"]
     assert results[0].peers[1].problem.startswith("TypeError")
-    assert all(float(row[4]) < float(row[3]) for row in rows[6:9])
-    for alike in (rows[1:3], rows[6:9]):
+    assert all(float(row[4]) < float(row[3]) for row in rows[9:12])
+    for alike in (rows[1:3], rows[9:12]):
         losses = [float(row[3]) for row in alike]
         assert max(losses) - min(losses) < 0.02

@@ -26,13 +26,18 @@ MODELS = {
     "gpt_oss": {"num_local_experts": 4, **ROUTED},
     "granite": {"logits_scaling": 4.0},
     "cohere": {"logit_scale": 0.3},
+    "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0},
+    "phi": {},
 }
 
 
 def new_model(name="llama", **options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **{**SIZES, **MODELS.get(name, {}), **options})
-    return transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    if model.lm_head.bias is not None:
+        torch.nn.init.normal_(model.lm_head.bias)
+    return model
 
 
 def batch(rows=3):
@@ -172,32 +177,110 @@ def test_a_compiled_model(lanewise):
 def test_lora(lanewise, fuse_first):
     import peft
 
-    def adapted(model, targets=("q_proj",)):
-        return peft.get_peft_model(
-            model, peft.LoraConfig(target_modules=list(targets), init_lora_weights=False)
-        )
+    def adapted(model):
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
 
     fused = (
         adapted(lanewise.fuse_loss_(new_model())) if fuse_first else lanewise.fuse_loss_(adapted(new_model()))
     )
     assert fused(**batch()).logits is None
     assert_close(loss_and_gradients(fused, **batch()), loss_and_gradients(adapted(new_model()), **batch()))
-    with pytest.raises(RuntimeError, match="fuse_loss_: the output head is a"):
-        adapted(lanewise.fuse_loss_(new_model(tie_word_embeddings=False)), ["lm_head"])(**batch())
+
+
+ADAPTERS = {
+    "lora": {"target_modules": ["lm_head"], "r": 3, "lora_dropout": 0.3},
+    "lora with a bias": {"target_modules": ["lm_head", "q_proj"], "lora_bias": True},
+    "a trained copy": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+}
+
+
+def with_adapter(model, **options):
+    import peft
+
+    torch.manual_seed(1)
+    model = peft.get_peft_model(model, peft.LoraConfig(**options))
+    for param in model.parameters():
+        if param.requires_grad:
+            torch.nn.init.normal_(param, std=0.2)
+    return model.train()
+
+
+def assert_trains_alike(fused, stock):
+    results = []
+    for model in (fused, stock):
+        torch.manual_seed(2)  # For dropout.
+        results.append(loss_and_gradients(model, **batch()))
+    assert_close(*results)
+    assert fused(**batch()).logits is None
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_a_head_with_an_adapter(lanewise, adapter):
+    stock = with_adapter(new_model("phi"), **ADAPTERS[adapter])
+    fused = with_adapter(lanewise.fuse_loss_(new_model("phi")), **ADAPTERS[adapter])
+    assert_trains_alike(fused, stock)
+    with fused.disable_adapter(), stock.disable_adapter():
+        assert_close(fused(**batch()).loss, stock(**batch()).loss)
+    for model in (fused, stock):
+        model.requires_grad_()
+    assert_trains_alike(fused, stock)
+    assert_close(*(model.merge_and_unload()(**batch()).loss for model in (fused, stock)))
+
+
+@pytest.mark.parametrize("adapter", [None, "lora"])
+@pytest.mark.parametrize("name", ["gemma2", "phi"])
+def test_a_packed_head(lanewise, name, adapter):
+    def packed(model):
+        lanewise.quantize_(model, head="q8_0", progress=False)
+        assert "lm_head" in lanewise.describe(model)["packed"]
+        return with_adapter(model, **ADAPTERS[adapter]) if adapter else model
+
+    assert_trains_alike(packed(lanewise.fuse_loss_(new_model(name))), packed(new_model(name)))
+
+
+def test_an_adapted_head_in_sixteen_bits(native, dtype):
+    stock, fused = (
+        with_adapter(new_model("gemma2"), target_modules=["lm_head"]).to(native.device) for _ in range(2)
+    )
+    inputs = {key: value.to(native.device) for key, value in batch().items()}
+    expected = loss_and_gradients(stock, **inputs)
+    with torch.autocast(native.device, dtype, enabled=dtype != torch.float32):
+        loss = native.lanewise.fuse_loss_(fused, skip_ignored=True)(**inputs).loss
+    loss.backward()
+    assert loss.item() == pytest.approx(expected[0].item(), abs=0.02)
+    for name, param in fused.named_parameters():
+        assert not param.requires_grad or (param.grad - expected[1][name]).norm() < 0.05 * param.grad.norm()
+
+
+def test_a_trainer_that_goes_around_the_loss_is_reported(lanewise, tmp_path):
+    rows = [{"input_ids": row, "labels": row} for row in batch()["input_ids"]]
+    options = transformers.TrainingArguments(
+        str(tmp_path), max_steps=1, label_smoothing_factor=0.1, save_strategy="no", use_cpu=True, report_to=[]
+    )
+    model = lanewise.fuse_loss_(new_model())
+    with pytest.warns(UserWarning, match="the fused loss does not run"):
+        transformers.Trainer(model, options, train_dataset=rows).train()
+    with pytest.raises(RuntimeError, match="z_loss_weight would have no effect"):
+        transformers.Trainer(
+            lanewise.fuse_loss_(model, z_loss_weight=0.1), options, train_dataset=rows
+        ).train()
 
 
 def test_what_cannot_be_fused_is_refused(lanewise):
+    hooked = with_adapter(new_model("phi"), target_modules=["lm_head"])
+    hooked.lm_head.base_layer.register_forward_hook(lambda _, __, logits: logits / 2)
     for message, model in {
-        "soft-caps": new_model("gemma2"),
-        "has a bias": new_model("phi"),
-        "the output head is a NoneType": new_model().model,
+        "DoRA": with_adapter(new_model("phi"), target_modules=["lm_head"], use_dora=True),
+        "an adapter, and also a hook": hooked,
+        "NoneType": new_model().model,
         "must be a transformers causal LM": torch.nn.Linear(2, 2),
     }.items():
         with pytest.raises(RuntimeError, match=f"fuse_loss_: .*{message}"):
             lanewise.fuse_loss_(model)
-        assert "forward" not in vars(model)
+        assert not any("forward" in vars(module) for module in model.modules())
 
-    model = lanewise.fuse_loss_(new_model("gemma2", final_logit_softcapping=None))
-    model.config.final_logit_softcapping = 30.0
-    with pytest.raises(RuntimeError, match="fuse_loss_: the model applies tanh"):
-        model(**batch())
+    for message, change in {"applies relu": torch.relu, "caps its logits twice": torch.tanh}.items():
+        model = lanewise.fuse_loss_(new_model("gemma2"))
+        model.lm_head.register_forward_hook(lambda _, __, logits, change=change: change(logits))
+        with pytest.raises(RuntimeError, match=f"fuse_loss_: the model {message}"):
+            model(**batch())

@@ -10,6 +10,7 @@ from tools.errors import ToolError, run_command
 COMMANDS = {
     "demo": "examples.demo",
     "finetune": "examples.finetune",
+    "sft": "examples.sft",
     "test": "pytest",
     "bench": "benchmarks",
     "report": "benchmarks.report",
@@ -19,6 +20,7 @@ usage: ./run COMMAND [ARGUMENTS]
 
   demo      a small language model answers a prompt on Lanewise's kernels
   finetune  it trains on our attention, loss and optimizer, beside stock PyTorch
+  sft       the same through TRL's SFTTrainer
   test      the tests that this machine can run (ARGUMENTS go to pytest)
   bench     our time beside the peer's, for each workload
   report    checks and benchmarks, as a short report to paste into an issue

@@ -48,6 +48,16 @@ def step_trial(name: str, build: Callable[[], Step], device: torch.device, sampl
     return Trial(name, run)
 
 
+def _variants(lanewise: ModuleType, problem: loss.Problem) -> dict[str, loss.Loss]:
+    ours, bias = lanewise.vocab_ce_loss, problem.weight.new_zeros(len(problem.weight)).requires_grad_()
+    few = problem.labels.masked_fill(torch.arange(len(problem.labels), device=bias.device) % 10 > 0, -100)
+    return {
+        "90% ignored, `skip_ignored`": lambda hidden, weight, _: ours(hidden, weight, few, skip_ignored=True),
+        "a bias, a cap and smoothing": partial(ours, bias=bias, softcap=30.0, label_smoothing=0.1),
+        '`reduction="none"`': lambda *inputs: ours(*inputs, reduction="none").mean(),
+    }
+
+
 def _loss(shape: loss.Shape, lanewise: ModuleType, device: torch.device) -> Workload:
     problem = loss.Problem(shape, device)
 
@@ -56,6 +66,10 @@ def _loss(shape: loss.Shape, lanewise: ModuleType, device: torch.device) -> Work
 
     trial = partial(step_trial, device=device, samples=11)
     peers = [trial(name, partial(step_of, each)) for name, each in loss.peers(device).items()]
+    peers += [
+        trial(f"Lanewise, {name}", partial(step_of, each))
+        for name, each in _variants(lanewise, problem).items()
+    ]
     peers.append(trial("the three GEMMs alone", lambda: problem.products))
     return Workload(trial("Lanewise", partial(step_of, lanewise.vocab_ce_loss)), peers)
 

@@ -21,6 +21,7 @@ struct Refined {
 // Lies at the start of shared memory. The rest caches as much of the row as fits.
 struct alignas(kVectorBytes) SharedState {
   float maxes[kWarps], sums[kWarps];
+  Moments moments[kWarps];
   Refined found[kMaxRefined], sorted[kMaxRefined];
   int found_count;
 };
@@ -43,11 +44,14 @@ struct Row {
   Vector16* data;
   int vocabulary, label;
   int kept;  // How many vectors stay in shared memory after the first reading.
+  SoftCap cap;
 
   LANEWISE_DEVICE int vectors() const { return ceil_div(vocabulary, kVectorElements); }
   LANEWISE_DEVICE static bool owns(int column) { return column / kVectorElements % kThreads == thread_id(); }
 
-  // Calls visit(index, logits) for this thread's vectors. The label and the padding read as -inf.
+  LANEWISE_DEVICE bool hides(int column) const { return column == label || column >= vocabulary; }
+
+  // Calls visit(index, capped logits) for this thread's vectors. The label and the padding read as -inf.
   template <bool kIsFirstReading, class Visit>
   LANEWISE_DEVICE void read(Visit visit) const {
     Vector16* shared = shared_at<Vector16>(sizeof(SharedState));
@@ -67,6 +71,10 @@ struct Row {
         if (kIsFirstReading && index < kept) shared[index] = batch[i];
         if (!kIsFirstReading && index < kept) batch[i] = shared[index];
         F32x8 logits = widened<T>(batch[i]);
+        if (cap) {
+          LANEWISE_UNROLL
+          for (float& logit : logits.values) logit = cap(logit);
+        }
         if (index == last || index == label / kVectorElements) hide(index * kVectorElements, logits);
         visit(index, logits);
       }
@@ -76,7 +84,7 @@ struct Row {
   LANEWISE_DEVICE void hide(int first_column, F32x8& logits) const {
     LANEWISE_UNROLL
     for (int i = 0; i < kVectorElements; ++i) {
-      if (first_column + i == label || first_column + i >= vocabulary) logits.values[i] = -kInfinity;
+      if (hides(first_column + i)) logits.values[i] = -kInfinity;
     }
   }
 
@@ -87,7 +95,7 @@ struct Row {
   }
 };
 
-// One warp recomputes one logit in f32.
+// One warp recomputes one logit in f32, up to its cap.
 template <class T>
 LANEWISE_DEVICE float exact_logit(const CrossEntropyParams& params, int column) {
   const auto row_at = [](const void* matrix, int64_t offset) {
@@ -114,7 +122,7 @@ LANEWISE_DEVICE float exact_logit(const CrossEntropyParams& params, int column) 
       sum += first + i * kLanes < vectors ? part : 0.0f;
     }
   }
-  return reduce_lanes(sum, Sum{}) * params.logit_scale;
+  return (reduce_lanes(sum, Sum{}) + (params.bias ? params.bias[column] : 0.0f)) * params.logit_scale;
 }
 
 // Appends the rivals (see row.h) among this thread's logits to state.found, in any order.
@@ -136,24 +144,53 @@ LANEWISE_DEVICE void find_rivals(const Row<T>& row, float max, float margin, Sha
 
 // Recomputes the found logits, and sorts them by column, so that their sum has the same bits on every run.
 template <class T>
-LANEWISE_DEVICE void refine(const CrossEntropyParams& params, int count, SharedState& state) {
+LANEWISE_DEVICE void refine(const CrossEntropyParams& params, SoftCap cap, int count, SharedState& state) {
   if (warp_id() >= count) return;
   Refined entry = state.found[warp_id()];
-  entry.exact = exact_logit<T>(params, entry.column);
+  entry.exact = cap(exact_logit<T>(params, entry.column));
   const int rank =
       reduce_lanes(int{lane_id() < count && state.found[lane_id()].column < entry.column}, Sum{});
   if (lane_id() == 0) state.sorted[rank] = entry;
 }
 
+LANEWISE_DEVICE Moments merge_lanes(Moments own) {
+  return {reduce_lanes(own.plain, Sum{}), reduce_lanes(own.weighted, Sum{})};
+}
+
+// `entry` is this lane's refined logit, if it has one.
 template <class T>
+LANEWISE_DEVICE Moments moments_of(const Row<T>& row, float max, Refined entry, SharedState& state) {
+  Moments own;
+  row.template read<false>([&](int index, const F32x8& logits) {
+    LANEWISE_UNROLL
+    for (int i = 0; i < kVectorElements; ++i) {
+      const float d = logits.values[i] - max;
+      own.plain += row.hides(index * kVectorElements + i) ? 0.0f : d;
+      own.weighted += fmaxf(d, Moments::kLowest) * fast_exp(d);
+    }
+  });
+  own = merge_lanes(own);
+  if (lane_id() == 0) state.moments[warp_id()] = own;
+  sync_block();
+  own = state.moments[lane_id()];
+  if (entry.column >= 0) {
+    own.replace(entry.column == row.label ? Moments{} : Moments::of(entry.rounded - max),
+                Moments::of(entry.exact - max));
+  }
+  return merge_lanes(own);
+}
+
+// The plain loss has no cap and needs no moments.
+template <class T, bool kIsPlain>
 __global__ void __launch_bounds__(kThreads) cross_entropy_rows(CrossEntropyParams params, int kept) {
   pdl_wait_and_trigger();
   const int64_t label = params.labels[blockIdx.x];
   uint16_t* logits = static_cast<uint16_t*>(params.logits) + blockIdx.x * params.logits_stride;
-  const Row<T> row{reinterpret_cast<Vector16*>(logits), params.vocabulary, static_cast<int>(label), kept};
+  const Row<T> row{reinterpret_cast<Vector16*>(logits), params.vocabulary, static_cast<int>(label), kept,
+                   SoftCap(kIsPlain ? 0.0f : params.softcap)};
   if (label == params.ignore_index || label < 0 || label >= params.vocabulary) {
     const float result = label == params.ignore_index ? 0.0f : __builtin_nanf("");
-    if (thread_id() == 0) params.losses[blockIdx.x] = result;
+    if (thread_id() == 0) store_results(params, blockIdx.x, result, result, 0.0f);
     if (params.gradient_gain) row.fill(result);
     return;
   }
@@ -176,13 +213,13 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_rows(CrossEntropyParam
     state.found_count = 1;
   }
   sync_block();
-  const ExpSum rounded = merge_lanes({state.maxes[lane_id()], state.sums[lane_id()]});
+  const ExpSum rounded = merge_lanes(ExpSum{state.maxes[lane_id()], state.sums[lane_id()]});
 
   const float margin = rounded.rival_margin();
   if (own.max - rounded.max > margin) find_rivals(row, rounded.max, margin, state);
   sync_block();
   const int count = lesser(state.found_count, kMaxRefined);
-  refine<T>(params, count, state);
+  refine<T>(params, row.cap, count, state);
   sync_block();
 
   Refined entry{-1, -kInfinity, -kInfinity};
@@ -190,20 +227,30 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_rows(CrossEntropyParam
   const bool is_label = entry.column == row.label;
   const float rival = is_label ? -kInfinity : entry.exact;
   const float removed = reduce_lanes(fast_exp(entry.rounded - rounded.max), Sum{});
-  const float max = fmaxf(rounded.max, reduce_lanes(rival, Max{}));
+  const float top_rival = reduce_lanes(rival, Max{}), max = fmaxf(rounded.max, top_rival);
   const float added = reduce_lanes(fast_exp(rival - max), Sum{});
   const RowLoss result({max, rounded.without(removed).relative_to(max) + added},
-                       reduce_lanes(is_label ? entry.exact : 0.0f, Sum{}), params);
-  if (thread_id() == 0) params.losses[blockIdx.x] = result.loss;
+                       reduce_lanes(is_label ? entry.exact : 0.0f, Sum{}), params, blockIdx.x);
+  if (!kIsPlain && Moments::are_needed(params)) {
+    const Moments moments = moments_of(row, result.max, entry, state);
+    if (thread_id() == 0)
+      store_results(params, blockIdx.x, result, moments, count > 1 ? top_rival : rounded.max);
+  } else if (thread_id() == 0) {
+    params.losses[blockIdx.x] = result.loss;
+  }
   if (!params.gradient_gain) return;
 
-  const auto gradient_of = [&](float logit) { return result.factor * fast_exp(logit - result.max); };
+  const auto gradient_of = [&](float logit) {
+    const float gradient = result.factor * fast_exp(logit - result.max);
+    return kIsPlain ? gradient : (gradient - result.uniform_part) * row.cap.slope(logit);
+  };
   row.template read<false>(
       [&](int index, const F32x8& logits) { row.data[index] = narrowed<T>(logits, gradient_of); });
   for (int i = 0; i < count; ++i) {
     const Refined refined = state.sorted[i];
     if (!row.owns(refined.column)) continue;
-    const float gradient = refined.column == row.label ? result.label_gradient : gradient_of(refined.exact);
+    const float gradient = refined.column == row.label ? result.label_gradient * row.cap.slope(refined.exact)
+                                                       : gradient_of(refined.exact);
     const uint16_t bits = static_cast<uint16_t>(pack<T>(gradient, 0.0f));
     // memcpy may alias anything, so the compiler cannot move it before the vector store above.
     __builtin_memcpy(logits + refined.column, &bits, sizeof bits);
@@ -247,8 +294,12 @@ Status cross_entropy(const CrossEntropyParams& params, const gpu::Context& conte
   const int kept = lesser(ceil_div(params.vocabulary, gpu::kVectorElements),
                           (context.device.shared_bytes - kStateBytes) / gpu::kVectorBytes);
   return gpu::with_element_type(params.dtype, [&](auto type) {
-    return gpu::launch<loss::cross_entropy_rows<decltype(type)>>(
-        context, params.rows, loss::kThreads, kStateBytes + kept * gpu::kVectorBytes, params, kept);
+    const auto launch = [&](auto is_plain) {
+      return gpu::launch<loss::cross_entropy_rows<decltype(type), decltype(is_plain)::value>>(
+          context, params.rows, loss::kThreads, kStateBytes + kept * gpu::kVectorBytes, params, kept);
+    };
+    return params.softcap > 0.0f || loss::Moments::are_needed(params) ? launch(std::false_type{})
+                                                                      : launch(std::true_type{});
   });
 }
 

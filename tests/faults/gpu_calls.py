@@ -81,7 +81,11 @@ def loss_without_its_products(dtype):
             GPU.randn(5, -vocabulary // 8 * -8, dtype=dtype, std=4),
             GPU.tensor([3, 95, -100, -1, 2**30]),
         )
-        ops.cross_entropy_rows(logits, hidden, weight, labels, -100, 1.0, 0.0, gain)
+        bias, gains = GPU.randn(vocabulary, dtype=torch.float32), gain.expand(5)
+        ops.cross_entropy_rows(
+            logits.clone(), hidden, weight, bias, labels, gains, -100, 1.0, 5.0, 0.1, 0.0, True
+        )
+        ops.cross_entropy_rows(logits, hidden, weight, None, labels, gain, -100, 1.0, 0.0, 0.0, 0.0, False)
         ops.rescale_(logits, gain)
         ops.rescale_(logits, gain.expand(logits.shape[1]))
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import layouts
 from tests.support.bounds import assert_same
 from tests.support.calls import captured
-from tests.support.loss import check_loss, loss_and_gradients, loss_inputs, loss_of_logits
+from tests.support.loss import capped, check_loss, loss_and_gradients, loss_inputs, loss_of_logits
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -48,6 +48,89 @@ def test_options_match_float64(target, dtype, options):
     hidden, weight, labels = loss_inputs(target, dtype, 7, 32, 300, logit_std=3)
     labels[1::3] = options.get("ignore_index", -100)
     check_loss(target, hidden, weight, labels.int(), **options)
+
+
+HEADS = [
+    {"softcap": 4.0},
+    {"softcap": 1e30, "reduction": "sum"},
+    {"label_smoothing": 0.1, "logit_scale": 0.5},
+    {"label_smoothing": 1.0, "softcap": 6.0, "z_loss_weight": 0.01, "logit_scale": -2.0, "reduction": "none"},
+]
+
+
+@pytest.mark.parametrize("options", HEADS, ids=str)
+def test_a_bias_a_cap_smoothing_and_reductions_match_float64(target, dtype, options):
+    hidden, weight, labels = loss_inputs(target, dtype, 5, 32, 301, logit_std=3)
+    labels[1], labels[2] = -100, 300
+    upstream = target.randn(5, dtype=F32, std=20) if options.get("reduction") == "none" else 3.0
+    check_loss(target, hidden, weight, labels, upstream, bias=target.randn(301, dtype=dtype), **options)
+
+
+def test_each_token_s_loss_takes_any_gradient(native, dtype):
+    """Also at ignored tokens, and with a frozen head, whose gradient is made in the forward pass."""
+    hidden, weight, labels = loss_inputs(native, dtype, 600, 16, 100)
+    labels[::7], upstream = -100, native.randn(600, dtype=F32, std=30)
+    expected = check_loss(native, hidden, weight, labels, upstream, chunks=3, reduction="none")
+    assert (expected[0][::7] == 0).all()
+    upstream[::7] = torch.nan
+    for inputs in ([hidden.requires_grad_()], [hidden, weight]):
+        weight.requires_grad_(len(inputs) == 2)
+        losses = native.lanewise.vocab_ce_loss(
+            hidden.view(2, 300, 16), weight, labels.view(2, 300), reduction="none"
+        )
+        assert_same(losses.detach(), expected[0].view(2, 300))
+        for ours, exact in zip(
+            torch.autograd.grad(losses, inputs, upstream.view(2, 300)), expected[1:], strict=False
+        ):
+            assert ((ours - exact).float().norm(dim=1) <= 0.015 * exact.float().norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_skipping_ignored_tokens_changes_no_result(native, dtype, reduction):
+    hidden, weight, labels = loss_inputs(native, dtype, 900, 16, 100)
+    labels[native.randn(900) < 0.4] = -100
+    upstream = native.randn(900, dtype=F32) if reduction == "none" else 1.0
+    options = {"bias": native.randn(100, dtype=dtype), "reduction": reduction, "skip_ignored": True}
+    check_loss(native, hidden, weight, labels, upstream, chunks=2, **options)
+    ours = loss_and_gradients(native.lanewise.vocab_ce_loss, hidden, weight, labels.fill_(-100), **options)
+    assert not any(tensor.any() for tensor in ours)
+
+
+def test_skipped_tokens_enter_no_product(native):
+    hidden, weight, labels = loss_inputs(native, BF16, 50, 16, 77)
+    labels[3:] = -100
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
+        loss_and_gradients(
+            native.lanewise.vocab_ce_loss, hidden, weight, labels, skip_ignored=native.device != "cpu"
+        )
+    products = [
+        event.input_shapes for event in profile.events() if event.name in ("aten::mm", "aten::addmm_")
+    ]
+    assert len(products) == 3 and {size for shapes in products for shape in shapes for size in shape} == {
+        3,
+        16,
+        77,
+    }
+
+
+@pytest.mark.parametrize("softcap", [0.0, 8.0])
+def test_the_entropy_and_the_top_token_match_float64(target, softcap):
+    hidden, weight, labels = loss_inputs(target, BF16, 6, 32, 9001, logit_std=4)
+    bias = target.randn(9001, dtype=BF16)
+    bias[5:50] = -math.inf  # As a model masks tokens.
+    logits = capped(hidden.double() @ weight.double().T + bias.double(), softcap)
+    labels[:2], labels[2:4], labels[4:] = logits[:2].argmax(-1), logits[2:4].topk(2).indices[:, 1], 77
+    module = importlib.import_module(target.lanewise.vocab_ce_loss.__module__)
+    options = module.Options(softcap=softcap, with_statistics=True)
+    losses, entropy, is_top = module.head_loss(hidden, weight, bias, labels, options, "none")
+    expected = (
+        loss_of_logits(logits, labels, reduction="none"),
+        torch.special.entr(logits.softmax(-1)).sum(-1),
+    )
+    torch.testing.assert_close((losses.double(), entropy.double()), expected, rtol=0, atol=0.03)
+    assert is_top.tolist() == [1, 1, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("confident", [False, True])
@@ -257,18 +340,25 @@ def test_no_tensor_is_as_large_as_the_logits(cpu):
             return result
 
     hidden, weight, labels = loss_inputs(cpu, F32, 2048, 16, 640)
-    sweep = importlib.import_module(cpu.lanewise.vocab_ce_loss.__module__)._sweep._init_fn
+    module = importlib.import_module(cpu.lanewise.vocab_ce_loss.__module__)
+    sweep = module.sweep._init_fn
     with Sizes():
-        sweep(hidden, weight, labels, torch.tensor(1.0), torch.tensor(1.0), None, -100, 1.0, 0.0, True, True)
+        sweep(hidden, weight, None, labels, torch.tensor(1.0), None, *module.Options(), True, True, False)
     assert max(sizes) == 256 * 640
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_compiles_whole(native, dtype):
     compiled = torch.compile(native.lanewise.vocab_ce_loss, fullgraph=True, backend="aot_eager")
-    for tokens in (5, 300):
+    everything = {
+        "bias": native.randn(77, dtype=dtype),
+        "softcap": 5.0,
+        "label_smoothing": 0.1,
+        "reduction": "none",
+    }
+    for tokens, others in ((5, {}), (300, {}), (300, everything)):
         inputs = loss_inputs(native, dtype, tokens, 16, 77)
-        options = {"z_loss_weight": 0.01, "upstream": 3.0}
+        options = {"z_loss_weight": 0.01, "upstream": 3.0, **others}
         assert_same(
             loss_and_gradients(compiled, *inputs, **options),
             loss_and_gradients(native.lanewise.vocab_ce_loss, *inputs, **options),
@@ -307,6 +397,15 @@ BAD = {
     "labels .*at most 1073741824": lambda call: {
         name: call[name].expand(2**28, *call[name].shape) for name in ("hidden", "labels")
     },
+    r"bias is bfloat16 \[16\].*\[77\]": lambda call: {"bias": call["weight"][0]},
+    "bias is float32": lambda call: {"bias": call["weight"][:, 0].float()},
+    "bias is a float": lambda call: {"bias": 1.0},
+    "softcap is -1": lambda call: {"softcap": -1},
+    "softcap is inf": lambda call: {"softcap": math.inf},
+    "label_smoothing is 1.5": lambda call: {"label_smoothing": 1.5},
+    "reduction is 'batchmean'": lambda call: {"reduction": "batchmean"},
+    'num_items_in_batch is 3.*"sum"': lambda call: {"reduction": "sum", "num_items_in_batch": 3},
+    "skip_ignored is 1": lambda call: {"skip_ignored": 1},
     "z_loss_weight is nan": lambda call: {"z_loss_weight": math.nan},
     "logit_scale is float32": lambda call: {"logit_scale": torch.tensor(2.0)},
     "ignore_index is None": lambda call: {"ignore_index": None},

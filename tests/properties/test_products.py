@@ -119,6 +119,9 @@ def test_vocabulary_loss(case):
     ignore_index = case.pick([-100, 0])
     labels[torch.rand(labels.shape) < case.pick([0, 0.3])] = ignore_index
     options = {"z_loss_weight": case.pick([0.0, 0.01]), "logit_scale": case.pick([1.0, 0.25])}
+    options |= {"softcap": case.pick([0.0, 2.0]), "label_smoothing": case.pick([0.0, 0.2])}
+    options |= {"reduction": case.pick(["mean", "sum", "none"]), "skip_ignored": case.flag()}
+    options["bias"] = case.randn(len(weight), dtype=case.dtype) if case.flag() else None
     check_loss(case, hidden, weight, labels.to(case.index_dtype), ignore_index=ignore_index, **options)
 
     wild = case.indices(len(weight), len(labels))

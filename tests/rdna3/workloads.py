@@ -255,12 +255,12 @@ def _w4a4(lanewise, dtype, *, m):
     return Call(partial(lanewise.q4_0_matmul, x, raw, int4_activations=True))
 
 
-def _loss(lanewise, dtype):
+def _loss(lanewise, dtype, **options):
     hidden, weight = (
         HOST.randn(4, 64, dtype=dtype).requires_grad_(),
         HOST.randn(49152, 64, dtype=dtype, std=0.3),
     )
-    return Call(lambda: (lanewise.vocab_ce_loss(hidden, weight, torch.arange(4)) * 2).backward())
+    return Call(lambda: (lanewise.vocab_ce_loss(hidden, weight, torch.arange(4), **options) * 2).backward())
 
 
 def _eight_bit(lanewise, dtype):
@@ -399,6 +399,7 @@ OTHERS = {
     "experts' weight gradient": _workload(_weight_gradient),
     "routing and its backward": _workload(_route),
     "vocabulary loss and its backward": _workload(_loss),
+    "vocabulary loss, capped and smoothed": _workload(_loss, softcap=30.0, label_smoothing=0.1),
     "fused post-norm": _workload(_post_norm),
     "norm and rotary": _workload(_norm_and_rotary),
     "the optimizer's checksums": _workload(_checksums),

@@ -15,17 +15,12 @@ void* overwritten(const Call& call, const Argument& argument) {
   return output_data(argument.tensor);
 }
 
-const float* scalar(const Call& call, const char* name, const Tensor& tensor) {
-  const Argument argument = call.argument(name, tensor);
-  call.check_dtype(argument, torch_dtype(DType::kF32));
-  call.check_shape(argument, {}, "that of a scalar");
-  return static_cast<const float*>(argument.data());
-}
-
-// Gives each row's loss. With a `gradient_gain`, the logits become their gradient times that.
+// Gives [1, T], each row's loss, or with its statistics [3, T]. With a `gradient_gain`, which is a scalar or
+// [T], the logits become their gradient times that.
 Tensor cross_entropy_rows(Tensor logits_tensor, Tensor hidden_tensor, Tensor weight_tensor,
-                          Tensor labels_tensor, int64_t ignore_index, double logit_scale,
-                          double z_loss_weight, OptionalTensor gradient_gain) {
+                          OptionalTensor bias_tensor, Tensor labels_tensor, OptionalTensor gradient_gain,
+                          int64_t ignore_index, double logit_scale, double softcap, double label_smoothing,
+                          double z_loss_weight, bool with_statistics) {
   Call call(kOp, "hidden", hidden_tensor);
   const Argument hidden = call.argument("hidden", hidden_tensor),
                  weight = call.argument("weight", weight_tensor);
@@ -53,11 +48,23 @@ Tensor cross_entropy_rows(Tensor logits_tensor, Tensor hidden_tensor, Tensor wei
   }
   params.logit_scale = call.finite("logit_scale", logit_scale);
   params.z_loss_weight = call.finite("z_loss_weight", z_loss_weight);
-  if (gradient_gain) params.gradient_gain = scalar(call, "gradient_gain", *gradient_gain);
+  params.softcap = call.finite("softcap", softcap);
+  params.label_smoothing = call.finite("label_smoothing", label_smoothing);
+  if (bias_tensor) {
+    const Argument bias = call.argument("bias", *bias_tensor);
+    call.check_shape(bias, {weight.size(0)}, "[V]");
+    params.bias = f32_values(call, bias);
+  }
+  if (gradient_gain) {
+    const Argument gain = call.argument("gradient_gain", *gradient_gain);
+    params.gain_stride = gain.dims() > 0;
+    if (params.gain_stride) call.check_shape(gain, {hidden.size(0)}, "[T]");
+    params.gradient_gain = f32_values(call, gain);
+  }
   params.logits = overwritten(call, logits);
   params.logits_stride = logits.size(1);
 
-  const Tensor losses = call.empty({params.rows}, torch_dtype(DType::kF32));
+  const Tensor losses = call.empty({with_statistics ? 3 : 1, params.rows}, torch_dtype(DType::kF32));
   if (params.rows == 0) return losses;
   const Rows hidden_rows = vector_rows(call, hidden), weight_rows = vector_rows(call, weight);
   params.hidden = hidden_rows.data;
@@ -65,6 +72,7 @@ Tensor cross_entropy_rows(Tensor logits_tensor, Tensor hidden_tensor, Tensor wei
   params.weight = weight_rows.data;
   params.weight_stride = weight_rows.stride;
   params.losses = output_data<float>(losses);
+  if (with_statistics) params.statistics = params.losses + params.rows;
   call.launch([&](const auto& context) { return cross_entropy(params, context); });
   return losses;
 }
@@ -84,8 +92,9 @@ void rescale_in_place(Tensor values_tensor, Tensor factors_tensor) {
 }
 
 const Registration kOps = {
-    {"cross_entropy_rows(Tensor(a!) logits, Tensor hidden, Tensor weight, Tensor labels, int ignore_index, "
-     "float logit_scale, float z_loss_weight, Tensor? gradient_gain) -> Tensor",
+    {"cross_entropy_rows(Tensor(a!) logits, Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, "
+     "Tensor? gradient_gain, int ignore_index, float logit_scale, float softcap, float label_smoothing, "
+     "float z_loss_weight, bool with_statistics) -> Tensor",
      TORCH_BOX(&cross_entropy_rows)},
     {"rescale_(Tensor(a!) values, Tensor factors) -> ()", TORCH_BOX(&rescale_in_place)},
 };
