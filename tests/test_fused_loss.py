@@ -27,6 +27,7 @@ MODELS = {
     "granite": {"logits_scaling": 4.0},
     "cohere": {"logit_scale": 0.3},
     "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0},
+    "gemma4_text": {"head_dim": 16, "final_logit_softcapping": 2.0, "vocab_size_per_layer_input": 99},
     "phi": {},
 }
 

@@ -1,6 +1,8 @@
 """TRL's trainers on a fused model, against the same trainers on stock."""
 
+import itertools
 import json
+import math
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ WORDS = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, 99))]
 TEXTS = [
     " ".join(WORDS[token] for token in row[: 4 + index]) for index, row in enumerate(batch(8)["input_ids"])
 ]
+ONE_STEP = {"max_steps": 1, "use_cpu": True, "bf16": False, "save_strategy": "no", "report_to": []}
 METRICS = ("loss", "grad_norm", "entropy", "mean_token_accuracy")
 
 
@@ -32,8 +35,7 @@ def completions():
 
 
 def trainer_of(model, tokenizer, folder, **options):
-    plain = {"max_steps": 1, "use_cpu": True, "bf16": False, "save_strategy": "no", "report_to": []}
-    config = trl.SFTConfig(str(folder), **plain, **options)
+    config = trl.SFTConfig(str(folder), **ONE_STEP, **options)
     return trl.SFTTrainer(
         model, config, train_dataset=completions(), eval_dataset=completions(), processing_class=tokenizer
     )
@@ -46,14 +48,14 @@ def ops_run_by(function):
 
 
 @pytest.mark.filterwarnings("error:fuse_loss_")
-@pytest.mark.parametrize("name", ["qwen3_moe", "gemma2", "phi", "granite"])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "gemma2", "phi", "granite"])
 def test_packed_training_matches_stock(native, tokenizer, name):
     on_cpu = native.device == "cpu"
     options = {"max_steps": 3, "max_length": 24, "per_device_train_batch_size": 2, "learning_rate": 3e-3}
     options |= {"gradient_accumulation_steps": 2, "bf16": not on_cpu, "use_cpu": on_cpu}
 
     def log(lanewise):
-        model = new_model(name, attn_logit_softcapping=None) if name == "gemma2" else new_model(name)
+        model = new_model(name)
         entries = sft.train(model, tokenizer, completions(), lanewise, **options)
         return [entry[metric] for entry in entries for metric in METRICS]
 
@@ -62,7 +64,9 @@ def test_packed_training_matches_stock(native, tokenizer, name):
         log(None), abs=1e-3 if on_cpu else 0.05, rel=0 if on_cpu else 0.02
     )
     assert {"vocab_ce_sweep", "adamw_step"} <= ops and any(op.startswith("flash_attn") for op in ops)
-    assert ("moe_experts" in ops) == (name == "qwen3_moe") and "ChunkedLogProbFunction" not in ops
+    assert ("moe_experts" in ops) == (
+        name in ("qwen3_moe", "gpt_oss")
+    ) and "ChunkedLogProbFunction" not in ops
 
 
 @pytest.mark.parametrize("fuse_first", [False, True])
@@ -104,6 +108,27 @@ def test_what_trl_would_ignore_is_reported(lanewise, tokenizer, tmp_path):
         model = lanewise.fuse_loss_(new_model(), z_loss_weight=0.1)
         with pytest.raises(RuntimeError, match=r"fuse_loss_: .*z_loss_weight would"):
             trainer_of(model, tokenizer, tmp_path, **options).train()
+
+
+def test_training_on_the_entropy_is_refused(lanewise, tokenizer, tmp_path):
+    trainer = trainer_of(lanewise.fuse_loss_(new_model()), tokenizer, tmp_path)
+    trainer.compute_loss = lambda model, inputs, **_: model(**inputs, fused_lm_head=True).entropy.sum()
+    with pytest.raises(RuntimeError, match="uses the entropy"):
+        trainer.train()
+
+
+def test_dpo_keeps_its_own_loss_and_says_so(lanewise, tokenizer, tmp_path):
+    pairs = [{"prompt": "w3 w4 ", "chosen": a, "rejected": b} for a, b in itertools.pairwise(TEXTS)]
+    config = trl.DPOConfig(str(tmp_path), **ONE_STEP)
+    trainer = trl.DPOTrainer(
+        lanewise.fuse_loss_(new_model()),
+        new_model(),
+        config,
+        train_dataset=sft.datasets.Dataset.from_list(pairs),
+        processing_class=tokenizer,
+    )
+    with pytest.warns(UserWarning, match="this DPOTrainer computes its loss by itself"):
+        assert trainer.train().training_loss == pytest.approx(math.log(2))
 
 
 def test_the_example_runs_on_local_files(tokenizer, tmp_path, capsys, monkeypatch):

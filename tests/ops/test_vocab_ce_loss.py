@@ -246,6 +246,16 @@ def test_ignored_rows_do_not_matter(target, dtype):
     assert (expected[1][2] == 0).all()
 
 
+def test_the_kernel_zeroes_an_ignored_row(target):
+    """Tensors on the CPU never bring it one through the loss, even for the emulated kernels."""
+    hidden, weight, labels = loss_inputs(target, BF16, 2, 16, 80)
+    labels[1], logits, gain = -100, hidden @ weight.T, target.tensor(1.0, F32)
+    results = target.lanewise._ops.ops.cross_entropy_rows(
+        logits, hidden, weight, None, labels, gain, -100, 1.0, 0.0, 0.0, 0.0, True
+    )
+    assert results.any(0).tolist() == logits.any(1).tolist() == [True, False]
+
+
 @pytest.mark.parametrize("tokens", [0, 3])
 @pytest.mark.parametrize("count", [None, 0, torch.tensor(0)], ids=repr)
 def test_no_labels_give_zero(target, tokens, count):

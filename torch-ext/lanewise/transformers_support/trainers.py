@@ -125,4 +125,12 @@ def _log_probabilities(original: Any, *arguments: Any) -> tuple[Tensor | None, .
     bias = None if bias is None else bias.to(dtype)
     losses, entropy, is_top1 = head_loss(hidden, weight.to(dtype), bias, labels, options, "none")
     note_loss()
+    if losses.requires_grad:  # SFTTrainer only logs the entropy, but a subclass might train on it.
+        entropy = entropy.detach().requires_grad_()
+        entropy.register_hook(_refuse_gradient)
     return -losses, entropy, None, None, is_top1.bool(), None
+
+
+def _refuse_gradient(grad: Tensor | None) -> None:
+    if grad is not None and grad.any():  # A compiled graph sends zeros.
+        raise RuntimeError("fuse_loss_: the trainer's loss uses the entropy, which has no gradient here")
