@@ -45,7 +45,6 @@ constexpr GemvShape gemv_shape(gpu::Vendor vendor, int size_k) {
   return {warps, passes, resident / warps, (warps + (passes > 1)) * gemv_warp_bytes(vendor)};
 }
 
-#define T_WIDE 4, 96, 64, 2, 3, 56 * kKiB
 // ---- The GEMM kernel: each warp has 32 outputs for all of the tile's inputs, so a weight is decoded once.
 
 inline constexpr int kWarpOutputs = 32;
@@ -73,8 +72,7 @@ constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, WeightFormat f
   // Below 64 inputs, decoding would take more of RDNA3's time than WMMA does.
   if (vendor == gpu::Vendor::kRdna3) return {8, wide ? 128 : 64, packs_k ? 64 : 32, 2, 2, 48 * kKiB};
   // They pass through registers, so more blocks hide their latency where more stages would not.
-  if (format == WeightFormat::kPlanar)
-    return wide ? TileShape{T_WIDE} : TileShape{4, 32, 64, 2, 4, 40 * kKiB};
+  if (format == WeightFormat::kPlanar && !wide) return {4, 32, 64, 2, 4, 40 * kKiB};
   if (wide) return {4, 128, 64, is_packed ? 4 : 3, 2, 96 * kKiB};
   return is_packed ? TileShape{4, 32, packs_k ? 128 : 64, 4, 3, 64 * kKiB}
                    : TileShape{4, 32, 64, 4, 2, 80 * kKiB};
@@ -121,8 +119,8 @@ inline Kernel choose_kernel(const Workload& work, gpu::Vendor vendor, const gpu:
                                                              work.rows / work.rows_per_token)
                                            : work.rows;
   const bool is_k_major = work.orientation == Orientation::kKMajor;
-  // On NVIDIA, three passes of the GEMV kernel over planar weights take less than one of the GEMM kernel.
-  const int passes = work.format == WeightFormat::kPlanar && vendor == gpu::Vendor::kNvidia ? 3 : 1;
+  // On NVIDIA, two passes of the GEMV kernel over planar weights take less than one of the GEMM kernel.
+  const int passes = work.format == WeightFormat::kPlanar && vendor == gpu::Vendor::kNvidia ? 2 : 1;
   if (is_k_major && typical <= passes * kGemvInputs) return Kernel::kGemv;
   const bool fills_narrow = typical > tile_shape(vendor, Kernel::kNarrowTile, work).inputs;
   // Decoding planar weights twice would cost more than a half-empty tile does.

@@ -10,13 +10,9 @@
 #pragma GCC visibility push(hidden)
 namespace lanewise::binding {
 
-inline int tune(const char* name, int fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}
-#define kLeastSlabRows tune("T_ROWS", 256)
-// The largest that the target cards' last-level caches hold.
-#define kSlabBytes (int64_t{tune("T_SLAB", 32)} << 20)
+inline constexpr int kLeastSlabRows = 256;
+// The most that the target cards' last-level caches hold. Half of it leaves Hopper's GEMM too few tiles.
+inline constexpr int64_t kSlabBytes = 32 << 20;
 
 // torch's GEMM would round any other bias.
 inline bool suits_slabs(const Call& call, const LinearParams& params) {

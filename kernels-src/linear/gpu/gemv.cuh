@@ -9,7 +9,7 @@
 //              +---------+---------+---------+
 //      tile 1  |  slice  |  slice  |  slice  |  in registers: decode, then multiply by the inputs
 //              +---------+---------+---------+
-//      tile 2  |  slice  |  slice  |  slice  |  128-bit loads in flight (one slice, or two of 4 bits)
+//      tile 2  |  slice  |  slice  |  slice  |  128-bit loads in flight (one slice, or two of E2M1)
 //              +---------+---------+---------+
 //                   |         |         |
 //                   +---------+---------+--> barrier --> sum over warps --> bias, activation, store
@@ -28,7 +28,6 @@
 #include "linear/gpu/planar_slice_nvidia.cuh"
 #endif
 
-#define T_PF 0
 namespace lanewise::linear_gpu {
 
 using namespace gpu;
@@ -103,8 +102,6 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
   const auto start_weights = [&] {
     LANEWISE_UNROLL
     for (Slice& slice : slices) reader.read(slice);
-    if constexpr (T_PF & 1 && kIsPlanar<Format> && kInFlight == 1 && kVendor == Vendor::kNvidia)
-      reader.prefetch_next();
   };
   const WeightsStart when = fusion.template weights_start<Format>(projection);
   if (when == WeightsStart::kBeforeInputs) start_weights();
@@ -133,8 +130,6 @@ LANEWISE_DEVICE void multiply_segment(const Projection& projection, Segment segm
       if (i > 0 && tile + i >= segment.tiles) break;
       product.multiply(slices[i], sums + (tile + i) * kSliceRows * count, count);
       reader.read(slices[i]);
-      if constexpr (T_PF & 2 && kIsPlanar<Format> && kInFlight == 1 && kVendor == Vendor::kNvidia)
-        reader.prefetch_next();
     }
   }
 }

@@ -1,4 +1,5 @@
-// Loads a warp's slices of planar weights. Past K the inputs are zeros, so a lane there reads the last unit.
+// Loads a warp's slices of planar weights. Loading half a slice earlier gains nothing: decoding is the limit.
+// Past K the inputs are zeros, so a lane there reads the last unit.
 #pragma once
 
 #include "linear/gpu/slice_reader.cuh"
@@ -48,16 +49,6 @@ class SliceReader<Slice, Planar<Codes>> {
     first_row_.data = opaque(first_row_.data);  // Or each row gets registers of its own again.
     first_row_.scales = opaque(first_row_.scales);
     rows_left_ -= kSliceRows;
-  }
-
-  // Prefetches the slice that the next read() loads. The lanes of a quad share out its rows and planes.
-  LANEWISE_DEVICE void prefetch_next() const {
-    const bool is_second = lane_id() & 1, is_other = lane_id() & 2;
-    if (is_second >= rows_left_) return;
-    const Cursor row = this->row(is_second);
-    const uint32_t high = projection_.weights.planar.high_start + 4 * Codes::kHighWords * indices_[0];
-    prefetch(row.data + (is_other && Codes::kHighWords ? high : 4 * Codes::kLowWords * indices_[0]));
-    prefetch(row.scales + (is_other ? scale_places_[0].word : scale_places_[0].half));
   }
 
   // A lane takes one row of the first two slices.
