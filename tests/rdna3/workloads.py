@@ -383,12 +383,12 @@ FEW_TOKENS = {
 } | {
     "fused qkv, 8 tokens": _workload(_project_qkv, m=8, k=2880, sizes=(256, 32, 32)),
     "fused experts, 8 tokens": _workload(_routed_experts, tokens=8, hidden=2048, inner=64, top_k=4),
-    "fused experts and a shared one, 1 token": _workload(_shared_expert, None),
     "fused dense residual, 1 token": _workload(_project_residual),
 }
 OTHERS = {
     **_DECODE,
     **_SMALL_HEADS,
+    "fused experts and a shared one, 1 token": _workload(_shared_expert, None),
     "attention prefill, D 512, causal": _workload(
         _attention, head_size=512, queries=96, keys=96, causal=True
     ),
