@@ -19,7 +19,7 @@ def gradient_of(target, x, ids, weight, grad):
 
 # Past a stage of slots, a tile of rows and a tile of columns, on each backend.
 @pytest.mark.parametrize(
-    ("tokens", "top_k", "n", "k"), [(3, 2, 264, 392), (300, 2, 33, 24), (70, 3, 24, 136)]
+    ("tokens", "top_k", "n", "k"), [(3, 2, 264, 392), (300, 2, 33, 24), (1400, 3, 24, 136)]
 )
 def test_expert_matmul_matches_float64_and_repeats(target, dtype, tokens, top_k, n, k):
     ids = target.randint(-1, 2, tokens, top_k) * 2  # Expert 1 is idle, and a third of the slots have none.
@@ -87,9 +87,9 @@ def test_no_tokens_give_zeros(native):
     assert not any(each.any() for each in torch.autograd.grad(layer.run(native).sum(), leaves))
 
 
-def test_a_real_shape(gpu):
-    x, grad, ids = gpu.randn(4096, 1, 2048), gpu.randn(4096, 4, 1536), gpu.randint(0, 16, 4096, 4)
-    weight = gpu.randn(16, 1536, 2048)
+def test_enough_tiles_for_a_block_to_take_several(gpu):
+    x, grad, ids = gpu.randn(4096, 1, 2056), gpu.randn(4096, 4, 768), gpu.randint(1, 64, 4096, 4)
+    weight = gpu.randn(64, 768, 2056)
     result = gradient_of(gpu, x, ids, weight, grad)
-    assert_within(result, weight_gradient(grad, x.expand(-1, 4, -1), ids, 16))
+    assert_within(result, weight_gradient(grad, x.expand(-1, 4, -1), ids, 64))
     assert_same(gradient_of(gpu, x, ids, weight, grad), result)
