@@ -55,14 +55,14 @@ def test_packed_training_matches_stock(native, tokenizer, name):
     options |= {"gradient_accumulation_steps": 2, "bf16": not on_cpu, "use_cpu": on_cpu}
 
     def log(lanewise):
-        model = new_model(name)
-        entries = sft.train(model, tokenizer, completions(), lanewise, **options)
-        return [entry[metric] for entry in entries for metric in METRICS]
+        return sft.train(new_model(name), tokenizer, completions(), lanewise, **options)
 
     ours, ops = ops_run_by(lambda: log(native.lanewise))
-    assert len(ours) == 12 and ours == pytest.approx(
-        log(None), abs=1e-3 if on_cpu else 0.05, rel=0 if on_cpu else 0.02
-    )
+    assert len(ours) == 3
+    for (entry, stock), metric in itertools.product(zip(ours, log(None), strict=True), METRICS):
+        # In bf16, the examples' bounds: 0.05 for a loss, and 5% for a gradient.
+        bound = 1e-3 if on_cpu else 0.05 * (stock[metric] if metric == "grad_norm" else 1)
+        assert entry[metric] == pytest.approx(stock[metric], abs=bound), metric
     assert {"vocab_ce_sweep", "adamw_step"} <= ops and any(op.startswith("flash_attn") for op in ops)
     assert ("moe_experts" in ops) == (
         name in ("qwen3_moe", "gpt_oss")
