@@ -31,6 +31,18 @@ struct alignas(8) SplitLse {
 };
 inline constexpr float kLargestUsefulLse = 1024;  // Up to here it keeps 13 bits after the point.
 
+enum class KvFormat : int32_t { kAsQueries, kE4m3 };
+
+// What an e4m3 key or value is multiplied by: [batch, kv_heads], or null for 1.
+struct Descale {
+  const float* data = nullptr;
+  int64_t batch_stride = 0, head_stride = 0;
+
+  LANEWISE_INLINE float at(int batch, int kv_head) const {
+    return data ? data[batch * batch_stride + kv_head * head_stride] : 1.0f;
+  }
+};
+
 // k and v as a cache, where `keys` is the most that a sequence can hold.
 struct KvCache {
   // [batch]. Sequence b has min(lengths[b] + appended, keys) keys, or none if its length is negative.
@@ -73,6 +85,14 @@ struct AttentionParams {
   KvCache cache;
   int splits = 0;            // How many ways the caller wants the keys split, or 0 to choose.
   float value_scale = 1.0f;  // Multiplies the output. The backward pass needs it to be 1.
+
+  // e4m3 is for the forward pass, with no packing, mask, documents or dropout. Its rows start on 8-byte
+  // boundaries. On a GPU, q may then be e4m3 too, if there are no descales.
+  KvFormat kv_format = KvFormat::kAsQueries;
+  bool has_e4m3_queries = false;
+  Descale k_descale, v_descale;
+
+  LANEWISE_INLINE int kv_element_bytes() const { return kv_format == KvFormat::kE4m3 ? 1 : size_of(dtype); }
 
   // The tensors' first dimension: packed sequences share one entry.
   LANEWISE_INLINE int tensor_batch() const { return query_offsets.data ? 1 : batch; }
