@@ -48,8 +48,10 @@ struct KvCache {
   // [batch]. Sequence b has min(lengths[b] + appended, keys) keys, or none if its length is negative.
   Indices lengths;
   int appended = 0;
+  Indices starts;  // [batch]. The keys before a sequence's start are left padding, which nothing reads.
   // [batch, keys / page_size]. With it, the batch of k and v counts pages. A page outside [0, pages) reads as
-  // zeros, and drops what is appended to it.
+  // zeros, and drops what is appended to it. Packed sequences see the table as one row: `keys` counts all of
+  // it, sequence b starts at key b * (keys / batch), and the key offsets give only its length.
   Indices page_table;
   int page_size = 0, pages = 0;
 };

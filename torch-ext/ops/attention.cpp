@@ -2,6 +2,7 @@
 #include "ops/attention.h"
 
 #include "ops/attention_cache.h"
+#include "ops/attention_rotary.h"
 
 namespace lanewise::binding {
 namespace {
@@ -19,16 +20,16 @@ Qkv cached_qkv_of(const Call& call, const Tensor& q, const Tensor& k_cache, cons
   return {call.argument("q", q), call.argument("k_cache", k_cache), call.argument("v_cache", v_cache)};
 }
 
-// After an append, params already points at k and v, which may be copies.
+// After an append, params already points at k and v, which may be copies, and at q if it was rotated.
 void locate(Call& call, const Qkv& qkv, AttentionParams& params) {
-  params.q = input_rows(call, qkv.q);
+  if (!params.q.data) params.q = input_rows(call, qkv.q);
   if (params.k.data) return;
   params.k = input_rows(call, qkv.k);
   params.v = input_rows(call, qkv.v);
 }
 
 OutAndLse forward(Call& call, const Qkv& qkv, AttentionParams params, bool return_lse) {
-  Tensor out = call.empty(qkv.q.sizes, qkv.q.dtype);
+  const Tensor out = empty_padded(call, qkv.q);
   OptionalTensor lse;
   if (return_lse) lse = call.empty(qkv.lse_shape(), torch_dtype(DType::kF32));
   if (!qkv.q.empty()) {
@@ -37,7 +38,7 @@ OutAndLse forward(Call& call, const Qkv& qkv, AttentionParams params, bool retur
     params.lse = lse ? output_data<float>(*lse) : nullptr;
     call.launch([&](const auto& context) { return attention_forward(params, context); });
   }
-  return {std::move(out), std::move(lse)};
+  return {unpadded(call, out, qkv.q), std::move(lse)};
 }
 
 Shape split_lse_shape(const Qkv& qkv) {
@@ -64,7 +65,7 @@ struct Saved {
 
 Gradients backward(Call& call, const Qkv& qkv, const AttentionParams& attention, const Saved& saved) {
   const auto& [q, k, v] = qkv;
-  call.check(attention.head_size <= kMaxHeadSize, q, " has a head size of ", attention.head_size,
+  call.check(attention.head_size <= kMaxHeadSize, q, " has a head size of ", q.size(-1),
              ", but the backward pass takes up to ", kMaxHeadSize, "; train such a layer with torch's SDPA");
   const Argument grad_out = call.argument("grad_out", saved.grad_out), out = call.argument("out", saved.out);
   for (const Argument* like_q : {&grad_out, &out}) {
@@ -75,13 +76,16 @@ Gradients backward(Call& call, const Qkv& qkv, const AttentionParams& attention,
   call.check_dtype(lse, torch_dtype(DType::kF32));
   call.check_shape(lse, qkv.lse_shape(), "[..., query_heads, queries]");
 
-  const Tensor grad_q = call.empty(q.sizes, q.dtype);
-  const Tensor grad_k = call.empty(k.sizes, q.dtype), grad_v = call.empty(k.sizes, q.dtype);
+  const Tensor grad_q = empty_padded(call, q), grad_k = empty_padded(call, k), grad_v = empty_padded(call, k);
   OptionalTensor grad_sinks;
   if (saved.wants_sinks) grad_sinks = call.empty({q.size(-2)}, lse.dtype);
+  const auto gradients = [&]() -> Gradients {
+    return {unpadded(call, grad_q, q), unpadded(call, grad_k, k), unpadded(call, grad_v, k), grad_sinks};
+  };
   if (q.empty() || k.empty() || attention.batch == 0) {
     if (grad_sinks) zeroed(*grad_sinks);
-    return {zeroed(grad_q), zeroed(grad_k), zeroed(grad_v), grad_sinks};
+    for (const Tensor& gradient : {grad_q, grad_k, grad_v}) zeroed(gradient);
+    return gradients();
   }
 
   AttentionBackwardParams params{attention,
@@ -101,7 +105,7 @@ Gradients backward(Call& call, const Qkv& qkv, const AttentionParams& attention,
     params.attention.split_lse = const_cast<SplitLse*>(contiguous<SplitLse>(call, split, sizeof(SplitLse)));
   }
   call.launch([&](const auto& context) { return attention_backward(params, context); });
-  return {grad_q, grad_k, grad_v, grad_sinks};
+  return gradients();
 }
 
 // Every op starts with the same arguments. A boxed kernel must list them one by one.
@@ -146,34 +150,50 @@ Gradients packed_backward(LANEWISE_SHARED_PARAMETERS, int64_t max_queries, int64
                   {grad_out, out, lse, split_lse, wants_sinks && sinks});
 }
 
+OutAndLse packed_pages(LANEWISE_SHARED_PARAMETERS, int64_t max_queries, int64_t max_keys,
+                       Tensor query_offsets, Tensor key_offsets, Tensor page_table, bool return_lse) {
+  Call call("flash_attn_varlen_func", "q", q);
+  const Qkv qkv = qkv_of(call, q, k, v);
+  const Packing packing{query_offsets, key_offsets, max_queries, max_keys, /*is_paged=*/true};
+  return forward(call, qkv, describe_packed_pages(call, qkv, LANEWISE_SOFTMAX_OPTIONS, packing, page_table),
+                 return_lse);
+}
+
 OutAndLse cached(LANEWISE_SHARED_PARAMETERS, OptionalTensor lengths, std::optional<int64_t> length,
-                 OptionalTensor page_table, int64_t splits, bool return_lse) {
+                 OptionalTensor page_table, OptionalTensor batch_indices, OptionalTensor starts,
+                 int64_t splits, bool return_lse) {
   Call call("flash_attn_with_kvcache", "q", q);
   const Qkv qkv = cached_qkv_of(call, q, k, v);
-  const CacheOptions cache{lengths, length, page_table, splits};
+  const CacheOptions cache{lengths, length, page_table, batch_indices, starts, splits};
   return forward(call, qkv, describe_cached(call, qkv, LANEWISE_SOFTMAX_OPTIONS, cache, nullptr), return_lse);
 }
 
 // It always gives lse, because torch.compile cannot trace an op that mutates and has an optional result.
 std::tuple<Tensor, Tensor> appending(LANEWISE_SHARED_PARAMETERS, OptionalTensor lengths,
-                                     std::optional<int64_t> length, OptionalTensor page_table, int64_t splits,
-                                     Tensor new_k_tensor, Tensor new_v_tensor) {
+                                     std::optional<int64_t> length, OptionalTensor page_table,
+                                     OptionalTensor batch_indices, OptionalTensor starts, int64_t splits,
+                                     Tensor new_k_tensor, Tensor new_v_tensor, OptionalTensor cos,
+                                     OptionalTensor sin, bool interleaved) {
   Call call("flash_attn_with_kvcache", "q", q);
   const Qkv qkv = cached_qkv_of(call, q, k, v);
   const Argument new_k = call.argument("k", new_k_tensor), new_v = call.argument("v", new_v_tensor);
-  const CacheOptions cache{lengths, length, page_table, splits};
+  const CacheOptions cache{lengths, length, page_table, batch_indices, starts, splits};
   AttentionParams params = describe_cached(call, qkv, LANEWISE_SOFTMAX_OPTIONS, cache, &new_k);
   call.check_same_dtype(new_v, qkv.v);
   call.check_shape(new_v, new_k.sizes, "k.shape");
 
+  std::optional<WritableCache> k_cache, v_cache;
   if (!new_k.empty() && !qkv.k.empty() && params.keys > 0) {
-    const WritableCache k_cache(call, qkv.k), v_cache(call, qkv.v);
-    params.k = k_cache.rows();
-    params.v = v_cache.rows();
-    const AppendParams append{params, input_rows(call, new_k), input_rows(call, new_v)};
+    params.k = k_cache.emplace(call, qkv.k).rows();
+    params.v = v_cache.emplace(call, qkv.v).rows();
+  }
+  HeadRows keys{};
+  if (cos || sin) std::tie(params.q, keys) = rotate(call, qkv.q, new_k, params, {cos, sin, interleaved});
+  if (k_cache) {
+    const AppendParams append{params, keys.data ? keys : input_rows(call, new_k), input_rows(call, new_v)};
     call.launch([&](const auto& context) { return attention_append(append, context); });
-    k_cache.write_back();
-    v_cache.write_back();
+    k_cache->write_back();
+    v_cache->write_back();
   }
   auto [out, lse] = forward(call, qkv, params, true);
   return {std::move(out), std::move(*lse)};
@@ -189,7 +209,9 @@ const std::string kKeys = "Tensor k, Tensor v";
 const std::string kDense = "Tensor? attn_mask, Tensor? doc_ids, ";
 const std::string kPacked =
     "SymInt max_seqlen_q, SymInt max_seqlen_k, Tensor cu_seqlens_q, Tensor cu_seqlens_k, ";
-const std::string kCached = "Tensor? cache_seqlens, SymInt? length, Tensor? block_table, SymInt num_splits, ";
+const std::string kCached =
+    "Tensor? cache_seqlens, SymInt? length, Tensor? block_table, Tensor? cache_batch_idx, "
+    "Tensor? cache_leftpad, SymInt num_splits, ";
 const std::string kForward = "bool return_lse) -> (Tensor, Tensor?, Tensor?)";
 const std::string kBackward =
     "Tensor grad_out, Tensor out, Tensor lse, Tensor? split_lse, bool wants_sinks) -> (Tensor, Tensor, "
@@ -200,11 +222,15 @@ const Registration kOps = {
     {schema("flash_attn_backward", kKeys, kDense + kBackward), TORCH_BOX(&dense_backward)},
     {schema("flash_attn_varlen_func", kKeys, kPacked + kForward), TORCH_BOX(&packed)},
     {schema("flash_attn_varlen_backward", kKeys, kPacked + kBackward), TORCH_BOX(&packed_backward)},
+    {schema("flash_attn_varlen_paged", kKeys,
+            kPacked + "Tensor block_table, bool return_lse) -> (Tensor, Tensor?)"),
+     TORCH_BOX(&packed_pages)},
     {schema("flash_attn_with_kvcache", "Tensor k_cache, Tensor v_cache",
             kCached + "bool return_lse) -> (Tensor, Tensor?)"),
      TORCH_BOX(&cached)},
     {schema("flash_attn_append", "Tensor(a!) k_cache, Tensor(b!) v_cache",
-            kCached + "Tensor k, Tensor v) -> (Tensor, Tensor)"),
+            kCached + "Tensor k, Tensor v, Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved) "
+                      "-> (Tensor, Tensor)"),
      TORCH_BOX(&appending)},
 };
 

@@ -25,26 +25,55 @@ struct SoftmaxOptions {
   std::optional<DType> dtype = std::nullopt;  // The output's dtype, from a caller that has checked q's.
 };
 
+// The kernels take heads that 8 divides. Others are padded with zeros, which change no score.
+inline int64_t padded_head_size(const Argument& rows) { return round_up(rows.size(-1), 8); }
+inline bool needs_padding(const Argument& rows) { return rows.size(-1) % 8 != 0; }
+
 inline HeadRows rows_in_place(const Argument& rows, const void* data) {
-  const int64_t head_size = rows.size(-1);
+  const int64_t head_size = padded_head_size(rows);
   const int last = rows.dims() - 1;
   return {const_cast<void*>(data), last == 3 ? stride_of(rows, 0, head_size) : 0,
           stride_of(rows, last - 2, head_size), stride_of(rows, last - 1, head_size)};
 }
 
+inline Tensor empty_padded(const Call& call, const Argument& model) {
+  if (!needs_padding(model)) return call.empty(model.sizes, model.dtype);
+  return call.empty(model.shape_with(1, {padded_head_size(model)}), model.dtype);
+}
+
+// `padded` is from empty_padded.
+inline Tensor unpadded(const Call& call, const Tensor& padded, const Argument& model) {
+  if (!needs_padding(model)) return padded;
+  const Tensor result = call.empty(model.sizes, model.dtype);
+  copy_into(result, restrided(padded, model.sizes, padded.strides()));
+  return result;
+}
+
+inline bool is_readable_in_place(const Argument& rows) {
+  return !needs_padding(rows) && has_aligned_rows(rows, rows.dims() - 1, kVectorBytes);
+}
+
+// A copy with the same shape, whose rows are aligned, and followed by zeros if they need padding.
+inline Argument readable_copy(Call& call, const Argument& rows) {
+  if (!needs_padding(rows)) return aligned_rows(call, rows, rows.dims() - 1, kVectorBytes);
+  const Tensor padded = zeroed(empty_padded(call, rows));
+  const Tensor copy = call.keep(restrided(padded, rows.sizes, padded.strides()));
+  copy_into(copy, rows.tensor);
+  return Argument(rows.name, copy);
+}
+
 inline HeadRows input_rows(Call& call, const Argument& argument) {
-  const int last = argument.dims() - 1;
-  if (argument.empty()) return {nullptr, 0, argument.size(last), argument.size(last)};
-  if (has_aligned_rows(argument, last, kVectorBytes)) return rows_in_place(argument, argument.data());
-  const Argument copy = aligned_rows(call, argument, last, kVectorBytes);
+  if (argument.empty()) return {nullptr, 0, padded_head_size(argument), padded_head_size(argument)};
+  if (is_readable_in_place(argument)) return rows_in_place(argument, argument.data());
+  const Argument copy = readable_copy(call, argument);
   return rows_in_place(copy, copy.data());
 }
 
-// `output` is contiguous, and has the shape of `model`.
+// `output` is contiguous, and has the shape of `model`, padded.
 inline HeadRows output_rows(const Tensor& output, const Argument& model) {
-  const int64_t token_stride = model.size(-2) * model.size(-1);
+  const int64_t head_stride = padded_head_size(model), token_stride = model.size(-2) * head_stride;
   return {output_data(output), model.dims() == 4 ? model.size(1) * token_stride : 0, token_stride,
-          model.size(-1)};
+          head_stride};
 }
 
 inline int window_side(const Call& call, int64_t side) {
@@ -64,7 +93,9 @@ inline AttentionParams describe_softmax(Call& call, const Qkv& qkv, const Softma
   call.check(v.sizes.equals(k.sizes), v, " must have shape ", k.name, ".shape = ", k.sizes);
 
   const int64_t query_heads = q.size(-2), kv_heads = k.size(-2), head_size = q.size(-1);
-  params.head_size = call.head_size(q, kMaxForwardHeadSize);
+  call.check(head_size > 0 && head_size <= kMaxForwardHeadSize, q, " must have a head size from 1 to ",
+             kMaxForwardHeadSize);
+  params.head_size = static_cast<int>(padded_head_size(q));
   call.check(kv_heads > 0 ? query_heads % kv_heads == 0 : query_heads == 0, q,
              " must have a whole number of heads for each head of ", k);
   call.bounded(q, row_count(q), "query rows (batch x queries x heads)", kMaxAttentionTokens);
@@ -137,6 +168,7 @@ inline AttentionParams describe_dense(Call& call, const Qkv& qkv, const SoftmaxO
 struct Packing {
   const Tensor &query_offsets, &key_offsets;
   int64_t max_queries, max_keys;
+  bool is_paged = false;
 };
 
 inline int length_hint(const Call& call, const char* name, int64_t hint, int tokens) {
@@ -147,7 +179,12 @@ inline int length_hint(const Call& call, const char* name, int64_t hint, int tok
 inline AttentionParams describe_packed(Call& call, const Qkv& qkv, const SoftmaxOptions& options,
                                        const Packing& packing) {
   call.check(qkv.q.dims() == 3, qkv.q, " must have shape [queries, query_heads, head_size]");
-  call.check_shape(qkv.k, {kAnySize, kAnySize, qkv.q.size(2)}, "[keys, kv_heads, head_size]");
+  if (packing.is_paged) {
+    call.check_shape(qkv.k, {kAnySize, kAnySize, kAnySize, qkv.q.size(2)},
+                     "[pages, page_size, kv_heads, head_size]");
+  } else {
+    call.check_shape(qkv.k, {kAnySize, kAnySize, qkv.q.size(2)}, "[keys, kv_heads, head_size]");
+  }
   const Argument query_offsets = call.argument("cu_seqlens_q", packing.query_offsets);
   const Argument key_offsets = call.argument("cu_seqlens_k", packing.key_offsets);
   call.check(query_offsets.dims() == 1 && !query_offsets.empty(), query_offsets,

@@ -9,7 +9,7 @@ namespace lanewise::binding {
 struct CacheOptions {
   const OptionalTensor& lengths;
   std::optional<int64_t> length;  // Of every sequence. With neither, the cache is full.
-  const OptionalTensor& page_table;
+  const OptionalTensor &page_table, &batch_indices, &starts;
   int64_t splits;
 };
 
@@ -21,6 +21,27 @@ inline void describe_pages(Call& call, const Argument& table, const Argument& k,
   const int width = call.bounded(table, table.size(1), "pages for each sequence", kMaxAttentionTokens);
   params.keys = call.bounded(table, width * k.size(1), "keys", kMaxAttentionTokens);
   params.cache.page_table = indices(call, table);
+}
+
+// Each sequence names its row of the cache, which is then its only page.
+inline void describe_batch_indices(Call& call, const Argument& rows, const Argument& k,
+                                   AttentionParams& params) {
+  call.check_shape(rows, {params.batch}, "[batch]");
+  const Indices table = indices(call, rows);
+  if (params.keys == 0) return;
+  params.cache.pages = call.bounded(k, k.size(0), "sequences", kMaxAttentionTokens);
+  params.cache.page_size = params.keys;
+  params.cache.page_table = table;
+}
+
+inline AttentionParams describe_packed_pages(Call& call, const Qkv& qkv, const SoftmaxOptions& options,
+                                             const Packing& packing, const Tensor& page_table) {
+  AttentionParams params = describe_packed(call, qkv, options, packing);
+  const Argument table = call.argument("block_table", page_table);
+  describe_pages(call, table, qkv.k, params);
+  params.max_keys = length_hint(call, "max_seqlen_k", packing.max_keys, params.keys);
+  params.keys = call.bounded(table, int64_t{params.batch} * params.keys, "keys", kMaxAttentionTokens);
+  return params;
 }
 
 inline Indices lengths_from_tensor(Call& call, const Argument& lengths, int64_t batch) {
@@ -51,9 +72,12 @@ inline AttentionParams describe_cached(Call& call, const Qkv& qkv, const Softmax
   const auto& [q, k, v] = qkv;
   check_batched(call, q);
   call.activation_dtype(k);
-  call.check_shape(k, {cache.page_table ? kAnySize : q.size(0), kAnySize, kAnySize, q.size(3)},
-                   cache.page_table ? "[pages, page_size, kv_heads, head_size]"
-                                    : "[batch, capacity, kv_heads, head_size]");
+  call.check(!cache.page_table || !cache.batch_indices,
+             "cache_batch_idx came with block_table, but must be None; index the table's rows instead");
+  call.check_shape(
+      k, {cache.page_table || cache.batch_indices ? kAnySize : q.size(0), kAnySize, kAnySize, q.size(3)},
+      cache.page_table ? "[pages, page_size, kv_heads, head_size]"
+                       : "[batch, capacity, kv_heads, head_size]");
   AttentionParams params = describe_softmax(call, qkv, options);
   call.check(cache.splits >= 0, "num_splits is ", cache.splits, ", but must be 0, to choose, or more");
   params.splits = static_cast<int>(lesser(cache.splits, kMaxAttentionTokens));
@@ -65,6 +89,13 @@ inline AttentionParams describe_cached(Call& call, const Qkv& qkv, const Softmax
     params.cache.appended = call.bounded(*appended, appended->size(1), "keys", kMaxAttentionTokens);
   }
   if (cache.page_table) describe_pages(call, call.argument("block_table", *cache.page_table), k, params);
+  if (cache.batch_indices)
+    describe_batch_indices(call, call.argument("cache_batch_idx", *cache.batch_indices), k, params);
+  if (cache.starts) {
+    const Argument starts = call.argument("cache_leftpad", *cache.starts);
+    call.check_shape(starts, {q.size(0)}, "[batch]");
+    params.cache.starts = indices(call, starts);
+  }
   if (cache.lengths) {
     params.cache.lengths =
         lengths_from_tensor(call, call.argument("cache_seqlens", *cache.lengths), q.size(0));
@@ -82,7 +113,7 @@ class WritableCache {
       call.check(cache.strides[dim] != 0 || cache.sizes[dim] == 1, cache, " has strides ", cache.strides,
                  ", but must not be broadcast when it is appended to");
     }
-    if (!has_aligned_rows(cache, 3, kVectorBytes)) copy_ = aligned_rows(call, cache, 3, kVectorBytes);
+    if (!is_readable_in_place(cache)) copy_ = readable_copy(call, cache);
   }
 
   HeadRows rows() const {

@@ -294,6 +294,7 @@ Tensor attend(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Tensor cache, T
   call.check_shape(k, {q.size(0), q.size(1), kAnySize, q.size(3)}, "[batch, tokens, kv_heads, head_size]");
   call.check(!q.empty(), q, " must not be empty");
   StepAttentionParams step{};
+  call.head_size(qkv.q, kMaxForwardHeadSize);
   step.attention = describe_softmax(call, qkv, {sinks, scale, true, window_left, 0, softcap});
   AttentionParams& params = step.attention;
   params.keys = static_cast<int>(clamped<int64_t>(most_keys, 1, kMaxAttentionTokens));

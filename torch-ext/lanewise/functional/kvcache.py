@@ -49,7 +49,7 @@ def flash_attn_with_kvcache(
     """
     lengths = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
     softmax = softmax_options(_OP, 0.0, softmax_scale, causal, window_size, softcap)
-    options = (*softmax, *lengths, block_table, num_splits)
+    options = (*softmax, *lengths, block_table, None, None, num_splits)
     dtype = autocast_dtype(_OP, "q", q)
     if dtype is None and not wants_gradient(q, k_cache, v_cache, k, v, s_aux):
         out, lse = _run(q, k_cache, v_cache, k, v, s_aux, options, return_lse)
@@ -71,7 +71,7 @@ def _run(
 ) -> tuple[Tensor, Tensor | None]:
     if k is None and v is None:
         return _attend(q, k_cache, v_cache, s_aux, *options, return_lse)
-    results = _append_and_attend(q, k_cache, v_cache, s_aux, *options, k, v)
+    results = _append_and_attend(q, k_cache, v_cache, s_aux, *options, k, v, None, None, True)
     if not torch.compiler.is_compiling():  # A compiled graph bumps the version counters itself.
         torch.autograd.graph.increment_version((k_cache, v_cache))
     return results

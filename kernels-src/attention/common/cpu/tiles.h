@@ -21,7 +21,7 @@ struct KeyRange {
 
 struct Sequence {
   int batch;                   // 0 when packed.
-  int first_query, first_key;  // 0 unless packed.
+  int first_query, first_key;  // 0 unless packed, or after a cache's left padding.
   int queries, keys;
   // With doc_ids, for each token: its document's first token, which also identifies the document, and one
   // past its last.
@@ -111,7 +111,10 @@ class RowRuns {
   void add_batch() {
     if (params_.doc_ids.data) documents_.resize(int64_t{2} * params_.batch * params_.queries);
     for (int b = 0; b < params_.batch; ++b) {
-      Sequence sequence{b, 0, 0, params_.queries, keys_in(b)};
+      const Indices starts = params_.cache.starts;
+      const int end = keys_in(b),
+                start = starts.data ? static_cast<int>(clamped<int64_t>(starts[b], 0, end)) : 0;
+      Sequence sequence{b, 0, start, params_.queries, end - start};
       if (params_.doc_ids.data) find_documents(sequence);
       add(sequence, 0, sequence.queries);
     }
@@ -150,7 +153,11 @@ class RowRuns {
     };
     for (int b = 0; b < params_.batch; ++b) {
       const KeyRange queries = range_at(params_.query_offsets, b, params_.queries);
-      const KeyRange keys = range_at(params_.key_offsets, b, params_.keys);
+      KeyRange keys = range_at(params_.key_offsets, b, params_.keys);
+      if (params_.cache.page_table.data) {
+        const int capacity = params_.keys / params_.batch;
+        keys = {b * capacity, b * capacity + lesser(keys.end - keys.begin, capacity)};
+      }
       claim({0, queries.begin, keys.begin, queries.end - queries.begin, keys.end - keys.begin});
     }
     claim({0, 0, 0, params_.queries, 0});

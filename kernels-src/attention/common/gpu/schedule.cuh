@@ -47,6 +47,7 @@ class BlockWork {
     batch = block;
 
     Range queries{0, params.queries}, keys{0, params.cache.lengths.data ? cached_keys() : params.keys};
+    if (kOwnsRows && params.cache.starts.data) keys.begin = first_cached_key(keys.end);
     if (params.query_offsets.data) tile = find_sequence(tile, tile_size, queries, keys);
     const Range rows{queries.begin * gqa_group_, queries.end * gqa_group_}, own = kOwnsRows ? rows : keys;
     const int64_t skipped = int64_t{tile} * tile_size;
@@ -102,6 +103,10 @@ class BlockWork {
     return length < 0 ? 0 : static_cast<int>(lesser(lesser(length, most) + params_.cache.appended, most));
   }
 
+  LANEWISE_DEVICE int first_cached_key(int end) const {
+    return static_cast<int>(clamped<int64_t>(gpu::read_index<kReading>(params_.cache.starts, batch), 0, end));
+  }
+
   // Sequence 0 is the tokens before the first offset, and sequence batch + 1 those after the last.
   LANEWISE_DEVICE int start_of(int sequence, bool of_queries) const {
     const int tokens = of_queries ? params_.queries : params_.keys;
@@ -138,6 +143,10 @@ class BlockWork {
     };
     queries = range_of(true);
     keys = range_of(false);
+    if (kOwnsRows && params_.cache.page_table.data && keys.size() > 0) {
+      const int capacity = params_.keys / static_cast<uint32_t>(params_.batch), begin = (low - 1) * capacity;
+      keys = {begin, begin + lesser(keys.size(), capacity)};
+    }
     return tile - first_tile(low);
   }
 
