@@ -37,7 +37,13 @@ constexpr bool is_packed(const AttentionParams& params) { return params.query_of
 
 // Whether scaling needs its own pass over the scores. A lone positive scale is folded into the exponential.
 constexpr bool needs_scale_pass(const AttentionParams& params) {
-  return params.softcap > 0.0f || !(params.scale >= FLT_MIN) || (params.mask.data && !params.mask.is_bool);
+  return params.softcap > 0.0f || !(params.scale >= FLT_MIN) || (params.mask.data && !params.mask.is_bool) ||
+         params.alibi.slopes;
+}
+
+// Only the general portable kernels have these.
+constexpr bool has_dropout_or_alibi(const AttentionParams& params) {
+  return params.dropout.seed || params.alibi.slopes;
 }
 
 // The number of tiles for each KV head: of one sequence, or an upper bound for all of them when packed.
@@ -115,7 +121,8 @@ inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Ve
                             const gpu::Device& device) {
   const auto has = [&](Kernel kernel) { return exists(kernel, vendor, channels_for(params.head_size)); };
   if (has(Kernel::kWideHeads)) return Kernel::kWideHeads;
-  if (rows <= 32 && has(Kernel::kFewRows)) return Kernel::kFewRows;
+  if (rows <= 32 && has(Kernel::kFewRows) && !params.dropout.seed) return Kernel::kFewRows;
+  if (has_dropout_or_alibi(params)) return Kernel::kManyRows;
   if (device.has_wgmma && has(Kernel::kHopper)) return Kernel::kHopper;
   const bool is_plain =
       !params.mask.data && !params.doc_ids.data && !params.cache.page_table.data && !needs_scale_pass(params);
@@ -176,7 +183,7 @@ constexpr BackwardShape backward_shape(gpu::Vendor vendor, int channels, bool wg
 }
 
 inline bool backward_uses_wgmma(const AttentionParams& params, const gpu::Device& device) {
-  return device.has_wgmma && channels_for(params.head_size) < 256;
+  return device.has_wgmma && channels_for(params.head_size) < 256 && !has_dropout_or_alibi(params);
 }
 
 }  // namespace lanewise::attention

@@ -43,6 +43,22 @@ struct Descale {
   }
 };
 
+// After the softcap, a score loses its head's slope times the distance from its key to its query's position.
+struct Alibi {
+  const float* slopes = nullptr;  // [batch, query_heads], or null for none.
+  int batch_stride = 0;
+
+  LANEWISE_INLINE float slope(int sequence, int head) const {
+    return slopes[int64_t{sequence} * batch_stride + head];
+  }
+};
+
+// Zeroes probabilities, which still count in their row's sum. attention/dropout.h says which.
+struct Dropout {
+  const uint32_t* seed = nullptr;  // Two words on the device, or null for no dropout.
+  uint32_t threshold = 0;          // The rate, as a share of UINT32_MAX.
+};
+
 // k and v as a cache, where `keys` is the most that a sequence can hold.
 struct KvCache {
   // [batch]. Sequence b has min(lengths[b] + appended, keys) keys, or none if its length is negative.
@@ -86,7 +102,9 @@ struct AttentionParams {
   Indices doc_ids;
   KvCache cache;
   int splits = 0;            // How many ways the caller wants the keys split, or 0 to choose.
-  float value_scale = 1.0f;  // Multiplies the output. The backward pass needs it to be 1.
+  float value_scale = 1.0f;  // Multiplies the output. The backward pass takes only dropout's 1 / (1 - p).
+  Alibi alibi;
+  Dropout dropout;  // Not with a cache.
 
   // e4m3 is for the forward pass, with no packing, mask, documents or dropout. Its rows start on 8-byte
   // boundaries. On a GPU, q may then be e4m3 too, if there are no descales.

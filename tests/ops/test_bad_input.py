@@ -62,7 +62,7 @@ REFUSALS = {
         (dict.fromkeys("kv", huge(2, 2**32 + 1, 2, 64)), "k (|4294967297 keys|limit is 1073741824"),
         ({"s_aux": drop_one}, "s_aux (float32 [3])|[query_heads] = [4]"),
         ({"s_aux": double}, "s_aux (float64|must be bfloat16, float16 or float32"),
-        ({"dropout_p": 0.1}, "dropout_p is 0.1|only 0"),
+        ({"dropout_p": -0.1}, "dropout_p is -0.1|from 0 to 1"),
         ({"softmax_scale": math.nan}, "softmax_scale is|nan|finite"),
         ({"softmax_scale": 1e39}, "softmax_scale is 1e+39|finite"),
         ({"softcap": -1.0}, "softcap is -1|must be 0"),
@@ -119,7 +119,7 @@ REFUSALS = {
         ({"cu_seqlens_k": drop_one}, "cu_seqlens_k (int32 [2])|[batch + 1] = [3]"),
         ({"cu_seqlens_q": narrowed(0)}, "cu_seqlens_q (int32 [0])|[batch + 1]"),
         ({"max_seqlen_k": -7}, "max_seqlen_k is -7|at least 0"),
-        ({"dropout_p": 0.5}, "dropout_p is 0.5|only 0"),
+        ({"dropout_p": 1.5}, "dropout_p is 1.5|from 0 to 1"),
     ],
     "mxfp4_matmul": [
         ({"x": double}, "x (float64|must be bfloat16"),

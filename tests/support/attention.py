@@ -18,10 +18,15 @@ def packed_qkv(target, dtype, queries, keys, head_size=64, heads=(4, 2)):
     return [tensor[0] for tensor in random_qkv(target, dtype, 1, queries, keys, *heads, head_size)]
 
 
+def behind(queries, keys, device):
+    """How far each key lies behind each query, when the last of both align."""
+    return torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+
+
 def visible(queries, keys, causal=False, window_size=(-1, -1), device="cpu"):
-    behind = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+    distance = behind(queries, keys, device)
     left, right = window_size[0], 0 if causal else window_size[1]
-    return ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
+    return ((distance <= left) | (left < 0)) & ((-distance <= right) | (right < 0))
 
 
 def kept(q, k, attn_mask=None, doc_ids=None, **window):
@@ -35,12 +40,28 @@ def kept(q, k, attn_mask=None, doc_ids=None, **window):
 
 
 class Softmax:
-    """One attention's probabilities, with their errors. Its tensors are [B, Hq, tokens, ...]."""
+    """One attention's probabilities, with their errors. Its tensors are [B, Hq, tokens, ...].
 
-    def __init__(self, q, k, v, probability_dtype, softmax_scale=None, softcap=0.0, s_aux=None, **mask):
+    `dropout` multiplies each probability, by 0 or 1 / (1 - p).
+    """
+
+    def __init__(
+        self,
+        q,
+        k,
+        v,
+        probability_dtype,
+        softmax_scale=None,
+        softcap=0.0,
+        s_aux=None,
+        alibi_slopes=None,
+        dropout=1.0,
+        **mask,
+    ):
         batch, queries, heads, head_size = q.shape
         keys, keep, bias = k.shape[1], kept(q, k, **mask), mask.get("attn_mask")
         self.keep, self.scale = keep, head_size**-0.5 if softmax_scale is None else softmax_scale
+        self.dropout = dropout
         self.q = q.double().transpose(1, 2)
         self.k, self.v = (
             x.double().transpose(1, 2).repeat_interleave(heads // k.shape[2], 1) for x in (k, v)
@@ -50,6 +71,9 @@ class Softmax:
         if softcap:
             tanh, errors = torch.tanh(scores / softcap), errors + softcap * FUNCTION_ERROR
             scores, self.slope = softcap * tanh, Estimate(1 - tanh.square(), 2 * errors / softcap)
+        if alibi_slopes is not None:
+            penalty = alibi_slopes.double()[..., None, None] * behind(queries, keys, q.device).abs()
+            scores, errors = scores - penalty, errors + 4 * F32_ULP * penalty.abs()
         if bias is not None and bias.is_floating_point():
             bias = bias.double().nan_to_num(neginf=0.0)
             scores, errors = scores + bias, errors + 4 * F32_ULP * bias.abs().clamp(max=1e5)
@@ -67,7 +91,7 @@ class Softmax:
         # Probabilities are rounded while the largest in their row is 1.
         largest = (scores.amax(-1, keepdim=True) - finite_lse).exp().clamp(min=1e-300)
         rounding = keep * largest * rounding_error(p / largest, probability_dtype)
-        out, slack = product(p, self.v, self.p.slack + rounding)
+        out, slack = product(p * dropout, self.v, (self.p.slack + rounding) * dropout)
         self.out = Estimate(out, slack + out.abs() * self.lse.slack)
 
 
@@ -87,10 +111,10 @@ def head_groups(q, k, options):
     group = query_heads // k.shape[2]
     for first in range(0, k.shape[2], step):
         heads, own = slice(first * group, (first + step) * group), dict(options)
-        if "s_aux" in options:
-            own["s_aux"] = options["s_aux"][heads]
-        if "attn_mask" in options:
-            own["attn_mask"] = options["attn_mask"].expand(batch, query_heads, queries, k.shape[1])[:, heads]
+        for name in options.keys() & {"s_aux", "alibi_slopes"}:
+            own[name] = options[name][..., heads]
+        for name in options.keys() & {"attn_mask", "dropout"}:
+            own[name] = options[name].expand(batch, query_heads, queries, k.shape[1])[:, heads]
         yield heads, slice(first, first + step), own
 
 

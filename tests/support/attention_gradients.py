@@ -30,7 +30,7 @@ def gradients(q, k, v, grad, probability_dtype, **options):
     delta_slack = spread(grad.abs() * out_errors, grad.new_ones(grad.shape[-1], 1))
     delta_slack = delta_slack + sum_error(grad.shape[-1]) * (grad * out).abs().sum(-1, keepdim=True)
 
-    grad_p, grad_p_slack = product(grad, softmax.v.mT)
+    grad_p, grad_p_slack = (part * softmax.dropout for part in product(grad, softmax.v.mT))
     grad_s = p * (grad_p - delta) * slope
     errors = (p_errors * slope + p * slope_errors) * (grad_p - delta).abs() + p * grad_p_slack
     # The scale may be applied before this rounding or after it.
@@ -45,7 +45,7 @@ def gradients(q, k, v, grad, probability_dtype, **options):
     slack = slack + gain * delta_slack * ((p * slope) @ softmax.k).abs() + lse_slack * grad_q.abs()
     shared = gain * (p * delta_slack + grad_s.abs() * lse_slack)
     grad_k = product(scale * grad_s.mT, softmax.q, (errors + shared).mT)
-    grad_v = product(p.mT, grad, (p_errors + p * lse_slack).mT)
+    grad_v = product((p * softmax.dropout).mT, grad, ((p_errors + p * lse_slack) * softmax.dropout).mT)
 
     terms = -softmax.p_sink * delta
     relative = lse_slack + FUNCTION_ERROR + sum_error(q.shape[0] * q.shape[1])

@@ -109,44 +109,47 @@ Gradients backward(Call& call, const Qkv& qkv, const AttentionParams& attention,
 }
 
 // Every op starts with the same arguments. A boxed kernel must list them one by one.
-#define LANEWISE_SHARED_PARAMETERS                                                              \
-  Tensor q, Tensor k, Tensor v, OptionalTensor sinks, std::optional<double> scale, bool causal, \
-      int64_t window_left, int64_t window_right, double softcap
+#define LANEWISE_SHARED_PARAMETERS                                                 \
+  Tensor q, Tensor k, Tensor v, OptionalTensor sinks, OptionalTensor alibi_slopes, \
+      std::optional<double> scale, bool causal, int64_t window_left, int64_t window_right, double softcap
 #define LANEWISE_SOFTMAX_OPTIONS \
-  SoftmaxOptions { sinks, scale, causal, window_left, window_right, softcap }
+  SoftmaxOptions { sinks, scale, causal, window_left, window_right, softcap, std::nullopt, alibi_slopes }
 
-Results dense(LANEWISE_SHARED_PARAMETERS, OptionalTensor mask, OptionalTensor doc_ids, bool return_lse) {
+Results dense(LANEWISE_SHARED_PARAMETERS, double dropout_p, OptionalTensor mask, OptionalTensor doc_ids,
+              OptionalTensor seed, bool return_lse) {
   Call call("flash_attn_func", "q", q);
   const Qkv qkv = qkv_of(call, q, k, v);
   const AttentionParams params = describe_dense(call, qkv, LANEWISE_SOFTMAX_OPTIONS, mask, doc_ids);
-  return differentiable_forward(call, qkv, params, return_lse);
+  return differentiable_forward(call, qkv, with_dropout(call, params, dropout_p, seed), return_lse);
 }
 
-Gradients dense_backward(LANEWISE_SHARED_PARAMETERS, OptionalTensor mask, OptionalTensor doc_ids,
-                         Tensor grad_out, Tensor out, Tensor lse, OptionalTensor split_lse,
-                         bool wants_sinks) {
+Gradients dense_backward(LANEWISE_SHARED_PARAMETERS, double dropout_p, OptionalTensor mask,
+                         OptionalTensor doc_ids, OptionalTensor seed, Tensor grad_out, Tensor out, Tensor lse,
+                         OptionalTensor split_lse, bool wants_sinks) {
   Call call("flash_attn_func", "q", q);
   const Qkv qkv = qkv_of(call, q, k, v);
-  return backward(call, qkv, describe_dense(call, qkv, LANEWISE_SOFTMAX_OPTIONS, mask, doc_ids),
+  const AttentionParams params = describe_dense(call, qkv, LANEWISE_SOFTMAX_OPTIONS, mask, doc_ids);
+  return backward(call, qkv, with_dropout(call, params, dropout_p, seed),
                   {grad_out, out, lse, split_lse, wants_sinks && sinks});
 }
 
-Results packed(LANEWISE_SHARED_PARAMETERS, int64_t max_queries, int64_t max_keys, Tensor query_offsets,
-               Tensor key_offsets, bool return_lse) {
+Results packed(LANEWISE_SHARED_PARAMETERS, double dropout_p, int64_t max_queries, int64_t max_keys,
+               Tensor query_offsets, Tensor key_offsets, OptionalTensor seed, bool return_lse) {
   Call call("flash_attn_varlen_func", "q", q);
   const Qkv qkv = qkv_of(call, q, k, v);
   const Packing packing{query_offsets, key_offsets, max_queries, max_keys};
   const AttentionParams params = describe_packed(call, qkv, LANEWISE_SOFTMAX_OPTIONS, packing);
-  return differentiable_forward(call, qkv, params, return_lse);
+  return differentiable_forward(call, qkv, with_dropout(call, params, dropout_p, seed), return_lse);
 }
 
-Gradients packed_backward(LANEWISE_SHARED_PARAMETERS, int64_t max_queries, int64_t max_keys,
-                          Tensor query_offsets, Tensor key_offsets, Tensor grad_out, Tensor out, Tensor lse,
-                          OptionalTensor split_lse, bool wants_sinks) {
+Gradients packed_backward(LANEWISE_SHARED_PARAMETERS, double dropout_p, int64_t max_queries, int64_t max_keys,
+                          Tensor query_offsets, Tensor key_offsets, OptionalTensor seed, Tensor grad_out,
+                          Tensor out, Tensor lse, OptionalTensor split_lse, bool wants_sinks) {
   Call call("flash_attn_varlen_func", "q", q);
   const Qkv qkv = qkv_of(call, q, k, v);
   const Packing packing{query_offsets, key_offsets, max_queries, max_keys};
-  return backward(call, qkv, describe_packed(call, qkv, LANEWISE_SOFTMAX_OPTIONS, packing),
+  const AttentionParams params = describe_packed(call, qkv, LANEWISE_SOFTMAX_OPTIONS, packing);
+  return backward(call, qkv, with_dropout(call, params, dropout_p, seed),
                   {grad_out, out, lse, split_lse, wants_sinks && sinks});
 }
 
@@ -201,7 +204,8 @@ std::tuple<Tensor, Tensor> appending(LANEWISE_SHARED_PARAMETERS, OptionalTensor 
 
 std::string schema(const std::string& name, const std::string& keys_and_values, const std::string& rest) {
   return name + "(Tensor q, " + keys_and_values +
-         ", Tensor? sinks, float? scale, bool causal, int window_left, int window_right, float softcap, " +
+         ", Tensor? sinks, Tensor? alibi_slopes, float? scale, bool causal, int window_left, int "
+         "window_right, float softcap, " +
          rest;
 }
 
@@ -212,16 +216,18 @@ const std::string kPacked =
 const std::string kCached =
     "Tensor? cache_seqlens, SymInt? length, Tensor? block_table, Tensor? cache_batch_idx, "
     "Tensor? cache_leftpad, SymInt num_splits, ";
-const std::string kForward = "bool return_lse) -> (Tensor, Tensor?, Tensor?)";
+const std::string kDropout = "float dropout_p, ";
+const std::string kForward = "Tensor? dropout_seed, bool return_lse) -> (Tensor, Tensor?, Tensor?)";
 const std::string kBackward =
-    "Tensor grad_out, Tensor out, Tensor lse, Tensor? split_lse, bool wants_sinks) -> (Tensor, Tensor, "
-    "Tensor, Tensor?)";
+    "Tensor? dropout_seed, Tensor grad_out, Tensor out, Tensor lse, Tensor? split_lse, bool wants_sinks) -> "
+    "(Tensor, Tensor, Tensor, Tensor?)";
 
 const Registration kOps = {
-    {schema("flash_attn_func", kKeys, kDense + kForward), TORCH_BOX(&dense)},
-    {schema("flash_attn_backward", kKeys, kDense + kBackward), TORCH_BOX(&dense_backward)},
-    {schema("flash_attn_varlen_func", kKeys, kPacked + kForward), TORCH_BOX(&packed)},
-    {schema("flash_attn_varlen_backward", kKeys, kPacked + kBackward), TORCH_BOX(&packed_backward)},
+    {schema("flash_attn_func", kKeys, kDropout + kDense + kForward), TORCH_BOX(&dense)},
+    {schema("flash_attn_backward", kKeys, kDropout + kDense + kBackward), TORCH_BOX(&dense_backward)},
+    {schema("flash_attn_varlen_func", kKeys, kDropout + kPacked + kForward), TORCH_BOX(&packed)},
+    {schema("flash_attn_varlen_backward", kKeys, kDropout + kPacked + kBackward),
+     TORCH_BOX(&packed_backward)},
     {schema("flash_attn_varlen_paged", kKeys,
             kPacked + "Tensor block_table, bool return_lse) -> (Tensor, Tensor?)"),
      TORCH_BOX(&packed_pages)},

@@ -23,6 +23,7 @@ struct SoftmaxOptions {
   int64_t window_left, window_right;
   double softcap;
   std::optional<DType> dtype = std::nullopt;  // The output's dtype, from a caller that has checked q's.
+  OptionalTensor alibi_slopes = std::nullopt;
 };
 
 // The kernels take heads that 8 divides. Others are padded with zeros, which change no score.
@@ -116,6 +117,31 @@ inline AttentionParams describe_softmax(Call& call, const Qkv& qkv, const Softma
   return params;
 }
 
+// Call it once params.batch is known.
+inline void describe_alibi(Call& call, const OptionalTensor& tensor, AttentionParams& params) {
+  if (!tensor) return;
+  const Argument slopes = call.argument("alibi_slopes", *tensor);
+  const int64_t sizes[] = {params.batch, params.query_heads};
+  const bool is_shared = slopes.sizes.equals({params.query_heads});
+  call.check(is_shared || slopes.sizes.equals(sizes), slopes,
+             " must have shape [query_heads] or [batch, query_heads] = ", Sizes(sizes));
+  params.alibi = {f32_values(call, slopes), is_shared ? 0 : params.query_heads};
+}
+
+inline AttentionParams with_dropout(Call& call, AttentionParams params, double rate,
+                                    const OptionalTensor& tensor) {
+  call.check(rate >= 0 && rate <= 1, "dropout_p is ", rate, ", but must be from 0 to 1");
+  if (rate == 0) return params;
+  call.check(tensor.has_value(), "dropout_seed is None, but dropout_p is ", rate);
+  const Argument seed = call.argument("dropout_seed", *tensor);
+  call.check_dtype(seed, torch_int32());
+  call.check_shape(seed, {2}, "[words]");
+  params.dropout = {contiguous<uint32_t>(call, seed, sizeof(uint32_t)),
+                    static_cast<uint32_t>(rate * UINT32_MAX)};
+  params.value_scale = rate == 1 ? 0.0f : static_cast<float>(1 / (1 - rate));
+  return params;
+}
+
 // Batches of equal sequences.
 
 inline void check_batched(const Call& call, const Argument& q) {
@@ -152,6 +178,7 @@ inline AttentionParams describe_dense(Call& call, const Qkv& qkv, const SoftmaxO
   check_batched(call, q);
   call.check_shape(qkv.k, {q.size(0), kAnySize, kAnySize, q.size(3)}, "[batch, keys, kv_heads, head_size]");
   AttentionParams params = describe_softmax(call, qkv, options);
+  describe_alibi(call, options.alibi_slopes, params);
   if (doc_ids) {
     const Argument ids = call.argument("doc_ids", *doc_ids);
     call.check(params.queries == params.keys, "doc_ids needs as many keys as queries, but came with ", q,
@@ -193,6 +220,7 @@ inline AttentionParams describe_packed(Call& call, const Qkv& qkv, const Softmax
 
   AttentionParams params = describe_softmax(call, qkv, options);
   params.batch = call.bounded(query_offsets, query_offsets.size(0) - 1, "sequences", kMaxAttentionTokens);
+  describe_alibi(call, options.alibi_slopes, params);
   params.query_offsets = indices(call, query_offsets);
   params.key_offsets = indices(call, key_offsets);
   params.max_queries = length_hint(call, "max_seqlen_q", packing.max_queries, params.queries);

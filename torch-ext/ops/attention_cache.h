@@ -79,6 +79,7 @@ inline AttentionParams describe_cached(Call& call, const Qkv& qkv, const Softmax
       cache.page_table ? "[pages, page_size, kv_heads, head_size]"
                        : "[batch, capacity, kv_heads, head_size]");
   AttentionParams params = describe_softmax(call, qkv, options);
+  describe_alibi(call, options.alibi_slopes, params);
   call.check(cache.splits >= 0, "num_splits is ", cache.splits, ", but must be 0, to choose, or more");
   params.splits = static_cast<int>(lesser(cache.splits, kMaxAttentionTokens));
   if (appended) {

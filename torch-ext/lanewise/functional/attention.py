@@ -17,6 +17,7 @@ from .dispatch import (
     refused_gradients,
     wants_gradient,
 )
+from .dropout import draw_seed
 
 _DENSE, _PACKED = "flash_attn_func", "flash_attn_varlen_func"
 _FORWARD = {_DENSE: ops.flash_attn_func.default, _PACKED: ops.flash_attn_varlen_func.default}
@@ -38,6 +39,7 @@ def flash_attn_func(
     s_aux: Tensor | None = None,
     attn_mask: Tensor | None = None,
     doc_ids: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Any:
@@ -47,8 +49,8 @@ def flash_attn_func(
     keeps) or additive, and broadcasts to [B, Hq, Sq, Sk]. Tokens with equal `doc_ids` [B, S] see each other.
     A row that sees no key gives 0. q, k, v and `s_aux` get gradients. Both passes are always deterministic.
     """
-    options = softmax_options(_DENSE, dropout_p, softmax_scale, causal, window_size, softcap)
-    return _attend(_DENSE, q, k, v, s_aux, options, attn_mask, doc_ids, return_lse)
+    options = (*softmax_options(_DENSE, dropout_p, softmax_scale, causal, window_size, softcap), dropout_p)
+    return _attend(_DENSE, q, k, v, s_aux, alibi_slopes, dropout_p, options, attn_mask, doc_ids, return_lse)
 
 
 def flash_attn_varlen_func(
@@ -66,6 +68,7 @@ def flash_attn_varlen_func(
     softcap: float = 0.0,
     *,
     s_aux: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Any:
@@ -76,18 +79,19 @@ def flash_attn_varlen_func(
     """
     options = (
         *softmax_options(_PACKED, dropout_p, softmax_scale, causal, window_size, softcap),
+        dropout_p,
         _UNKNOWN_LENGTH if isinstance(max_seqlen_q, Tensor) else max_seqlen_q,
         _UNKNOWN_LENGTH if isinstance(max_seqlen_k, Tensor) else max_seqlen_k,
     )
-    return _attend(_PACKED, q, k, v, s_aux, options, cu_seqlens_q, cu_seqlens_k, return_lse)
+    return _attend(
+        _PACKED, q, k, v, s_aux, alibi_slopes, dropout_p, options, cu_seqlens_q, cu_seqlens_k, return_lse
+    )
 
 
 def softmax_options(
     op: str, dropout_p: float, scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float
 ) -> tuple[Any, ...]:
-    check_numbers(op, softmax_scale=scale, softcap=softcap)
-    if dropout_p != 0:
-        raise RuntimeError(f"{op}: dropout_p is {dropout_p}, but only 0 is supported")
+    check_numbers(op, softmax_scale=scale, softcap=softcap, dropout_p=dropout_p)
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise RuntimeError(f"{op}: window_size is {window_size!r}, but must be a pair (left, right)")
     return scale, causal, window_size[0], window_size[1], softcap
@@ -99,6 +103,8 @@ def _attend(
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
+    slopes: Tensor | None,
+    dropout_p: float,
     options: tuple[Any, ...],
     first: Tensor | None,
     second: Tensor | None,
@@ -108,10 +114,11 @@ def _attend(
     dtype = autocast_dtype(op, "q", q)
     if dtype is not None:
         q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
-    if wants_gradient(q, k, v, sinks, first):
-        out, lse = _Attention.apply(*_distinct(q, k, v, sinks, first, second), op, options)
+    seed = draw_seed(q, dropout_p)
+    if wants_gradient(q, k, v, sinks, first, slopes):
+        out, lse = _Attention.apply(*_distinct(q, k, v, sinks, first, slopes, second), seed, op, options)
     else:
-        out, lse, _ = _FORWARD[op](q, k, v, sinks, *options, first, second, return_lse)
+        out, lse, _ = _FORWARD[op](q, k, v, sinks, slopes, *options, first, second, seed, return_lse)
     return (out, lse) if return_lse else out
 
 
@@ -131,26 +138,31 @@ class _Attention(torch.autograd.Function):
         v: Tensor,
         sinks: Tensor | None,
         first: Tensor | None,
+        slopes: Tensor | None,
         second: Tensor | None,
+        seed: Tensor | None,
         op: str,
         options: tuple[Any, ...],
     ) -> tuple[Tensor, Tensor]:
-        out, lse, split_lse = _FORWARD[op](q, k, v, sinks, *options, first, second, True)
+        out, lse, split_lse = _FORWARD[op](q, k, v, sinks, slopes, *options, first, second, seed, True)
         ctx.op, ctx.options = op, options
-        ctx.save_for_backward(q, k, v, sinks, first, second, out, lse, split_lse)
+        ctx.save_for_backward(q, k, v, sinks, first, slopes, second, seed, out, lse, split_lse)
         ctx.mark_non_differentiable(lse)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
         check_first_order(ctx.op)
-        q, k, v, sinks, first, second, *results = ctx.saved_tensors
-        reason = "masks are constants; detach it, or train it with torch's scaled_dot_product_attention"
-        (grad_mask,) = refused_gradients(ctx.op, grad, {"attn_mask": first}, ctx.needs_input_grad[4:], reason)
-        gradients = _BACKWARD[ctx.op](
-            q, k, v, sinks, *ctx.options, first, second, grad, *results, ctx.needs_input_grad[3]
+        q, k, v, sinks, first, slopes, second, seed, *results = ctx.saved_tensors
+        reason = (
+            "masks and slopes are constants; detach it, or train it with torch's scaled_dot_product_attention"
         )
-        return (*gradients, grad_mask, None, None, None)
+        constants = {"attn_mask": first, "alibi_slopes": slopes}
+        refusals = refused_gradients(ctx.op, grad, constants, ctx.needs_input_grad[4:], reason)
+        gradients = _BACKWARD[ctx.op](
+            q, k, v, sinks, slopes, *ctx.options, first, second, seed, grad, *results, ctx.needs_input_grad[3]
+        )
+        return (*gradients, *refusals, None, None, None, None)
 
 
 def empty_results(q: Tensor, return_lse: bool) -> tuple[Tensor, Tensor | None]:

@@ -38,6 +38,7 @@ def flash_attn_with_kvcache(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
     s_aux: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_lse: bool = False,
 ) -> Any:
@@ -49,7 +50,7 @@ def flash_attn_with_kvcache(
     """
     lengths = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
     softmax = softmax_options(_OP, 0.0, softmax_scale, causal, window_size, softcap)
-    options = (*softmax, *lengths, block_table, None, None, num_splits)
+    options = (alibi_slopes, *softmax, *lengths, block_table, None, None, num_splits)
     dtype = autocast_dtype(_OP, "q", q)
     if dtype is None and not wants_gradient(q, k_cache, v_cache, k, v, s_aux):
         out, lse = _run(q, k_cache, v_cache, k, v, s_aux, options, return_lse)

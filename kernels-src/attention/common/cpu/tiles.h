@@ -23,6 +23,7 @@ struct Sequence {
   int batch;                   // 0 when packed.
   int first_query, first_key;  // 0 unless packed, or after a cache's left padding.
   int queries, keys;
+  int index = 0;  // The same as `batch`, unless sequences are packed.
   // With doc_ids, for each token: its document's first token, which also identifies the document, and one
   // past its last.
   const int32_t* document_begins = nullptr;
@@ -44,10 +45,13 @@ struct RowTile {
   int query_of(int row) const { return (first_row + row) / gqa_group(); }
   int head_of(int row) const { return kv_head * gqa_group() + (first_row + row) % gqa_group(); }
 
+  // The key that the row sits on.
+  int position_of(int row) const { return query_of(row) + (sequence.keys - sequence.queries); }
+
   // The row sees no key outside these. A mask, or a document that returns after a gap, may hide more.
   KeyRange keys_of(int row) const {
     const int query = query_of(row);
-    const int64_t position = int64_t{query} + sequence.keys - sequence.queries;
+    const int64_t position = position_of(row);
     const int64_t low = sequence.document_begins ? sequence.document_begins[query] : 0;
     const int64_t high = sequence.document_ends ? sequence.document_ends[query] : sequence.keys;
     const int64_t begin = params->window_left < 0 ? low : position - params->window_left;
@@ -114,7 +118,7 @@ class RowRuns {
       const Indices starts = params_.cache.starts;
       const int end = keys_in(b),
                 start = starts.data ? static_cast<int>(clamped<int64_t>(starts[b], 0, end)) : 0;
-      Sequence sequence{b, 0, start, params_.queries, end - start};
+      Sequence sequence{b, 0, start, params_.queries, end - start, b};
       if (params_.doc_ids.data) find_documents(sequence);
       add(sequence, 0, sequence.queries);
     }
@@ -158,7 +162,7 @@ class RowRuns {
         const int capacity = params_.keys / params_.batch;
         keys = {b * capacity, b * capacity + lesser(keys.end - keys.begin, capacity)};
       }
-      claim({0, queries.begin, keys.begin, queries.end - queries.begin, keys.end - keys.begin});
+      claim({0, queries.begin, keys.begin, queries.end - queries.begin, keys.end - keys.begin, b});
     }
     claim({0, 0, 0, params_.queries, 0});
   }

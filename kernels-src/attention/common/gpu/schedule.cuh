@@ -33,6 +33,7 @@ class BlockWork {
   static constexpr bool kOwnsRows = kOwn == Side::kRows;
 
   int batch, kv_head, split;
+  int sequence;      // The same as `batch`, unless sequences are packed.
   int first, owned;  // The block owns `owned` rows or keys from `first`. With none, it has nothing to do.
   Range others;      // The part of the other side that any of them sees, within this split.
 
@@ -44,7 +45,7 @@ class BlockWork {
     int tile = take_digit(block, grid.tiles);
     // Under a causal mask late rows and early keys have the most work, so they start first.
     if (kOwnsRows) tile = grid.tiles - 1 - tile;
-    batch = block;
+    sequence = batch = block;
 
     Range queries{0, params.queries}, keys{0, params.cache.lengths.data ? cached_keys() : params.keys};
     if (kOwnsRows && params.cache.starts.data) keys.begin = first_cached_key(keys.end);
@@ -69,6 +70,9 @@ class BlockWork {
     const int member = take_digit(index, gqa_group_);
     return {static_cast<int>(index), kv_head * gqa_group_ + member};
   }
+
+  // Query token t sits on key t + diagonal().
+  LANEWISE_DEVICE int diagonal() const { return diagonal_; }
 
   // The tokens of a run of rows.
   LANEWISE_DEVICE Range tokens_of(Range rows) const {
@@ -123,7 +127,7 @@ class BlockWork {
   // Bisects the offsets for the sequence that has this tile. Sequence s starts at tile (its first index /
   // tile_size + s), which leaves room for each partial tile and needs no prefix sum. Narrows `queries` and
   // `keys` to that sequence, and returns the tile's number within it.
-  LANEWISE_DEVICE int find_sequence(int tile, int tile_size, Range& queries, Range& keys) const {
+  LANEWISE_DEVICE int find_sequence(int tile, int tile_size, Range& queries, Range& keys) {
     const auto first_tile = [&](int s) {
       return start_of(s, kOwnsRows) * (kOwnsRows ? gqa_group_ : 1) / tile_size + s;
     };
@@ -141,6 +145,7 @@ class BlockWork {
       const int begin = start_of(low, of_queries);
       return Range{begin, sees_nothing ? begin : greater(begin, start_of(low + 1, of_queries))};
     };
+    sequence = low - 1;
     queries = range_of(true);
     keys = range_of(false);
     if (kOwnsRows && params_.cache.page_table.data && keys.size() > 0) {

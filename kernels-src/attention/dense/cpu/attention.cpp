@@ -1,10 +1,12 @@
 // Attention on the CPU.
 #include <numeric>
+#include <optional>
 
 #include "arch/cpu/tasks.h"
 #include "attention/dense/cpu/backward_plan.h"
 #include "attention/dense/cpu/kv_access.h"
 #include "attention/dense/cpu/plan.h"
+#include "attention/dropout.h"
 
 #define LANEWISE_SIMD_SOURCE "attention/dense/cpu/kernels_simd.h"
 #include "arch/cpu/for_each_isa.h"

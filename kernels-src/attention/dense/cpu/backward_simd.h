@@ -2,6 +2,8 @@
 //
 //     P = softmax(scores of K Q^T)     dS = P * (V dO^T - delta)     where delta = dO . O
 //     dQ += K^T dS                     dK += dS Q                    dV += P dO
+//
+// Dropout applies to V dO^T, and to the P of dV.
 
 // For each row, P = exp(score - shift) * factor.
 struct RowTerms {
@@ -170,8 +172,10 @@ void differentiate_tile_with(const AttentionBackwardParams& backward, const RowT
         block.multiply_over_channels(workspace.keys, workspace.queries, workspace.scores, prefetches);
         block.multiply_over_channels(workspace.value_rows, workspace.grads, workspace.grad_scores,
                                      prefetches);
+        if (walk.dropout) block.drop(workspace.grad_scores);
         (block.is_plain() ? differentiate_scores<true, Dot> : differentiate_scores<false, Dot>)(block, terms,
                                                                                                 workspace);
+        if (walk.dropout) block.drop(workspace.scores);
         for (int word = 0; word < block.keys / Dot::kValues; ++word) {
           for (int lane = 0; lane < block.width; lane += kLanes) {
             const float* grad = workspace.grad_scores + k_of<Dot>(word) * block.width + lane;

@@ -43,8 +43,9 @@ inline void softmax_keys(const AttentionParams& params, const KeyWalk& walk, int
   F32 max = splat(out.max(row));
   for (int i = 0; i < count; i += kLanes) {
     const I32 is_seen = (walk.seen[i / kWordBits][row] >> i % kWordBits & splat(1u) << lane_numbers()) != 0;
-    const F32 score =
-        masked(scorer(load(scores + i)), walk.has_bias ? walk.biases().load(row, i) : F32{}, is_seen);
+    F32 bias = walk.has_bias ? walk.biases().load(row, i) : F32{};
+    if (params.alibi.slopes) bias += rounded(walk.alibi_of_keys(i, row));
+    const F32 score = masked(scorer(load(scores + i)), bias, is_seen);
     store(scores + i, score);
     max = larger(score, max);
   }
@@ -57,6 +58,8 @@ inline void softmax_keys(const AttentionParams& params, const KeyWalk& walk, int
     store(scores + i, prob);
     sum += prob;
   }
+  for (int i = 0; walk.dropout && i < count; i += kLanes)
+    store(scores + i, walk.dropout->keeps_keys(i, row) ? load(scores + i) : F32{});
   out.max(row) = max[0];
   out.sum(row) = out.sum(row) * decay[0] + sum_of_lanes(sum);
   for (int at = 0; at < out.head_size; at += kLanes)

@@ -3,6 +3,7 @@
 #include "arch/cpu/matrices_simd.h"
 #include "arch/cpu/panels_simd.h"
 #include "attention/common/cpu/softmax_simd.h"
+#include "attention/dense/cpu/dropout_simd.h"
 #include "attention/dense/cpu/walk_simd.h"
 #include "attention/dense/cpu/score_tile_simd.h"
 #include "attention/dense/cpu/decode_simd.h"

@@ -82,6 +82,7 @@ void attend_many_rows(const RowTile& tile, KeyRange range, AttentionWorkspace& w
       if (block.keys == 0) continue;
       block.multiply_over_channels(workspace.keys, workspace.queries, workspace.scores, prefetches);
       softmax_tile(block, states, outputs.micropanel(row), workspace);
+      if (walk.dropout) block.drop_packed(workspace.probs);
       block.multiply_over_keys(workspace.values, workspace.probs, outputs.micropanel(row), prefetches);
     }
   }

@@ -53,7 +53,8 @@ struct ScoreTile {
 
   // Whether a score is just the product times the scale.
   bool is_plain() const {
-    return visibility.is_uniform && keys == visibility.keys && !walk.has_bias && params.softcap == 0;
+    return visibility.is_uniform && keys == visibility.keys && !walk.has_bias && !params.alibi.slopes &&
+           params.softcap == 0;
   }
 
   // products[key][row] = panel[key] . rows[row]
@@ -76,11 +77,42 @@ struct ScoreTile {
                            prefetches);
   }
 
-  // Null if there are none.
+  // The mask's and ALiBi's, summed. Null if there are none.
   const float* pack_biases(float* biases) const {
-    if (!walk.has_bias) return nullptr;
-    pack_micropanel<FloatDot>(walk.biases(), row, width, 0, keys, reinterpret_cast<uint32_t*>(biases));
+    if (walk.has_bias)
+      pack_micropanel<FloatDot>(walk.biases(), row, width, 0, keys, reinterpret_cast<uint32_t*>(biases));
+    if (!params.alibi.slopes) return walk.has_bias ? biases : nullptr;
+    for (int key = 0; key < keys; ++key) {
+      for (int lane = 0; lane < width; lane += kLanes) {
+        float* at = biases + key * width + lane;
+        store(at, (walk.has_bias ? load(at) : F32{}) + rounded(walk.alibi_of_rows(key, row + lane)));
+      }
+    }
     return biases;
+  }
+
+  // Zeroes the values that dropout drops, and scales the others.
+  void drop(float* values) const {
+    for (int key = 0; key < keys; ++key) {
+      for (int lane = 0; lane < width; lane += kLanes) {
+        float* at = values + key * width + lane;
+        store(at, walk.dropout->keeps_rows(key, row + lane) ? load(at) * params.value_scale : F32{});
+      }
+    }
+  }
+
+  // The same on a micropanel, without the scale.
+  void drop_packed(uint32_t* probs) const {
+    for (int word = 0; word < keys / Dot::kValues; ++word) {
+      for (int lane = 0; lane < width; lane += kLanes) {
+        U32 kept = U32(walk.dropout->keeps_rows(k_of<Dot>(word), row + lane));
+        if constexpr (Dot::kValues == 2) {
+          const U32 partner = U32(walk.dropout->keeps_rows(k_of<Dot>(word) + kLanes, row + lane));
+          kept = Dot::join(F32(kept), F32(partner << 16));
+        }
+        store(probs + word * width + lane, load<U32>(probs + word * width + lane) & kept);
+      }
+    }
   }
 
   LANEWISE_INLINE I32 sees(int key, int lane) const {

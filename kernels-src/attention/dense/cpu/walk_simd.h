@@ -19,16 +19,23 @@ class KeyWalk {
   const void* keys[2 * kKeyBlock];
   const void* values[2 * kKeyBlock];
   bool has_bias = false;  // The mask holds something other than 0 and -inf.
+  std::optional<TileDropout> dropout;
 
   KeyWalk(const RowTile& tile, KeyRange range, int lanes)
       : first(range.begin), tile_(tile), end_(range.end), lanes_(lanes) {
     const AttentionMask& mask = tile.params->mask;
+    const Alibi& alibi = tile.params->alibi;
+    if (tile.params->dropout.seed) dropout.emplace(tile, lanes);
     for (int lane = 0; lane < lanes; ++lane) {
       const int row = lesser(lane, tile.rows - 1), query = tile.query_of(row);
       const KeyRange own = tile.keys_of(row);
       begins_[lane] = own.begin;
       ends_[lane] = own.end;
       if (tile.sequence.document_begins) documents_[lane] = tile.sequence.document_begins[query];
+      if (alibi.slopes && range.begin < range.end) {
+        slopes_[lane] = alibi.slope(tile.sequence.index, tile.head_of(row));
+        positions_[lane] = tile.position_of(row);
+      }
       if (mask.data) {
         mask_offsets_[lane] = tile.sequence.batch * mask.batch_stride + tile.head_of(row) * mask.head_stride +
                               query * mask.query_stride;
@@ -48,6 +55,7 @@ class KeyWalk {
       if (any == 0) continue;
       list(tile_.params->k, keys);
       list(tile_.params->v, values);
+      if (dropout) dropout->move_to(first);
       return true;
     }
     return false;
@@ -69,6 +77,16 @@ class KeyWalk {
 
   // Each row's part of an additive mask, for this block.
   GatheredRows biases() const { return {mask_rows_, tile_.rows, tile_.params->mask.dtype, count}; }
+
+  // ALiBi's biases for one key of the block, and the vector of rows from `row`.
+  LANEWISE_INLINE F32 alibi_of_rows(int key, int row) const {
+    return -load(slopes_ + row) * magnitude_of(to_float(load<I32>(positions_ + row) - (first + key)));
+  }
+
+  // The same for one row, and the vector of keys from `key`.
+  LANEWISE_INLINE F32 alibi_of_keys(int key, int row) const {
+    return -slopes_[row] * magnitude_of(to_float(positions_[row] - (first + key) - I32(lane_numbers())));
+  }
 
  private:
   template <bool kAll>
@@ -151,6 +169,8 @@ class KeyWalk {
   uint32_t seen_by_any_[kKeyWords];
   // For each lane.
   int32_t begins_[kMaxAttentionRows], ends_[kMaxAttentionRows], documents_[kMaxAttentionRows];
+  int32_t positions_[kMaxAttentionRows];
+  float slopes_[kMaxAttentionRows];
   int64_t mask_offsets_[kMaxAttentionRows];
   const void* mask_rows_[kMaxAttentionRows];
 };

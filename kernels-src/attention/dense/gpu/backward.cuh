@@ -14,6 +14,8 @@
 // vary, and no f32 copy of a gradient is needed.
 #pragma once
 
+#include "attention/common/gpu/alibi.cuh"
+#include "attention/common/gpu/dropout.cuh"
 #include "attention/common/gpu/kv_access.cuh"
 #include "attention/common/gpu/staging.cuh"
 
@@ -101,6 +103,8 @@ class Backward {
       if (!kCopiesHoldRegisters) start((stage + 1) % kStages, step);
 
       const bool has_shifts = some_row_has_shift(stage);  // Early, so that the products hide its latency.
+      KeptScores<kStreamed / 16> kept;
+      if (drops()) kept.draw(params, work_, warp_row(), current.first);
       Scores probs, grad_scores;
       Product::multiply(probs, own_first, warp_row(), Rows{{first_tile(stage).base}});
       if constexpr (kWantsFirst) {
@@ -108,7 +112,9 @@ class Backward {
         Product::settle(grad_scores);
       }
       Product::settle(probs);
+      if (kWantsFirst && drops()) kept.apply(grad_scores, params.value_scale);
       differentiate(probs, grad_scores, stage, current, has_shifts);
+      if (kWantsValues && drops()) kept.apply(probs, params.value_scale);
       if (kCopiesHoldRegisters) start(0, step);
 
       if constexpr (kWantsValues) Product::accumulate(grad_values, probs, second_tile(stage).columns());
@@ -123,6 +129,7 @@ class Backward {
   }
 
  private:
+  LANEWISE_DEVICE bool drops() const { return !Product::kIsWgmma && problem_.params.dropout.seed; }
   LANEWISE_DEVICE static int warp_row() { return 16 * gpu::warp_id(); }
   LANEWISE_DEVICE static FirstTile first_tile(int stage) { return {{kFirstStage + stage * kStageBytes}}; }
   LANEWISE_DEVICE static SecondTile second_tile(int stage) {
@@ -246,6 +253,8 @@ class Backward {
         return grad * (1.0f - score * per_cap * (score * per_cap));
       });
     }
+    if (!Product::kIsWgmma && problem_.params.alibi.slopes)
+      add_alibi(probs, problem_.params, work_, warp_row(), step.first);
     if (step.is_mixed || work_.is_edge(step.first, kStreamed)) {
       if (step.is_mixed) mask_by_content(probs, problem_, work_, warp_row(), step.first);
       if (work_.is_edge(step.first, kStreamed)) mask_by_position(probs, work_, warp_row(), step.first);

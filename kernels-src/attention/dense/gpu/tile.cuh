@@ -5,6 +5,8 @@
 #pragma once
 
 #include "attention/choose.h"
+#include "attention/common/gpu/alibi.cuh"
+#include "attention/common/gpu/dropout.cuh"
 #include "attention/common/gpu/epilogue.cuh"
 
 namespace lanewise::attention {
@@ -34,7 +36,8 @@ LANEWISE_DEVICE void await(Copy& copy, Tile tile) {
   sync_block();
 }
 
-// start_queries() starts to fill the query tile. Without kHasMasks there are no masks, documents or pages.
+// start_queries() starts to fill the query tile. Without kHasMasks there are no masks, documents, pages,
+// ALiBi or dropout.
 template <class T, int kChannels, Kernel kKernel, bool kHasMasks, class StartQueries>
 LANEWISE_DEVICE void attend_tile(const Problem& problem, const RowWork& work, Partials partials,
                                  StartQueries start_queries) {
@@ -102,12 +105,18 @@ LANEWISE_DEVICE void attend_tile(const Problem& problem, const RowWork& work, Pa
     if (!kCopiesHoldRegisters) start(keys, key_tile, params.k, step);
     LANEWISE_UNROLL
     for (int r = 0; r < kRowTiles; ++r) {
-      if (!kIsPlain && problem.scale.needs_pass) scale_scores(scores[r], problem.scale);
+      if (!kIsPlain && problem.scale.needs_pass) {
+        scale_scores(scores[r], problem.scale);
+        if (kHasMasks && params.alibi.slopes)
+          add_alibi(scores[r], params, work, warp_row + 16 * r, current.first + warp_key);
+      }
       if (current.is_mixed)
         mask_by_content(scores[r], problem, work, warp_row + 16 * r, current.first + warp_key);
       if (work.is_edge(current.first, Shape::kKeys))
         mask_by_position(scores[r], work, warp_row + 16 * r, current.first + warp_key);
       softmax[r].template update_max<kRoundsAll>(scores[r], problem.scale.factor).apply(output[r]);
+      if (kHasMasks && !kDecodes && params.dropout.seed)
+        drop_scores(scores[r], softmax[r], problem, work, warp_row + 16 * r, current.first + warp_key);
     }
     if (kCopiesHoldRegisters) start(keys, key_tile, params.k, step);
 

@@ -52,10 +52,15 @@ LANEWISE_DEVICE void attend_wide_tile(const Problem& problem, const RowWork& wor
       if (!kCopiesHoldRegisters) start(keys, key_tile, params.k, step);
     });
 
-    if (problem.scale.needs_pass) scale_scores(scores, problem.scale);
+    if (problem.scale.needs_pass) {
+      scale_scores(scores, problem.scale);
+      if (kHasMasks && params.alibi.slopes) add_alibi(scores, params, work, own.first_row(), current.first);
+    }
     if (current.is_mixed) mask_by_content(scores, problem, work, own.first_row(), current.first);
     if (work.is_edge(current.first, kKeys)) mask_by_position(scores, work, own.first_row(), current.first);
     softmax.update_max(scores, problem.scale.factor).apply(output[0]);
+    if (kHasMasks && params.dropout.seed)
+      drop_scores(scores, softmax, problem, work, own.first_row(), current.first);
     if (kCopiesHoldRegisters) start(keys, key_tile, params.k, step);
 
     Parts::Probs probs;
