@@ -58,8 +58,8 @@ constexpr int count_tiles(const AttentionParams& params, int64_t count, int tile
 enum class Kernel {
   kFewRows,    // Decode. Warps divide the keys.
   kManyRows,   // Prefill. Warps divide the rows.
-  kPlainRows,  // Twice the rows to a warp, which leaves no registers for masks, documents, pages or a
-               // softcap.
+  kPlainRows,  // Twice the rows to a warp, which leaves no registers for masks, scattered documents, pages
+               // or a softcap.
   kHopper,
   kWideHeads,  // Prefill and decode. Warps divide the channels.
 };
@@ -124,8 +124,7 @@ inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Ve
   if (rows <= 32 && has(Kernel::kFewRows) && !params.dropout.seed) return Kernel::kFewRows;
   if (has_dropout_or_alibi(params)) return Kernel::kManyRows;
   if (device.has_wgmma && has(Kernel::kHopper)) return Kernel::kHopper;
-  const bool is_plain =
-      !params.mask.data && !params.doc_ids.data && !params.cache.page_table.data && !needs_scale_pass(params);
+  const bool is_plain = !params.mask.data && !params.cache.page_table.data && !needs_scale_pass(params);
   return is_plain && has(Kernel::kPlainRows) ? Kernel::kPlainRows : Kernel::kManyRows;
 }
 

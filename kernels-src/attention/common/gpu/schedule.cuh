@@ -10,7 +10,7 @@
 
 namespace lanewise::attention {
 
-struct Range {
+struct alignas(8) Range {
   int begin, end;
 
   LANEWISE_DEVICE int size() const { return end - begin; }
@@ -19,6 +19,8 @@ struct Range {
 struct Grid {
   int tiles, splits;
   int gqa_group;  // Query heads to a KV head.
+  // [batch, tokens]: no token of a token's document lies outside its range. Null without documents.
+  const Range* documents = nullptr;
 };
 
 struct Row {
@@ -39,7 +41,7 @@ class BlockWork {
 
   LANEWISE_DEVICE BlockWork(const AttentionParams& params, const Grid& grid, int tile_size, int step_size,
                             uint32_t block = blockIdx.x)
-      : params_(params), gqa_group_(grid.gqa_group) {
+      : params_(params), gqa_group_(grid.gqa_group), documents_(grid.documents) {
     kv_head = take_digit(block, params.kv_heads);
     split = take_digit(block, grid.splits);
     int tile = take_digit(block, grid.tiles);
@@ -91,11 +93,17 @@ class BlockWork {
       return static_cast<int>(
           clamped<int64_t>(token * (kOwnsRows ? 1 : gqa_group_), others.begin, others.end));
     };
-    return {before < 0 ? others.begin : within(position - before),
-            after < 0 ? others.end : within(position + after + 1)};
+    const Range window{before < 0 ? others.begin : within(position - before),
+                       after < 0 ? others.end : within(position + after + 1)};
+    if (kReading == gpu::Reading::kSpeculative || !documents_) return window;
+    const Range document = documents_[int64_t{gpu::opaque(batch)} * params_.queries + position];
+    const auto in_window = [&](int token) {
+      return clamped(token * (kOwnsRows ? 1 : gqa_group_), window.begin, window.end);
+    };
+    return {in_window(document.begin), in_window(document.end)};
   }
 
-  // Whether the window, or the end of `others`, masks any score in this range of the other side.
+  // Whether `visible` hides any score in this range of the other side.
   LANEWISE_DEVICE bool is_edge(int first_other, int count) const {
     return first_other < seen_by_all_.begin || first_other + count > seen_by_all_.end;
   }
@@ -157,6 +165,7 @@ class BlockWork {
 
   const AttentionParams& params_;
   const int& gqa_group_;
+  const Range* const& documents_;
   int diagonal_;
   Range seen_by_all_;
 };

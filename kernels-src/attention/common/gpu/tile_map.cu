@@ -8,20 +8,59 @@ using namespace gpu;
 constexpr int kMapWarps = 4;
 constexpr int kLaneKeys = 8, kWarpKeys = kLaneKeys * kLanes, kGranuleLanes = kGranuleKeys / kLaneKeys;
 
-// A block is one warp, and takes one granule of tokens.
-__global__ void __launch_bounds__(kLanes) map_documents(AttentionParams params, TileMap map) {
+constexpr int kDocumentThreads = kLanes * kLanes, kMaxDocumentBlocks = 64;
+
+// No id returns after a gap if the ids rise all the way round a circle, with a single fall. That covers
+// sorted ids, and padding of any id at either end. All the block's threads must call this.
+LANEWISE_DEVICE bool may_be_scattered(Indices ids, int64_t first, int tokens, int* warp_falls) {
+  int falls = thread_id() == 0 && ids[first] <= ids[first + tokens - 1];
+#pragma unroll 4
+  for (int token = thread_id() + 1; token < tokens; token += kDocumentThreads)
+    falls += ids[first + token] < ids[first + token - 1];
+  falls = reduce_lanes(falls, Sum{});
+  if (lane_id() == 0) warp_falls[warp_id()] = falls;
+  sync_block();
+  return reduce_lanes(warp_falls[lane_id()], Sum{}) > 1;
+}
+
+// Bisects both ways for the ends of a token's run.
+LANEWISE_DEVICE Range run_of(Indices ids, int64_t first, int tokens, int token) {
+  const int64_t id = ids[first + token];
+  int low = token, high = token;
+  for (int stride = 1 << (31 - __clz(tokens)); stride > 0; stride /= 2) {
+    const int lower = greater(low - stride, 0), higher = lesser(high + stride, tokens - 1);
+    if (ids[first + lower] == id) low = lower;
+    if (ids[first + higher] == id) high = higher;
+  }
+  return {low, high + 1};
+}
+
+// A sequence has `blocks` blocks, and each reads all its ids, which spares a second launch. Then a warp takes
+// one granule of tokens at a time.
+__global__ void __launch_bounds__(kDocumentThreads)
+    map_documents(AttentionParams params, TileMap map, Range* documents, int blocks) {
   pdl_wait_and_trigger();
   uint32_t batch = blockIdx.x;
-  const int token =
-      lesser(take_digit(batch, map.token_granules) * kGranuleTokens + lane_id(), params.queries - 1);
-  const int64_t index = int64_t{batch} * params.queries + token, id = params.doc_ids[index];
-  map.ids[index] = id;
-  shared_at<int64_t>(0)[lane_id()] = id;
-  sync_warp();
-  if (lane_id() != 0) return;
-  IdBounds bounds{id, id};
-  for (int i = 1; i < kLanes; ++i) bounds.add({shared_at<int64_t>(0)[i], shared_at<int64_t>(0)[i]});
-  map.bounds[blockIdx.x] = bounds;
+  const int block = take_digit(batch, blocks), tokens = params.queries;
+  const int64_t first = int64_t{batch} * tokens;
+  const bool is_scattered =
+      may_be_scattered(params.doc_ids, first, tokens, shared_at<int>(kDocumentThreads * sizeof(int64_t)));
+  if (block == 0 && thread_id() == 0) map.is_scattered[batch] = is_scattered;
+
+  int64_t* warp_ids = shared_at<int64_t>(0) + warp_id() * kLanes;
+  for (int granule = block * kLanes + warp_id(); granule < map.token_granules; granule += blocks * kLanes) {
+    const int token = lesser(granule * kGranuleTokens + lane_id(), tokens - 1);
+    const int64_t id = params.doc_ids[first + token];
+    map.ids[first + token] = id;
+    documents[first + token] = is_scattered ? Range{0, tokens} : run_of(params.doc_ids, first, tokens, token);
+    if (!is_scattered) continue;
+    warp_ids[lane_id()] = id;
+    sync_warp();
+    IdBounds bounds{id, id};
+    for (int i = 0; i < kLanes; ++i) bounds.add({warp_ids[i], warp_ids[i]});
+    if (lane_id() == 0) map.bounds[int64_t{batch} * map.token_granules + granule] = bounds;
+    sync_warp();
+  }
 }
 
 // A bit for each of a lane's keys: whether the mask keeps it, and whether it hides it or adds a bias.
@@ -105,7 +144,7 @@ __global__ void LANEWISE_BLOCKS_OF(kMapWarps* kLanes, 8)
                key / kGranuleKeys] = {all, changed == 0};
 }
 
-Status map_tiles(const AttentionParams& params, const Context& context, TileMap& map) {
+Status map_tiles(const AttentionParams& params, const Context& context, Grid& grid, TileMap& map) {
   map = {};
   if (params.queries == 0 || params.keys == 0) return {};
   map.token_granules = ceil_div(params.queries, kGranuleTokens);
@@ -113,7 +152,13 @@ Status map_tiles(const AttentionParams& params, const Context& context, TileMap&
     const int64_t granules = int64_t{params.batch} * map.token_granules;
     map.ids = context.scratch.allocate<int64_t>(int64_t{params.batch} * params.queries);
     map.bounds = context.scratch.allocate<IdBounds>(granules);
-    LANEWISE_TRY(launch<map_documents>(context, granules, kLanes, kLanes * sizeof(int64_t), params, map));
+    map.is_scattered = context.scratch.allocate<int>(params.batch);
+    Range* documents = context.scratch.allocate<Range>(int64_t{params.batch} * params.queries);
+    grid.documents = documents;
+    const int blocks = lesser(ceil_div(params.queries, kDocumentThreads), kMaxDocumentBlocks);
+    LANEWISE_TRY(launch<map_documents>(context, int64_t{params.batch} * blocks, kDocumentThreads,
+                                       kDocumentThreads * sizeof(int64_t) + kLanes * sizeof(int), params, map,
+                                       documents, blocks));
   }
   const AttentionMask& mask = params.mask;
   if (!mask.data) return {};

@@ -1,4 +1,7 @@
 // A coarse map of what the mask and the documents hide, so that whole tiles can be skipped or left unmasked.
+//
+// Documents are usually unbroken runs of tokens. Then they bound what a token sees as a window does, through
+// Grid::documents, and no kernel compares ids. A sequence whose ids may return after a gap is "scattered".
 #pragma once
 
 #include "attention/common/gpu/schedule.cuh"
@@ -33,17 +36,27 @@ struct TileMap {
   int64_t batch_stride, head_stride, query_stride;
 
   // Null without documents.
-  int64_t* ids;      // [batch, tokens]
-  IdBounds* bounds;  // [batch, token_granules]
+  int64_t* ids;       // [batch, tokens]
+  IdBounds* bounds;   // [batch, token_granules], for scattered sequences alone.
+  int* is_scattered;  // [batch]
   int token_granules;
+  // Only the GPU knows which sequences are scattered. So a kernel that cannot compare ids skips those, and a
+  // launch of another, with this set, takes them alone.
+  bool only_scattered;
 
   LANEWISE_DEVICE bool is_empty() const { return !granules && !ids; }
+
+  // Whether this block's sequence belongs to the other of those two launches.
+  LANEWISE_DEVICE bool is_left_out(int batches, bool compares_ids) const {
+    if (compares_ids ? !only_scattered : !ids) return false;
+    return (is_scattered[blockIdx.x / (gridDim.x / batches)] != 0) != compares_ids;
+  }
 
   // Whether any score of this tile is visible, and whether all are untouched. It is conservative: it may
   // claim `any` for an empty tile, or deny `whole` to a whole one, but never the reverse.
   LANEWISE_DEVICE Coverage cover(int batch, int kv_head, Range tokens, Range keys) const {
     Coverage coverage{true, true};
-    if (ids) {
+    if (ids && is_scattered[batch]) {
       const IdBounds queries = bounds_of(batch, tokens), others = bounds_of(batch, keys);
       coverage = {queries.least <= others.most && others.least <= queries.most,
                   queries.least == others.most && others.least == queries.most};
@@ -92,7 +105,7 @@ struct TileMap {
 };
 
 // Launches the kernels that build the map, if there is a mask or there are documents.
-Status map_tiles(const AttentionParams& params, const gpu::Context& context, TileMap& map);
+Status map_tiles(const AttentionParams& params, const gpu::Context& context, Grid& grid, TileMap& map);
 
 // One step of a block's main loop.
 struct Step {

@@ -73,7 +73,7 @@ Status backward(const AttentionBackwardParams& given, const Context& context) {
                           given.grad_v,
                           context.scratch.allocate<RowTerms>(rows),
                           context.scratch.allocate<float>(rows)};
-  LANEWISE_TRY(map_tiles(params, context, problem.map));
+  LANEWISE_TRY(map_tiles(params, context, problem.grid, problem.map));
   if (rows > 0)
     LANEWISE_TRY(
         launch<find_row_terms<T>>(context, ceil_div(rows, kTermRows), kTermThreads, 0, problem, rows));

@@ -18,6 +18,7 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
     prefetch_keys<Shape::kThreads>(params, speculative, 3 * Shape::kKeys / 2);
   }
   pdl_wait_and_trigger();
+  if (kVendor == Vendor::kNvidia && !kDecodes && problem.map.is_left_out(params.batch, !kIsPlain)) return;
   const RowWork work(params, problem.grid, Shape::kRows, Shape::kKeys);
   if (work.owned == 0) return;
   attend_tile<T, kChannels, kKernel, !kIsPlain>(problem, work, partials, [&] {
@@ -51,14 +52,23 @@ Status forward(const AttentionParams& params, const Context& context) {
   const Plan plan = choose(params, kVendor, context.device);
   Problem problem{
       params, {plan.tiles, plan.splits, params.query_heads / params.kv_heads}, ScoreScale(params), {}};
-  LANEWISE_TRY(map_tiles(params, context, problem.map));
+  LANEWISE_TRY(map_tiles(params, context, problem.grid, problem.map));
   const Partials partials = allocate_partials(params, plan.splits, context);
   if (plan.kernel == Kernel::kWideHeads) {
     LANEWISE_TRY(launch_wide_forward(problem, plan, partials, context));
   } else {
-    LANEWISE_TRY(with_channels(params.head_size, [&](auto channels) {
-      return launch_tiles<T, decltype(channels)::value>(problem, plan, partials, context);
-    }));
+    const auto run = [&](const Plan& plan) {
+      problem.grid.tiles = plan.tiles;
+      return with_channels(params.head_size, [&](auto channels) {
+        return launch_tiles<T, decltype(channels)::value>(problem, plan, partials, context);
+      });
+    };
+    LANEWISE_TRY(run(plan));
+    if (plan.kernel == Kernel::kPlainRows && problem.map.ids) {
+      problem.params.splits = plan.splits;
+      problem.map.only_scattered = true;
+      LANEWISE_TRY(run(plan_for(Kernel::kManyRows, problem.params, kVendor, context.device)));
+    }
   }
   return merge_partials(params, partials, plan.splits, context);
 }
