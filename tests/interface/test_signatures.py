@@ -17,6 +17,18 @@ flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_se
 flash_attn_with_kvcache(q, k_cache, v_cache, k=None, v=None, *, cache_seqlens=None, block_table=None,
     softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, s_aux=None, num_splits=0,
     return_lse=False)
+flash_attn_qkvpacked_func(qkv, dropout_p=0.0, softmax_scale=None, causal=False,
+    window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False, return_attn_probs=False)
+flash_attn_kvpacked_func(q, kv, dropout_p=0.0, softmax_scale=None, causal=False,
+    window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False, return_attn_probs=False)
+flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, max_seqlen,
+    dropout_p=0.0, softmax_scale=None, causal=False,
+    window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False, return_attn_probs=False)
+flash_attn_varlen_kvpacked_func(q, kv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+    dropout_p=0.0, softmax_scale=None, causal=False,
+    window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False, return_attn_probs=False)
+scaled_dot_product_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False,
+    *, scale=None, enable_gqa=False)
 fp8_attention(q, k, v, q_scale, k_scale, v_scale, *, softmax_scale=None, causal=False)
 int8_attention(q, k, v, *, softmax_scale=None, causal=False, fp8_v=False)
 sparse_attention(q, kv, indices, *, s_aux=None, softmax_scale=None)
@@ -73,7 +85,20 @@ load_gguf(path, *, device=None, dtype=torch.bfloat16, progress=True)
 load_gguf_tokenizer(path)
 describe()
 """
-PROMISED = dict(manual.signatures(VERSION_1))
+# These took the rest of flash-attn 2's arguments later. Both forms hold.
+FLASH_ATTN_ORDER = """
+flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False,
+    window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False, return_attn_probs=False)
+flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+    dropout_p=0.0, softmax_scale=None, causal=False,
+    window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False, return_attn_probs=False,
+    block_table=None)
+flash_attn_with_kvcache(q, k_cache, v_cache, k=None, v=None, rotary_cos=None, rotary_sin=None,
+    cache_seqlens=None, cache_batch_idx=None, cache_leftpad=None, block_table=None, softmax_scale=None,
+    causal=False, window_size=(-1, -1), softcap=0.0, rotary_interleaved=True, alibi_slopes=None,
+    num_splits=0, return_softmax_lse=False)
+"""
+PROMISED = [*manual.signatures(VERSION_1), *manual.signatures(FLASH_ATTN_ORDER)]
 DOCUMENTED = dict(
     signature
     for block in manual.blocks()
@@ -82,18 +107,20 @@ DOCUMENTED = dict(
 )
 
 
-@pytest.mark.parametrize("name", PROMISED)
-def test_version_1_still_holds(lanewise, name):
-    promised, now = PROMISED[name], manual.parameters_of(attrgetter(name)(lanewise))
-    added = [each for each in now if each not in promised]
-    assert [each for each in now if each in promised] == promised
-    assert all(each.default is not each.empty for each in added)
+@pytest.mark.parametrize(("name", "promised"), PROMISED, ids=[name for name, _ in PROMISED])
+def test_version_1_still_holds(lanewise, name, promised):
+    """A keyword-only argument may also gain a position."""
+    now = manual.parameters_of(attrgetter(name)(lanewise))
+    added = {each.name: each for each in now}
+    for each in promised:
+        assert added.pop(each.name) in (each, each.replace(kind=each.POSITIONAL_OR_KEYWORD))
+    assert all(each.default is not each.empty for each in added.values())
     positional = [each for each in promised if each.kind != each.KEYWORD_ONLY]
     assert now[: len(positional)] == positional
 
 
 def test_every_export_is_held(lanewise):
-    assert {name.partition(".")[0] for name in PROMISED} | {"layers"} == set(lanewise.__all__)
+    assert {name.partition(".")[0] for name, _ in PROMISED} | {"layers"} == set(lanewise.__all__)
     assert {"Experts", "SoftmaxTopKRouter", "RMSNorm", "Rotary"} <= set(vars(lanewise.layers))
 
 

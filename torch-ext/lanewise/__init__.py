@@ -20,8 +20,15 @@ from .functional.matmul import linear, mxfp4_matmul, q4_0_matmul
 from .functional.mxfp4 import MXFP4, mxfp4_dequantize, mxfp4_from_gguf, mxfp4_quantize, mxfp4_to_gguf
 from .functional.quantized import QuantizedWeight, dequantize, from_gguf, quantize
 from .functional.routing import moe_route
+from .functional.sdpa import scaled_dot_product_attention
 from .functional.selection import indexer_scores, topk
 from .functional.sparse import sparse_attention
+from .functional.stacked_qkv import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from .modules import MXFP4Experts, MXFP4Linear
 from .optim import CPUAdamW
 from .transformers_support import fuse_loss_, register_transformers, unregister_transformers
@@ -42,7 +49,11 @@ __all__ = [
     "describe",
     "expert_matmul",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fp8_attention",
     "from_gguf",
@@ -68,6 +79,7 @@ __all__ = [
     "quantize",
     "quantize_",
     "register_transformers",
+    "scaled_dot_product_attention",
     "sparse_attention",
     "topk",
     "unregister_transformers",

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from .._ops import ops
+from .attention_probs import Attended, dense_probs, packed_probs
 from .dispatch import (
     autocast_dtype,
     cast,
     check_first_order,
     check_numbers,
     fake,
+    forward_only,
     refused_gradients,
     wants_gradient,
 )
@@ -22,6 +24,7 @@ from .dropout import draw_seed
 _DENSE, _PACKED = "flash_attn_func", "flash_attn_varlen_func"
 _FORWARD = {_DENSE: ops.flash_attn_func.default, _PACKED: ops.flash_attn_varlen_func.default}
 _BACKWARD = {_DENSE: ops.flash_attn_backward.default, _PACKED: ops.flash_attn_varlen_backward.default}
+_PAGED = ops.flash_attn_varlen_paged.default
 
 _UNKNOWN_LENGTH = 1 << 30  # The op clamps it to the longest possible sequence.
 
@@ -35,12 +38,13 @@ def flash_attn_func(
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
     *,
     s_aux: Tensor | None = None,
     attn_mask: Tensor | None = None,
     doc_ids: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
     return_lse: bool = False,
 ) -> Any:
     """Attention of q [B, Sq, Hq, D] over k and v [B, Sk, Hkv, D]. Gives out, or (out, lse [B, Hq, Sq]).
@@ -48,9 +52,17 @@ def flash_attn_func(
     Causal masks and windows align bottom-right. `s_aux` [Hq] holds sink logits. `attn_mask` is bool (True
     keeps) or additive, and broadcasts to [B, Hq, Sq, Sk]. Tokens with equal `doc_ids` [B, S] see each other.
     A row that sees no key gives 0. q, k, v and `s_aux` get gradients. Both passes are always deterministic.
+    `return_attn_probs` gives flash-attn's (out, lse, S_dmask), whose last is empty without dropout.
     """
-    options = (*softmax_options(_DENSE, dropout_p, softmax_scale, causal, window_size, softcap), dropout_p)
-    return _attend(_DENSE, q, k, v, s_aux, alibi_slopes, dropout_p, options, attn_mask, doc_ids, return_lse)
+    softmax = softmax_options(_DENSE, dropout_p, softmax_scale, causal, window_size, softcap)
+    options, wants_lse = (*softmax, dropout_p), return_lse or return_attn_probs
+    out, lse, seed = _attend(
+        _DENSE, q, k, v, s_aux, alibi_slopes, dropout_p, options, attn_mask, doc_ids, wants_lse
+    )
+    if return_attn_probs:
+        call = Attended(q, k, softmax, alibi_slopes, dropout_p, seed, out.dtype)
+        return out, lse, dense_probs(call, attn_mask, doc_ids)
+    return (out, lse) if return_lse else out
 
 
 def flash_attn_varlen_func(
@@ -66,35 +78,58 @@ def flash_attn_varlen_func(
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
-    *,
-    s_aux: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    s_aux: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`flash_attn_func` over packed sequences: q [Tq, Hq, D], k and v [Tk, Hkv, D], lse [Hq, Tq].
 
     Sequence i spans cu_seqlens[i] to cu_seqlens[i + 1]. `max_seqlen_*` only help to choose a kernel, and
-    are not read when they are tensors.
+    are not read when they are tensors, unless they size an S_dmask. With `block_table` [B, pages a sequence],
+    k and v are [pages, page size, Hkv, D], `cu_seqlens_k` gives only lengths, and there are no gradients.
     """
-    options = (
-        *softmax_options(_PACKED, dropout_p, softmax_scale, causal, window_size, softcap),
-        dropout_p,
+    softmax = softmax_options(_PACKED, dropout_p, softmax_scale, causal, window_size, softcap)
+    offsets, wants_lse = (cu_seqlens_q, cu_seqlens_k), return_lse or return_attn_probs
+    hints = (
         _UNKNOWN_LENGTH if isinstance(max_seqlen_q, Tensor) else max_seqlen_q,
         _UNKNOWN_LENGTH if isinstance(max_seqlen_k, Tensor) else max_seqlen_k,
     )
-    return _attend(
-        _PACKED, q, k, v, s_aux, alibi_slopes, dropout_p, options, cu_seqlens_q, cu_seqlens_k, return_lse
-    )
+    if block_table is None:
+        options = (*softmax, dropout_p, *hints)
+        out, lse, seed = _attend(
+            _PACKED, q, k, v, s_aux, alibi_slopes, dropout_p, options, *offsets, wants_lse
+        )
+    elif dropout_p != 0:
+        raise RuntimeError(f"{_PACKED}: dropout_p is {dropout_p}, but must be 0 with block_table")
+    else:
+        options, seed = (*softmax, *hints, *offsets, block_table, wants_lse), None
+        out, lse = _attend_to_pages(q, k, v, s_aux, alibi_slopes, options)
+    if return_attn_probs:
+        call = Attended(q, k, softmax, alibi_slopes, dropout_p, seed, out.dtype)
+        return out, lse, packed_probs(call, *offsets, max_seqlen_q, max_seqlen_k)
+    return (out, lse) if return_lse else out
 
 
 def softmax_options(
     op: str, dropout_p: float, scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float
 ) -> tuple[Any, ...]:
     check_numbers(op, softmax_scale=scale, softcap=softcap, dropout_p=dropout_p)
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise RuntimeError(f"{op}: window_size is {window_size!r}, but must be a pair (left, right)")
-    return scale, causal, window_size[0], window_size[1], softcap
+    try:
+        left, right = window_size
+    except (TypeError, ValueError):
+        raise RuntimeError(
+            f"{op}: window_size is {window_size!r}, but must be a pair (left, right)"
+        ) from None
+    return scale, causal, left, right, softcap
+
+
+def _autocast(op: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = autocast_dtype(op, "q", q)
+    return (q, k, v) if dtype is None else (cast(q, dtype), cast(k, dtype), cast(v, dtype))
 
 
 def _attend(
@@ -109,17 +144,26 @@ def _attend(
     first: Tensor | None,
     second: Tensor | None,
     return_lse: bool,
-) -> Any:
-    """`first` and `second` are `attn_mask` and `doc_ids`, or `cu_seqlens_q` and `cu_seqlens_k`."""
-    dtype = autocast_dtype(op, "q", q)
-    if dtype is not None:
-        q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Gives out, lse and the dropout's seed.
+
+    `first` and `second` are `attn_mask` and `doc_ids`, or `cu_seqlens_q` and `cu_seqlens_k`.
+    """
+    q, k, v = _autocast(op, q, k, v)
     seed = draw_seed(q, dropout_p)
     if wants_gradient(q, k, v, sinks, first, slopes):
         out, lse = _Attention.apply(*_distinct(q, k, v, sinks, first, slopes, second), seed, op, options)
     else:
         out, lse, _ = _FORWARD[op](q, k, v, sinks, slopes, *options, first, second, seed, return_lse)
-    return (out, lse) if return_lse else out
+    return out, lse, seed
+
+
+def _attend_to_pages(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, slopes: Tensor | None, options: tuple[Any, ...]
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v = _autocast(_PACKED, q, k, v)
+    inputs = {"q": q, "k": k, "v": v, "s_aux": sinks, "alibi_slopes": slopes}
+    return forward_only(f"{_PACKED} with block_table", _PAGED, inputs, *options)
 
 
 def _distinct(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -177,6 +221,7 @@ def _(q: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     return out, lse, lse.new_empty(*lse.shape, 2) if lse is not None and q.is_cuda else None
 
 
+@fake("flash_attn_varlen_paged")
 @fake("flash_attn_with_kvcache")
 def _(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
     return empty_results(q, return_lse=arguments[-1])

@@ -30,33 +30,45 @@ def flash_attn_with_kvcache(
     v_cache: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
-    *,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
     cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
-    s_aux: Tensor | None = None,
+    rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    s_aux: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`flash_attn_func` over the first `cache_seqlens` [B] keys of a cache [B, capacity, Hkv, D].
 
-    k and v [B, new, Hkv, D] are first written into the cache at those lengths, and attended to as well.
-    With `block_table` [B, pages a sequence], the cache is [pages, page size, Hkv, D]. A sequence whose
-    length is negative is padding: it writes nothing and gives 0. There are no gradients.
+    k and v [B, new, Hkv, D] are written into the cache at those lengths, and attended to as well.
+    `rotary_cos` and `rotary_sin` [positions, rotary_dim / 2] rotate q and k first. `cache_batch_idx` [B]
+    names each sequence's row of the cache, and `cache_leftpad` [B] its first key. With `block_table`
+    [B, pages a sequence], the cache is [pages, page size, Hkv, D]. A sequence whose length is negative is
+    padding: it writes nothing and gives 0. There are no gradients.
     """
     lengths = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
     softmax = softmax_options(_OP, 0.0, softmax_scale, causal, window_size, softcap)
-    options = (alibi_slopes, *softmax, *lengths, block_table, None, None, num_splits)
+    options = (alibi_slopes, *softmax, *lengths, block_table, cache_batch_idx, cache_leftpad, num_splits)
+    rotary, return_lse = (rotary_cos, rotary_sin, rotary_interleaved), return_lse or return_softmax_lse
     dtype = autocast_dtype(_OP, "q", q)
-    if dtype is None and not wants_gradient(q, k_cache, v_cache, k, v, s_aux):
-        out, lse = _run(q, k_cache, v_cache, k, v, s_aux, options, return_lse)
+    if dtype is None and not wants_gradient(
+        q, k_cache, v_cache, k, v, s_aux, alibi_slopes, rotary_cos, rotary_sin
+    ):
+        out, lse = _run(q, k_cache, v_cache, k, v, s_aux, options, rotary, return_lse)
     else:
         inputs = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "s_aux": s_aux}
-        out, lse = _run_with_autocast_or_autograd(inputs, dtype, options, return_lse)
+        constants = {"alibi_slopes": alibi_slopes, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+        out, lse = _run_with_autocast_or_autograd(inputs, constants, dtype, options, rotary, return_lse)
     return (out, lse) if return_lse else out
 
 
@@ -68,11 +80,14 @@ def _run(
     v: Tensor | None,
     s_aux: Tensor | None,
     options: tuple[Any, ...],
+    rotary: tuple[Any, ...],
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     if k is None and v is None:
+        if rotary[0] is not None or rotary[1] is not None:
+            raise RuntimeError(f"{_OP}: k and v are None, but rotary_cos and rotary_sin need new keys")
         return _attend(q, k_cache, v_cache, s_aux, *options, return_lse)
-    results = _append_and_attend(q, k_cache, v_cache, s_aux, *options, k, v, None, None, True)
+    results = _append_and_attend(q, k_cache, v_cache, s_aux, *options, k, v, *rotary)
     if not torch.compiler.is_compiling():  # A compiled graph bumps the version counters itself.
         torch.autograd.graph.increment_version((k_cache, v_cache))
     return results
@@ -80,12 +95,17 @@ def _run(
 
 @reports_out_of_memory
 def _run_with_autocast_or_autograd(
-    inputs: dict[str, Any], dtype: torch.dtype | None, options: tuple[Any, ...], return_lse: bool
+    inputs: dict[str, Any],
+    constants: dict[str, Any],
+    dtype: torch.dtype | None,
+    options: tuple[Any, ...],
+    rotary: tuple[Any, ...],
+    return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     with torch.no_grad():
         operands = inputs if dtype is None else _autocast(inputs, dtype)
-        out, lse = _run(**operands, options=options, return_lse=return_lse)
-    for name, tensor in inputs.items():
+        out, lse = _run(**operands, options=options, rotary=rotary, return_lse=return_lse)
+    for name, tensor in {**inputs, **constants}.items():
         if wants_gradient(tensor):
             out = _NoBackward.apply(out, tensor, name)
     return out if dtype is None else out.to(dtype), lse
