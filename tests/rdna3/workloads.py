@@ -96,6 +96,8 @@ def _attention(lanewise, dtype, *, head_size, queries, keys, causal=False, mask=
         "additive mask": {"attn_mask": HOST.randn(queries, keys, dtype=dtype)},
         "f32 mask": {"attn_mask": torch.randn(queries, keys)},
         "documents": {"doc_ids": torch.arange(keys)[None] // 700},
+        "dropout": {"dropout_p": 0.1},
+        "ALiBi": {"alibi_slopes": torch.full([q.shape[2]], 0.01)},
     }
     sinks = torch.zeros(q.shape[2], requires_grad=backward)
     run = partial(lanewise.flash_attn_func, q, k, v, causal=causal, s_aux=sinks, **masks[mask])
@@ -337,7 +339,7 @@ def _attention_workloads(head_size: int, tokens: int, masks: list[str]) -> tuple
 
 
 PREFILL, _DECODE = _attention_workloads(128, 1024, ["bool mask", "additive mask", "documents"])
-_SMALL_HEADS = or_(*_attention_workloads(64, 256, ["bool mask", "f32 mask"]))
+_SMALL_HEADS = or_(*_attention_workloads(64, 256, ["bool mask", "f32 mask", "dropout", "ALiBi"]))
 LARGE_HEADS = or_(*_attention_workloads(256, 256, ["bool mask"]))
 GEMMS = {
     f"{name}, {m} rows": _workload(prepare, m=m, **sizes)

@@ -6,7 +6,7 @@
 
 namespace lanewise::attention {
 
-// A bit for each of a lane's scores, so the mask can be drawn while the scores hold no registers.
+// A bit for each of a lane's scores, so the backward pass can draw the mask once and apply it twice.
 template <int kTiles>
 class KeptScores {
  public:
@@ -21,7 +21,7 @@ class KeptScores {
     uint32_t own[Accumulator::kRowSlots];
     LANEWISE_UNROLL
     for (int slot = 0; slot < Accumulator::kRowSlots; ++slot)
-      own[slot] = word_of(Work::kOwnsRows, work.first + opaque(tile_row) + opaque(Accumulator::row(slot)));
+      own[slot] = word_of(Work::kOwnsRows, work.first + opaque(tile_row + Accumulator::row(slot)));
 
     const int lane = opaque(lane_id()), first_column = opaque(Accumulator::column(0));
     uint32_t found = 0;
@@ -46,8 +46,12 @@ class KeptScores {
 
   // Multiplies the kept values by `factor`, and zeroes the others.
   LANEWISE_DEVICE void apply(gpu::Accumulator (&tiles)[kTiles], float factor) const {
+    // Otherwise two calls would share their tests of the bits, in a register each.
+    KeptScores kept = *this;
+    LANEWISE_UNROLL
+    for (uint32_t& word : kept.bits_) word = gpu::opaque(word);
     for_each_value(tiles,
-                   [&](float value, int tile, int i) { return (*this)(tile, i) ? value * factor : 0.0f; });
+                   [&](float value, int tile, int i) { return kept(tile, i) ? value * factor : 0.0f; });
   }
 
  private:

@@ -96,7 +96,9 @@ class BlockWork {
     const Range window{before < 0 ? others.begin : within(position - before),
                        after < 0 ? others.end : within(position + after + 1)};
     if (kReading == gpu::Reading::kSpeculative || !documents_) return window;
-    const Range document = documents_[int64_t{gpu::opaque(batch)} * params_.queries + position];
+    // On RDNA3 an opaque value counts as divergent, which would move the loop's bounds into VGPRs.
+    const int64_t entry = gpu::kVendor == gpu::Vendor::kNvidia ? gpu::opaque(batch) : batch;
+    const Range document = documents_[entry * params_.queries + position];
     const auto in_window = [&](int token) {
       return clamped(token * (kOwnsRows ? 1 : gqa_group_), window.begin, window.end);
     };

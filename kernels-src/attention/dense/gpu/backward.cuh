@@ -103,8 +103,6 @@ class Backward {
       if (!kCopiesHoldRegisters) start((stage + 1) % kStages, step);
 
       const bool has_shifts = some_row_has_shift(stage);  // Early, so that the products hide its latency.
-      KeptScores<kStreamed / 16> kept;
-      if (drops()) kept.draw(params, work_, warp_row(), current.first);
       Scores probs, grad_scores;
       Product::multiply(probs, own_first, warp_row(), Rows{{first_tile(stage).base}});
       if constexpr (kWantsFirst) {
@@ -112,7 +110,11 @@ class Backward {
         Product::settle(grad_scores);
       }
       Product::settle(probs);
-      if (kWantsFirst && drops()) kept.apply(grad_scores, params.value_scale);
+      KeptScores<kStreamed / 16> kept;
+      if (drops()) {
+        kept.draw(params, work_, warp_row(), current.first);
+        if constexpr (kWantsFirst) kept.apply(grad_scores, params.value_scale);
+      }
       differentiate(probs, grad_scores, stage, current, has_shifts);
       if (kWantsValues && drops()) kept.apply(probs, params.value_scale);
       if (kCopiesHoldRegisters) start(0, step);
