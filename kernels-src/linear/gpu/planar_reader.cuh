@@ -30,8 +30,9 @@ class SliceReader<Slice, Planar<Codes>> {
   LANEWISE_DEVICE void read(Slice& slice) {
     const planar::Layout& layout = projection_.weights.planar;
     slice.format = layout.format;
+    slice.group_shift = layout.group_shift;
     LANEWISE_UNROLL
-    for (int p = 0; p < Slice::kVectors; ++p) slice.groups[p] = indices_[p] >> layout.group_shift;
+    for (int p = 0; p < Slice::kVectors; ++p) slice.indices[p] = indices_[p];
     LANEWISE_UNROLL
     for (int r = 0; r < Slice::kRows; ++r) {
       if (r >= rows_left_) continue;

@@ -40,9 +40,10 @@ class SliceProduct<T, Planar<Codes>> : public InputFragments<T, PlanarSlice<4>, 
  public:
   using Slice = PlanarSlice<4>;
 
-  template <class... Source>
-  LANEWISE_DEVICE void load_inputs(const Source&... source) {
-    InputFragments<T, Slice, Pairs>::load_inputs(source...);
+  template <class Address, class... Rest>
+  LANEWISE_DEVICE void load_inputs(Address address, int count, int size_k, const Rest&... rest) {
+    InputFragments<T, Slice, Pairs>::load_inputs(address, count, size_k, rest...);
+    has_second_half_ = size_k > kSliceK / 2;
     if constexpr (Codes::kHasOffset) sum_inputs();
   }
 
@@ -56,7 +57,7 @@ class SliceProduct<T, Planar<Codes>> : public InputFragments<T, PlanarSlice<4>, 
       LANEWISE_UNROLL
       for (int i = 0; i < 4; ++i) {
         planar::Factors& own = factors[i / 2][i % 2] =
-            Format::factors(slice.units[i / 2][i % 2], slice.groups[i % 2]);
+            Format::factors(slice.units[i / 2][i % 2], slice.group(i % 2));
         // Centred codes are smaller, and so is their rounding.
         offsets[i / 2][i % 2] = fmaf(Codes::kCentre - own.zero, own.scales[0], own.offset);
         if (Format::kHasOffset) own.zero = Codes::kCentre;
@@ -70,16 +71,22 @@ class SliceProduct<T, Planar<Codes>> : public InputFragments<T, PlanarSlice<4>, 
   }
 
  private:
+  // The branch also keeps ptxas from decoding both halves at once, for which the longer decoders lack the
+  // registers.
+  LANEWISE_DEVICE bool is_empty(int p) const { return p == 1 && !has_second_half_; }
+
   // A quad's units p share the factor of their block, which can then wait for the sums.
   template <class Format>
   LANEWISE_DEVICE void add_with_subscales(float (&totals)[4], const Slice& slice) const {
     LANEWISE_UNROLL
     for (int p = 0; p < 2; ++p) {
+      if (Codes::kHasTable && is_empty(p)) break;
+      const int group = slice.group(p);
       const planar::Unit units[2] = {slice.units[0][p], slice.units[1][p]};
       const Pairs pairs[2] = {Pairs(units[0]), Pairs(units[1])};
       float sums[4] = {};
       this->accumulate(sums, 4 * p, 4 * p + 4, [&](int r, int i) {
-        const float subscale = Format::subscale(units[r], slice.groups[p], i % 4 / 2);
+        const float subscale = Format::subscale(units[r], group, i % 4 / 2);
         return SubscaledPairs<T, Codes::kCentre>(subscale).times(pairs[r].eight(i % 4), Pairs::shift(i % 4));
       });
       constexpr float kUnit = SubscaledPairs<T, Codes::kCentre>::kUnit;
@@ -90,23 +97,27 @@ class SliceProduct<T, Planar<Codes>> : public InputFragments<T, PlanarSlice<4>, 
 
   LANEWISE_DEVICE void add_with_scales(float (&totals)[4], const Slice& slice,
                                        const planar::Factors (&factors)[2][2]) const {
-    const float units[2] = {unit_of(factors[0]), unit_of(factors[1])};
-    float sums[4] = {};
-    this->accumulate(sums, 0, 8, [&](int r, int i) {
-      const planar::Factors& own = factors[r][i / 4];
-      const Pairs pairs(slice.units[r][i / 4]);
-      // For a power of two, this is the reciprocal.
-      const float inverse = bit_cast<float>(0x7F000000u - bit_cast<uint32_t>(units[r]));
-      return ScaledPairs<T>(own.zero, own.scales[0] * inverse).times(pairs.eight(i % 4), Pairs::shift(i % 4));
-    });
-    add_by_row(totals, sums, units[0] * ScaledPairs<T>::kUnit, units[1] * ScaledPairs<T>::kUnit);
+    LANEWISE_UNROLL
+    for (int p = 0; p < 2; ++p) {
+      if (is_empty(p)) break;
+      const float units[2] = {unit_of(factors[0][p]), unit_of(factors[1][p])};
+      const Pairs pairs[2] = {Pairs(slice.units[0][p]), Pairs(slice.units[1][p])};
+      float sums[4] = {};
+      this->accumulate(sums, 4 * p, 4 * p + 4, [&](int r, int i) {
+        // For a power of two, this is the reciprocal.
+        const float inverse = bit_cast<float>(0x7F000000u - bit_cast<uint32_t>(units[r]));
+        const ScaledPairs<T> scaled(factors[r][p].zero, factors[r][p].scales[0] * inverse);
+        return scaled.times(pairs[r].eight(i % 4), Pairs::shift(i % 4));
+      });
+      add_by_row(totals, sums, units[0] * ScaledPairs<T>::kUnit, units[1] * ScaledPairs<T>::kUnit);
+    }
   }
 
-  // The power of two that brings a row's largest scale in the slice to the top of f16's range.
-  LANEWISE_DEVICE static float unit_of(const planar::Factors (&row)[2]) {
+  // The power of two that brings the largest of a quad's scales to the top of f16's range.
+  LANEWISE_DEVICE static float unit_of(const planar::Factors& own) {
     if constexpr (kIsBF16<T>) return 1.0f;
-    const uint32_t own = greater(magnitude_bits(row[0].scales[0]), magnitude_bits(row[1].scales[0]));
-    return bit_cast<float>((greater(reduce_lanes<4>(own, Max{}) >> 23, 15u) - 14) << 23);
+    return bit_cast<float>((greater(reduce_lanes<4>(magnitude_bits(own.scales[0]), Max{}) >> 23, 15u) - 14)
+                           << 23);
   }
 
   // With the inputs as A, column 2t + p of B picks lane t's unit p.
@@ -122,6 +133,7 @@ class SliceProduct<T, Planar<Codes>> : public InputFragments<T, PlanarSlice<4>, 
     }
   }
 
+  bool has_second_half_;
   float unit_sums_[2];  // Of the lane's input, over its two units.
 };
 

@@ -39,7 +39,7 @@ class SliceProduct<T, Planar<Codes>> : public PlanarDots<T, Codes> {
     planar::with_format<Codes>(slice.format, [&](auto format) {
       LANEWISE_UNROLL
       for (int r = 0; r < Slice::kRows; ++r) {
-        planar::Factors& own = factors[r] = format.factors(slice.units[r][0], slice.groups[0]);
+        planar::Factors& own = factors[r] = format.factors(slice.units[r][0], slice.group(0));
         own.offset = fmaf(-own.zero, own.scales[0], own.offset);
       }
     });

@@ -40,7 +40,10 @@ inline constexpr bool kIsReadByQuads = kVendor == Vendor::kRdna3 && (kWords == 1
 template <int kLanesAlongK, class Shape = SliceShape<planar::kUnitWeights, kLanesAlongK>>
 struct PlanarSlice : Shape {
   planar::Unit units[Shape::kRows][Shape::kVectors];
-  int format, groups[Shape::kVectors];
+  int format, group_shift, indices[Shape::kVectors];
+
+  // Without `opaque`, what each format derives from it would stay in registers.
+  LANEWISE_DEVICE int group(int p) const { return opaque(indices[p]) >> group_shift; }
 };
 
 }  // namespace lanewise::gpu

@@ -39,13 +39,14 @@ class InputFragments {
       copy_async(offset(i, lane_id()), address(i) + (k < size_k ? k : 0), k < size_k);
     }
     commit_copies();
+    // Without `opaque`, the eight offsets below stay in registers from one pass to the next, and spill.
+    const int input = opaque(lesser(lane_id() / 4, count - 1));
     meanwhile();
     wait_for_copies<0>();
 #pragma unroll 2
     for (int i = 0; prologue.is_on() && i < count; ++i)
       prologue(*shared_at<Vector16>(offset(i, lane_id())), i);
     sync_warp();
-    const int input = lesser(lane_id() / 4, count - 1);
     LANEWISE_UNROLL
     for (int i = 0; i < kInputVectors; ++i)
       inputs_[i] = Order::arrange(*shared_at<Vector16>(offset(input, Slice::input_vector(i))));
