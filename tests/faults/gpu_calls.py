@@ -26,7 +26,8 @@ def out_of_range(tensor):
 
 
 def small_calls(name, dtype):
-    for tokens in (1, 3, 40, 300):
+    # From 256 rows, `linear` calls cuBLAS, at whose kernel racecheck stops.
+    for tokens in (1, 3, 40, 250 if name == "linear" else 300):
         call = calls.good_call(GPU, name, tokens, dtype)
         calls.with_gradients(call, name)
         if name in calls.PLACED:  # Its `place`, like the router's counter, is trusted.

@@ -17,6 +17,7 @@ from tests.support.attention import attention
 from tests.support.bounds import assert_same, assert_within
 from tests.support.delta_rule import rule_arguments
 from tests.support.hyper_connection import random_parameters
+from tests.support.matmul import rounded_product
 from tests.support.weights import random_mxfp4, values_of
 from tools import local
 
@@ -53,8 +54,7 @@ def run(request, cpu, tmp_path, monkeypatch):
 
 
 def assert_multiplied(found):
-    exact = found["out"].flatten(2).double() @ values_of(found["weight"]).T
-    torch.testing.assert_close(found["y"].double(), exact, rtol=2**-8, atol=1e-3)
+    assert_within(found["y"], rounded_product(found["out"].flatten(2), values_of(found["weight"]).T))
 
 
 @example("README.md", "import")

@@ -68,7 +68,7 @@ def test_a_decoder_block_under_inductor_and_autocast(native):
 
     inputs = {"x": native.randn(19, 64, dtype=torch.bfloat16)}
     results = [
-        with_gradients(Call(f, inputs), "expert_matmul")
+        with_gradients(Call(f, inputs), "expert_matmul:mxfp4")
         for f in (torch.compile(block, fullgraph=True), block)
     ]
     assert_same(*results)

@@ -35,13 +35,11 @@ def test_results_are_the_same_bits_on_any_number_of_threads(target, name, tokens
     assert_same(call.tensors(), inputs)
 
 
-# Those tie one tensor's strides to another's, and have such tests of their own.
-@pytest.mark.parametrize(
-    "name",
-    sorted(
-        set(calls.ALL) - {"project_qkv", "project_qkv:planar", "project_qkvz", "project_gated", *calls.PLACED}
-    ),
-)
+# These tie one tensor's strides to another's, and have such tests of their own.
+TIED = {"project_qkv", "project_qkv:planar", "project_qkvz", "project_gated", "routed_experts:shared"}
+
+
+@pytest.mark.parametrize("name", sorted(set(calls.ALL) - TIED - set(calls.PLACED)))
 @pytest.mark.parametrize("tokens", [3, 40])
 def test_any_stride_may_reach_past_32_bits(target, name, tokens):
     call = good_call(target, name, tokens).mapped(torch.Tensor.contiguous)

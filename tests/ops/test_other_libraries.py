@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 from tests.support.attention import attention, random_qkv, visible
-from tests.support.bounds import assert_same, assert_within, product
+from tests.support.bounds import assert_same, assert_within
+from tests.support.matmul import rounded_product
 from tests.support.moe import GPT_OSS, Layer
 from tests.support.weights import random_mxfp4, values_of
 
@@ -161,4 +162,4 @@ def test_gguf_mxfp4_in_both_directions(native):
 def test_gguf_q4_0(native, dtype, m):
     raw = through_gguf("quantize", native.randn(33, 288, dtype=torch.float32), "Q4_0")
     x, weight = native.randn(m, 288, dtype=dtype), through_gguf("dequantize", raw, "Q4_0")
-    assert_within(native.lanewise.q4_0_matmul(x, raw), product(x.double(), weight.double().T))
+    assert_within(native.lanewise.q4_0_matmul(x, raw), rounded_product(x, weight.double().T))

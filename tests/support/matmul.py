@@ -42,6 +42,12 @@ def _rounding_slack(x, sizes, dtype):
     return spread(errors.T, x.double().reshape(-1, len(sizes)).T).T.view(*x.shape[:-1], -1)
 
 
+def rounded_product(x, matrix):
+    """x @ matrix, where each weight may be rounded to x's dtype."""
+    value, slack = product(x.double(), matrix)
+    return Estimate(value, slack + _rounding_slack(x, matrix.abs(), x.dtype))
+
+
 def check_linear(target, x, weight, bias=None, is_exact=True):
     """Checks the output and the gradient of x. `is_exact` says that x's dtype holds each weight."""
     matrix, x = values_of(weight), x.detach().requires_grad_()
@@ -79,10 +85,7 @@ def check_q4_0(target, x, raw, bias, int4):
     out = target.lanewise.q4_0_matmul(x, raw, bias, int4_activations=int4)
     assert out.dtype == x.dtype
     matrix = q4_0_values(raw).T
-    value, slack = product(as_int4(x) if int4 else x.double(), matrix)
-    if not int4:
-        slack = slack + _rounding_slack(x, matrix.abs(), x.dtype)
-    assert_within(out, plus(Estimate(value, slack), bias))
+    assert_within(out, plus(product(as_int4(x), matrix) if int4 else rounded_product(x, matrix), bias))
     return out
 
 
