@@ -22,6 +22,7 @@ from . import (
     host_time,
     loss,
     matmul,
+    portable,
     training,
     training_experts,
 )
@@ -45,6 +46,7 @@ def rows(device: torch.device, settings: Settings) -> list[Row]:
         )
         for row in family.rows(device)
     ]
+    ops += portable.rows(ops, device)
     # The models come last, because the latest one stays in memory.
     models = generate.rows(settings) + generate_deepseek.rows(settings) + generate_gemma.rows(settings)
     return ops + host_time.rows() + training.rows(device, settings) + training_experts.rows() + models

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -120,25 +118,6 @@ def _batched(shape: Shape, lanewise: ModuleType, device: torch.device) -> Worklo
     return against_sdpa(shape, qkv, partial(rotating, attend, *qkv))
 
 
-def _portable(shape: Shape, lanewise: ModuleType, device: torch.device) -> Workload:
-    """The path that Thor and RDNA3 run, on a card that has a faster one."""
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with mock.patch.dict(os.environ, LANEWISE_GPU_PATH="portable"):
-            return lanewise.flash_attn_func(q, k, v, causal=shape.causal)
-
-    qkv = shape.random(device)
-    workload = against_sdpa(shape, qkv, partial(rotating, attend, *qkv))
-    return replace(workload, peers=[peer for peer in workload.peers if peer.name == FLASH])
-
-
 def rows(device: torch.device) -> list[Row]:
     shapes = GPU_SHAPES if device.type == "cuda" else _CPU_SHAPES
-    batched = [Row(f"attention/{name}", partial(_batched, shape)) for name, shape in shapes.items()]
-    on_nvidia = device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip
-    if not (on_nvidia and torch.cuda.get_device_capability(device) == (9, 0)):
-        return batched
-    prefills = {name: shape for name, shape in shapes.items() if shape.queries > 1}
-    return batched + [
-        Row(f"attention/portable-{name}", partial(_portable, shape)) for name, shape in prefills.items()
-    ]
+    return [Row(f"attention/{name}", partial(_batched, shape)) for name, shape in shapes.items()]

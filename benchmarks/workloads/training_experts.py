@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from .. import random_models
 from ..workload import Row, Workload
+from .portable import forced
 from .training import Step, step_trial
 
 _LORA = {
@@ -80,7 +79,7 @@ def _workload(
     ours, theirs = (partial(build, lanewise, device, is_ours) for is_ours in (True, False))
     trial = partial(step_trial, device=device, samples=samples)
     portable = trial("Lanewise, portable path", ours)
-    portable.run = mock.patch.dict(os.environ, LANEWISE_GPU_PATH="portable")(portable.run)
+    portable.run = forced(portable.run)
     return Workload(trial("Lanewise", ours), [portable, trial(stock, theirs)])
 
 

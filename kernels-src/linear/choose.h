@@ -145,6 +145,15 @@ inline Plan choose(const Workload& work, gpu::Vendor vendor, const gpu::Device& 
   return {kernel, capacity, in_use + (work.rows - in_use) / capacity};
 }
 
+// Whether a product with no experts should expand its weight, a slab at a time, for torch's GEMM.
+constexpr bool prefers_slabs(const Workload& work, gpu::Vendor vendor, const gpu::Device& device) {
+  if (work.format == WeightFormat::kPlanar) return work.rows >= 256;
+  // MXFP4 decodes cheaply, so only a GEMM with instructions that ours lacks repays the expansion. f16 could
+  // not hold its scales.
+  return work.format == WeightFormat::kMxfp4 && vendor == gpu::Vendor::kNvidia && !device.has_wgmma &&
+         work.dtype == DType::kBF16 && work.rows >= 512;
+}
+
 // How many ways to split K, when the output tiles alone would leave SMs idle.
 inline int choose_split_k(TileShape shape, int64_t groups, int size_n, int size_k,
                           const gpu::Device& device) {

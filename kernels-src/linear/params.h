@@ -60,6 +60,10 @@ struct LinearParams {
 Status linear(const LinearParams& params, const cpu::Context& context);
 Status linear(const LinearParams& params, const gpu::Context& context);
 
+// Whether the caller should rather expand the weights, and multiply with torch's GEMM.
+inline bool prefers_slabs(const LinearParams&, const cpu::Context&) { return false; }
+bool prefers_slabs(const LinearParams& params, const gpu::Context& context);
+
 // Q4_0 weights times activations that are rounded to four bits too. Each 32 become clamp(RNE(x / step), -7,
 // 7), where step = amax / 7; both divisions are IEEE f32. A block of zeros has step 0 and codes 0. One with a
 // NaN or an infinity has a NaN step.

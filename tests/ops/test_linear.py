@@ -43,7 +43,8 @@ def test_one_hot_rows_give_the_weights(target, dtype, name, m):
 @pytest.mark.few_processors
 @each_kind
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 1, 32), (1, 83, 2336), (3, 130, 96), (8, 18, 4384), (9, 33, 1440), (70, 264, 160)]
+    ("m", "n", "k"),
+    [(1, 1, 32), (1, 83, 2336), (3, 130, 96), (8, 18, 4384), (9, 33, 1440), (70, 264, 160), (256, 9, 64)],
 )
 def test_matches_float64(target, dtype, name, m, n, k):
     k = planar.whole_blocks(name, k)
@@ -92,6 +93,15 @@ def test_mxfp4_is_the_same_in_either_form(target):
     x, (blocks, scales) = target.randn(2, 64), random_mxfp4(target, 5, 64)
     for weight in ((blocks, scales), target.lanewise.QuantizedWeight(blocks.flatten(1), scales, "mxfp4")):
         assert_same(target.lanewise.linear(x, weight), target.lanewise.mxfp4_matmul(x, (blocks, scales)))
+
+
+@pytest.mark.parametrize("name", ["q4_k", "mxfp4"])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_large_product_takes_several_slabs(gpu, dtype, name, has_bias):
+    n, k = 4360, 4352
+    weight = gpu.lanewise.quantize(gpu.randn(n, k), name) if name == "mxfp4" else from_gguf(gpu, name, n, k)
+    bias = gpu.randn(n, dtype=dtype) if has_bias else None
+    check_linear(gpu, gpu.randn(2, 260, k, dtype=dtype) / 8, weight, bias, is_exact=name == "mxfp4")
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 5, 32), (3, 0, 32), (3, 5, 0)])

@@ -1,23 +1,56 @@
-// A large product on a GPU: expands a planar weight one slab at a time, and lets torch's GEMM multiply it.
+// A large product on a GPU: expands a packed weight one slab at a time, and lets torch's GEMM multiply it.
 // With this many rows the expansion is a small part of the time, and torch reaches the vendor's best kernels.
 #pragma once
 
 #include <array>
 
 #include "ops/weights.h"
+#include "quant/params.h"
 #include "quant/planar_params.h"
 
 #pragma GCC visibility push(hidden)
 namespace lanewise::binding {
 
-inline constexpr int kLeastSlabRows = 256;
 // The most that the target cards' last-level caches hold. Half of it leaves Hopper's GEMM too few tiles.
 inline constexpr int64_t kSlabBytes = 32 << 20;
 
-// torch's GEMM would round any other bias.
-inline bool suits_slabs(const Call& call, const LinearParams& params) {
-  return call.on_gpu() && params.weights.format == WeightFormat::kPlanar && params.rows >= kLeastSlabRows &&
-         (!params.bias.data || params.bias.dtype == params.dtype);
+inline bool suits_slabs(Call& call, const LinearParams& params) {
+  const Weights& weights = params.weights;
+  // torch's GEMM would round any other bias.
+  if (params.bias.data && params.bias.dtype != params.dtype) return false;
+  // MXFP4 expands only as one run of blocks.
+  const bool is_one_run = !params.backward && weights.row_stride == weights.k / 2 &&
+                          weights.scale_row_stride == weights.k / mxfp4::kBlockSize;
+  if (weights.format == WeightFormat::kMxfp4 && !is_one_run) return false;
+  bool suits = false;
+  call.launch([&](const auto& context) {
+    suits = prefers_slabs(params, context);
+    return Status{};
+  });
+  return suits;
+}
+
+// Expands the weights of `count` outputs, from `first` on.
+inline void expand(Call& call, const LinearParams& params, int64_t first, int64_t count, void* slab) {
+  const Weights& weights = params.weights;
+  const int64_t row = params.backward ? 0 : first;
+  uint8_t* codes = const_cast<uint8_t*>(weights.data) + row * weights.row_stride;
+  uint8_t* scales = const_cast<uint8_t*>(weights.scales) + row * weights.scale_row_stride;
+  if (weights.format == WeightFormat::kMxfp4) {
+    const Mxfp4Params run{params.dtype, count * weights.scale_row_stride, slab, codes, scales};
+    return call.launch([&](const auto& context) { return mxfp4_dequantize(run, context); });
+  }
+  DequantizeParams part{{weights.planar, params.backward ? weights.n : count, codes, scales,
+                         weights.row_stride, weights.scale_row_stride},
+                        0,
+                        weights.planar.units,
+                        params.dtype,
+                        slab};
+  if (params.backward) {
+    part.first_unit = static_cast<int>(first / planar::kUnitWeights);
+    part.units = static_cast<int>(count / planar::kUnitWeights);
+  }
+  call.launch([&](const auto& context) { return planar_dequantize(part, context); });
 }
 
 inline Tensor narrowed(const Tensor& tensor, int64_t dim, int64_t start, int64_t length) {
@@ -59,20 +92,8 @@ inline void multiply_slabs(Call& call, const LinearParams& params, const Argumen
   const Tensor rows = as_matrix(call, x), matrix = restrided(out, {params.rows, outputs}, {outputs, 1});
 
   for (int64_t first = 0; first < outputs; first += size) {
-    const int64_t count = lesser(size, outputs - first), row = params.backward ? 0 : first;
-    DequantizeParams part{{weights.planar, params.backward ? inputs : count,
-                           const_cast<uint8_t*>(weights.data) + row * weights.row_stride,
-                           const_cast<uint8_t*>(weights.scales) + row * weights.scale_row_stride,
-                           weights.row_stride, weights.scale_row_stride},
-                          0,
-                          weights.planar.units,
-                          params.dtype,
-                          output_data(slab)};
-    if (params.backward) {
-      part.first_unit = static_cast<int>(first / planar::kUnitWeights);
-      part.units = static_cast<int>(count / planar::kUnitWeights);
-    }
-    call.launch([&](const auto& context) { return planar_dequantize(part, context); });
+    const int64_t count = lesser(size, outputs - first);
+    expand(call, params, first, count, output_data(slab));
     const Tensor weight =
         restrided(slab, {count, inputs}, params.backward ? Shape{1, count} : Shape{inputs, 1});
     const Tensor columns = narrowed(matrix, 1, first, count);

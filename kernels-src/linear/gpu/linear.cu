@@ -163,6 +163,17 @@ Status Pipeline::regroup(const Launcher& launcher) {
 
 namespace lanewise {
 
+bool prefers_slabs(const LinearParams& params, const gpu::Context& context) {
+  using namespace linear_gpu;
+  const Workload work{params.dtype,
+                      params.weights.format,
+                      orientation_of(params.weights, params.backward),
+                      params.rows,
+                      0,
+                      1};
+  return linear_gpu::prefers_slabs(work, kVendor, context.device);
+}
+
 Status linear(const LinearParams& params, const gpu::Context& context) {
   const int rows_per_token = greater(params.rows_per_input, params.rows_per_output);
   linear_gpu::Pipeline pipeline(context, params.dtype, params.rows, rows_per_token, params.ids,
