@@ -74,8 +74,8 @@ constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, WeightFormat f
   // They pass through registers, so more blocks hide their latency where more stages would not.
   if (format == WeightFormat::kPlanar && !wide) return {4, 32, 64, 2, 4, 40 * kKiB};
   if (wide) return {4, 128, 64, is_packed ? 4 : 3, 2, 96 * kKiB};
-  return is_packed ? TileShape{4, 32, packs_k ? 128 : 64, 4, 3, 64 * kKiB}
-                   : TileShape{4, 32, 64, 4, 2, 80 * kKiB};
+  if (packs_k) return {4, 64, 128, 3, 3, 72 * kKiB};
+  return {4, 32, 64, 4, is_packed ? 3 : 2, 80 * kKiB};
 }
 
 // Whether Hopper's kernels for these weights can sum their own splits of K, in a cluster.
@@ -122,17 +122,19 @@ inline Kernel choose_kernel(const Workload& work, gpu::Vendor vendor, const gpu:
   // On NVIDIA, two passes of the GEMV kernel over planar weights take less than one of the GEMM kernel.
   const int passes = work.format == WeightFormat::kPlanar && vendor == gpu::Vendor::kNvidia ? 2 : 1;
   if (is_k_major && typical <= passes * kGemvInputs) return Kernel::kGemv;
-  const bool fills_narrow = typical > tile_shape(vendor, Kernel::kNarrowTile, work).inputs;
   // Decoding planar weights twice would cost more than a half-empty tile does.
-  if (work.format == WeightFormat::kPlanar) return fills_narrow ? Kernel::kWideTile : Kernel::kNarrowTile;
+  if (work.format == WeightFormat::kPlanar)
+    return typical > tile_shape(vendor, Kernel::kNarrowTile, work).inputs ? Kernel::kWideTile
+                                                                          : Kernel::kNarrowTile;
+  const bool packs_k = work.format == WeightFormat::kMxfp4 && is_k_major;
   if (device.has_wgmma && work.dtype == DType::kBF16) {
     // Many small groups do better on the portable kernel, which fits three blocks on an SM.
-    if (work.format == WeightFormat::kMxfp4 && is_k_major && typical <= 64 &&
-        (fills_narrow || work.experts == 0))
-      return Kernel::kHopperNarrowTile;
-    if (fills_narrow) return Kernel::kHopperWideTile;
+    if (packs_k && typical <= 64 && (typical > 32 || work.experts == 0)) return Kernel::kHopperNarrowTile;
+    if (typical > 32) return Kernel::kHopperWideTile;
   }
-  return typical <= 64 ? Kernel::kNarrowTile : Kernel::kWideTile;
+  // That narrow tile skips absent inputs, so it stays ahead for longer among uneven groups.
+  const int most_narrow = packs_k && vendor == gpu::Vendor::kNvidia ? (work.experts > 1 ? 512 : 128) : 64;
+  return typical <= most_narrow ? Kernel::kNarrowTile : Kernel::kWideTile;
 }
 
 inline Plan choose(const Workload& work, gpu::Vendor vendor, const gpu::Device& device) {

@@ -12,6 +12,8 @@ class Mainloop : public Stages<T, kKernel, Format, kOrientation> {
   using Base = Stages<T, kKernel, Format, kOrientation>;
   using InputTile = typename Base::InputTile;
 
+  static constexpr bool kHasNvidiaMxfp4Rows =
+      kVendor == Vendor::kNvidia && std::is_same_v<Format, Mxfp4> && kOrientation == Orientation::kKMajor;
   // These tiles are often mostly empty, and an idle multiply costs as much as a busy one.
   static constexpr bool kSkipsEmptyTiles =
       kKernel == Kernel::kNarrowTile ? kVendor == Vendor::kRdna3 : kIsPlanar<Format>;
@@ -21,6 +23,9 @@ class Mainloop : public Stages<T, kKernel, Format, kOrientation> {
 
  public:
   using Outputs = typename Base::Reader;
+  // Issuing the copies after the first multiplies keeps the tensor cores busy meanwhile. Not for f16, whose
+  // scale bands may multiply a stage several times.
+  static constexpr bool kCopiesLate = kHasNvidiaMxfp4Rows && kIsBF16<T>;
 
   LANEWISE_DEVICE Mainloop(const Projection& projection, const BlockTile& block)
       : loader_(projection, block), weights_(projection, block, warp_id()), count_(block.group.count) {}
@@ -32,27 +37,60 @@ class Mainloop : public Stages<T, kKernel, Format, kOrientation> {
   LANEWISE_DEVICE void finish(uint32_t stage) { loader_.finish(stage); }
 
   LANEWISE_DEVICE void multiply(typename Base::Sums& sums, uint32_t stage, int k) {
+    multiply(sums, stage, k, [] {});
+  }
+
+  template <class Meanwhile>
+  LANEWISE_DEVICE void multiply(typename Base::Sums& sums, uint32_t stage, int k, Meanwhile meanwhile) {
     const InputTile inputs{{stage}};
     const auto rescale = [&](float factor) {
       LANEWISE_UNROLL
       for (int i = 0; i < Base::kInputs; ++i) sums[i / 8 % 2][i / 16].values[i % 8] *= factor;
     };
     weights_.read(stage + InputTile::kBytes, k, rescale, [&](const FragmentA(&weights)[2][2], int k_offset) {
-      LANEWISE_UNROLL
-      for (int j = 0; j < Base::kInputs / 16; ++j) {
-        if (kSkipsEmptyTiles && 16 * j >= kSkipGrain && 16 * j / kSkipGrain * kSkipGrain >= count_) continue;
-        LANEWISE_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const FragmentB input = inputs.template load<FragmentB>(16 * j, k_offset + 16 * half);
-          multiply_add<T>(sums[0][j], weights[half][0], input);
-          multiply_add<T>(sums[1][j], weights[half][1], input);
-        }
-        limit_lookahead();
+      if constexpr (kHasNvidiaMxfp4Rows && kKernel == Kernel::kNarrowTile) {
+        multiply_filled(sums, weights, inputs, k_offset);
+      } else {
+        multiply_inputs(sums, weights, inputs, k_offset);
       }
+      if (k_offset == 0) meanwhile();
     });
   }
 
  private:
+  LANEWISE_DEVICE void multiply_inputs(typename Base::Sums& sums, const FragmentA (&weights)[2][2],
+                                       InputTile inputs, int k) const {
+    LANEWISE_UNROLL
+    for (int j = 0; j < Base::kInputs / 16; ++j) {
+      if (kSkipsEmptyTiles && 16 * j >= kSkipGrain && 16 * j / kSkipGrain * kSkipGrain >= count_) continue;
+      LANEWISE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const FragmentB input = inputs.template load<FragmentB>(16 * j, k + 16 * half);
+        multiply_add<T>(sums[0][j], weights[half][0], input);
+        multiply_add<T>(sums[1][j], weights[half][1], input);
+      }
+      limit_lookahead();
+    }
+  }
+
+  // Stops at the first 16 inputs that are all absent. It loads ahead, since ptxas cannot across a branch.
+  LANEWISE_DEVICE void multiply_filled(typename Base::Sums& sums, const FragmentA (&weights)[2][2],
+                                       InputTile inputs, int k) const {
+    FragmentB next[2] = {inputs.template load<FragmentB>(0, k), inputs.template load<FragmentB>(0, k + 16)};
+    LANEWISE_UNROLL
+    for (int j = 0; j < Base::kInputs / 16; ++j) {
+      if (j > 0 && 16 * j >= count_) break;
+      LANEWISE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const FragmentB input = next[half];
+        if (16 * j + 16 < Base::kInputs)
+          next[half] = inputs.template load<FragmentB>(16 * j + 16, k + 16 * half);
+        multiply_add<T>(sums[0][j], weights[half][0], input);
+        multiply_add<T>(sums[1][j], weights[half][1], input);
+      }
+    }
+  }
+
   typename Base::template Loader<Base::kThreads, kReadsWeightsOnce> loader_;
   typename Base::Reader weights_;
   int count_;

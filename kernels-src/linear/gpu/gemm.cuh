@@ -114,9 +114,16 @@ LANEWISE_DEVICE void multiply_tile(const Projection& projection) {
   for (int step = 0; step * Mainloop::kTileK < block.size_k; ++step) {
     wait_for_copies<kAhead - 1>();
     sync_block();
-    mainloop.start(stage(step + kAhead), (step + kAhead) * Mainloop::kTileK);
-    commit_copies();
-    mainloop.multiply(sums, stage(step), step * Mainloop::kTileK);
+    const auto start_copies = [&] {
+      mainloop.start(stage(step + kAhead), (step + kAhead) * Mainloop::kTileK);
+      commit_copies();
+    };
+    if constexpr (Mainloop::kCopiesLate) {
+      mainloop.multiply(sums, stage(step), step * Mainloop::kTileK, start_copies);
+    } else {
+      start_copies();
+      mainloop.multiply(sums, stage(step), step * Mainloop::kTileK);
+    }
     mainloop.finish(stage(step + kAhead));
   }
   wait_for_copies<0>();

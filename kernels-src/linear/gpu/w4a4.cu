@@ -101,6 +101,7 @@ class Mainloop {
   static constexpr TileShape kShape = w4a4_tile_shape(kVendor);
   static constexpr int kThreads = kShape.threads(), kOutputs = kShape.outputs(), kInputs = kShape.inputs;
   static constexpr int kTileK = kShape.size_k, kStages = kShape.stages;
+  static constexpr bool kCopiesLate = false;
   static constexpr int kBlocksPerSm = kShape.blocks_per_sm;
   struct Outputs {
     static constexpr float kUnit = Int4Product::kUnit;
