@@ -62,6 +62,14 @@ def tokens_per_second(timing: Timing) -> str:
     return time_cell(timing, lambda step: f"{timing.figures['batch'] * 1e6 / step:.0f}")
 
 
+def _llama_cpp_prefill(result: Result) -> str:
+    peer = next((each for each in result.best_peers() if each.name == "llama.cpp"), None)
+    if not (peer and peer.counted and result.ours.counted):
+        return ""
+    theirs, ours = (timing.figures["first_token_ms"] for timing in (peer, result.ours))
+    return f"{theirs:.0f} ({theirs / ours:.2f}x)"
+
+
 def generate(results: Sequence[Result]) -> Table:
     table = [["row", "tokens/s", "first token, ms", "first call, +s", "GB a step", "launches", "of limit"]]
     table += [
@@ -76,7 +84,9 @@ def generate(results: Sequence[Result]) -> Table:
         ]
         for result in results
     ]
-    return _joined(table, _peer_columns(results, tokens_per_second))
+    table = _joined(table, _peer_columns(results, tokens_per_second))
+    prefills = [_llama_cpp_prefill(result) for result in results]
+    return _joined(table, [[cell] for cell in ("its prefill, ms", *prefills)]) if any(prefills) else table
 
 
 def _training(title: str, timings: list[Timing]) -> Table:

@@ -73,10 +73,10 @@ def test_each_command_of_the_manual_selects_the_rows_of_the_run_below_it():
 
 @pytest.mark.parametrize(
     ("file", "pattern"),
-    [("training", "training/loss"), ("training-step", "training/step"), ("host-time", "host")],
+    [("h200-training", "training/loss"), ("h100-training-step", "training/step"), ("h100-host-time", "host")],
 )
 def test_the_other_saved_runs_have_todays_rows(file, pattern):
-    run = Run.load(ROOT / f"docs/results/h100-{file}.json")
+    run = Run.load(ROOT / f"docs/results/{file}.json")
     assert [result.row for result in run.results] == select(GPU_ROWS, [pattern])
 
 
