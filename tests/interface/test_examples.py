@@ -19,6 +19,7 @@ from tests.support.delta_rule import rule_arguments
 from tests.support.hyper_connection import random_parameters
 from tests.support.matmul import rounded_product
 from tests.support.weights import random_mxfp4, values_of
+from tests.test_diffusers import tiny_flux
 from tools import local
 
 from . import manual
@@ -99,6 +100,25 @@ def test_a_decode_step(run, native):
     else:
         run(("torch.cuda.graph(graph)", "no_graph"), no_graph=contextlib.nullcontext(), **inputs)
     assert inputs["lengths"].item() == 5 and k_cache[:, 4:5].equal(k)
+
+
+@example("drop-in.md", "scaled_dot_product_attention")
+def test_replacing_sdpa(run, monkeypatch):
+    layer, x = torch.nn.MultiheadAttention(16, 2), torch.randn(5, 1, 16)
+    expected = layer(x, x, x, need_weights=False)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)  # To have it restored.
+    run()
+    assert our_ops(lambda: torch.testing.assert_close(layer(x, x, x, need_weights=False), expected))
+
+
+@example("drop-in.md", "attention_dispatch")
+def test_the_flash_backend_of_diffusers(run, monkeypatch):
+    dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
+    for name in ("flash_attn_func", "flash_attn_varlen_func", "_CAN_USE_FLASH_ATTN"):
+        monkeypatch.setattr(dispatch, name, None)
+    transformer, denoise = tiny_flux()
+    run(transformer=transformer)
+    assert our_ops(lambda: denoise(transformer))["flash_attn_func"] == 2
 
 
 @example("api.md", "gated_delta_rule")

@@ -56,6 +56,7 @@ REFUSED = [
     ("flash_attn_func:masked", "attn_mask", "detach it"),
     *(("flash_attn_with_kvcache", key, "no backward") for key in ("q", "v_cache")),
     *(("flash_attn_with_kvcache:append", key, "no backward") for key in ("k", "s_aux")),
+    ("flash_attn_with_kvcache:append_rotated", "rotary_cos", "no backward"),
     *(("q4_0_matmul", key, "no backward") for key in ("x", "bias")),
     ("int8_attention", "v", "no backward"),
     ("topk", "x", "no backward"),

@@ -109,6 +109,26 @@ REFUSALS = {
         (dict.fromkeys(["k_cache", "v_cache"], huge(12, 0, 2, 64)), "k_cache (|page size of at least 1"),
         ({"v_cache": lambda cache: cache[:1].expand_as(cache)}, "v_cache (|[0, 128, 64, 1]|not be broadcast"),
     ],
+    "flash_attn_with_kvcache:append_rotated": [
+        ({"k": None, "v": None}, "k and v are None|rotary_cos"),
+        ({"rotary_sin": None}, "rotary_sin is None|both"),
+        ({"rotary_cos": None}, "rotary_cos is None|both"),
+        ({"rotary_cos": huge(240, 33)}, "rotary_cos (bfloat16 [240, 33])|at most the head size of q ("),
+        ({"rotary_cos": drop_a_dimension}, "rotary_cos (bfloat16 [16])|[positions, rotary_dim / 2]"),
+        ({"rotary_cos": drop_one}, "rotary_cos (bfloat16 [239, 16])|240 positions"),
+        ({"rotary_sin": narrowed(8)}, "rotary_sin (|rotary_cos.shape = [240, 16]"),
+        ({"rotary_sin": double}, "rotary_sin (float64|float32"),
+        ({"cache_batch_idx": drop_one}, "cache_batch_idx (int64 [1])|[batch] = [2]"),
+        ({"cache_batch_idx": half}, "cache_batch_idx (float16|int32 or int64"),
+        ({"cache_leftpad": drop_one}, "cache_leftpad (int32 [1])|[batch] = [2]"),
+        ({"block_table": torch.zeros(2, 1).int()}, "cache_batch_idx came with block_table"),
+    ],
+    "flash_attn_varlen_func:paged": [
+        ({"k": drop_a_dimension}, "k (|[pages, page_size, kv_heads, head_size] = [*, *, *, 64]"),
+        ({"block_table": drop_one}, "block_table (int32 [1, 5])|[batch, pages_per_sequence] = [2, *]"),
+        ({"block_table": huge(2, 2**22)}, "block_table (|2147483648 keys|limit is 1073741824"),
+        ({"dropout_p": 0.1}, "dropout_p is 0.1|0 with block_table"),
+    ],
     "flash_attn_varlen_func": [
         (
             {"q": lambda q: q[None]},

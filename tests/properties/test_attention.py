@@ -127,6 +127,8 @@ def test_a_cache_with_any_lengths_and_pages(case):
     if page_size:
         wild = case.indices(cache.pages, *cache.table.shape)
         cache.table = wild.where((wild < 0) | (wild >= cache.pages), cache.table.to(wild.dtype))
+    if case.flag():
+        cache.pad_left(case.indices(capacity + 1, len(lengths)).tolist())
     cache.k, cache.v = map(case.written, cache.stored())
     q, *new = cache.tokens(case.size(40), query_heads // kv_heads)
     splits = {"num_splits": case.pick([0, 0, 1, 3, 1000, case.pick(HUGE)])}

@@ -115,6 +115,12 @@ def _paged_attention(lanewise, dtype, *, head_size, queries, pages=64, page_size
     return Call(partial(lanewise.flash_attn_with_kvcache, q, *cache, *new, causal=True, **places))
 
 
+def _rotary_append(lanewise, dtype):
+    (q, k, v), cache = HOST.randn(3, 1, 1, 4, 128, dtype=dtype), HOST.randn(2, 1, 64, 4, 128, dtype=dtype)
+    angles = HOST.randn(2, 64, 64, dtype=dtype)
+    return Call(partial(lanewise.flash_attn_with_kvcache, q, *cache, k, v, *angles, HOST.tensor([63])))
+
+
 def _matmul(lanewise, dtype, *, m, n, k, backward=False, weight_format="mxfp4"):
     x, weight = HOST.randn(m, k, dtype=dtype), _packed(lanewise, weight_format, n, k)
     if backward:
@@ -394,6 +400,7 @@ OTHERS = {
     "attention prefill, D 512, causal": _workload(
         _attention, head_size=512, queries=96, keys=96, causal=True
     ),
+    "append with rotary": _workload(_rotary_append),
     "attention decode, D 512, fused": _workload(_step_attention, None, head_size=512),
     "mxfp4 matmul, 16 rows, odd width": _workload(_matmul, None, m=16, n=33, k=2880),
     "dense matmul, 1 token": _workload(_dense_matmul, m=1, weight_format="dense"),

@@ -7,6 +7,7 @@ from torch.utils import _pytree as pytree
 
 from . import decoder, delta_rule, planar
 from .attention import packed_qkv, random_qkv
+from .cache import angles
 from .masks import additive, random_keep
 from .moe import GPT_OSS, Layer, random_ids
 from .sampling import exponential
@@ -66,6 +67,23 @@ def _appending(target, dtype, tokens):
         "s_aux": target.randn(4, dtype=torch.float32),
         "return_lse": True,
     }
+
+
+def _rotating(target, dtype, tokens):
+    arguments = _appending(target, dtype, tokens)
+    del arguments["block_table"]
+    return arguments | {
+        **{name: target.randn(3, 240, 2, 64, dtype=dtype) for name in ("k_cache", "v_cache")},
+        **dict(zip(("rotary_cos", "rotary_sin"), angles(target, 240, 32), strict=True)),
+        "cache_batch_idx": torch.randperm(3)[:2].to(target.device),
+        "cache_leftpad": target.randint(0, 9, 2),
+        "causal": True,
+    }
+
+
+def _paged_varlen(target, dtype, tokens):
+    pages = {name: target.randn(12, 256, 2, 64, dtype=dtype) for name in "kv"}
+    return _varlen(target, dtype, tokens) | pages | {"block_table": target.randint(0, 12, 2, 5)}
 
 
 def _varlen(target, dtype, tokens):
@@ -256,8 +274,10 @@ _ARGUMENTS = {
     "flash_attn_func": _attention,
     "flash_attn_func:masked": _masked,
     "flash_attn_varlen_func": _varlen,
+    "flash_attn_varlen_func:paged": _paged_varlen,
     "flash_attn_with_kvcache": _cached,
     "flash_attn_with_kvcache:append": _appending,
+    "flash_attn_with_kvcache:append_rotated": _rotating,
     "mxfp4_matmul": _matmul("weight", random_mxfp4),
     "linear": _matmul("weight", lambda target, *shape: planar.random_weight(target, "q4_k", *shape)),
     "q4_0_matmul": _matmul("raw", random_q4_0, int4_activations=True),
@@ -312,7 +332,7 @@ _ARGUMENTS = {
 ALL = list(_ARGUMENTS)
 DECODER = tuple(_DECODER)  # Only our own layers call them, and never under autograd or torch.compile.
 PLACED = ("step_attention", "delta_net_step")  # Their `place` holds the address of another argument.
-APPENDING = ("flash_attn_with_kvcache:append", *PLACED)
+APPENDING = ("flash_attn_with_kvcache:append", "flash_attn_with_kvcache:append_rotated", *PLACED)
 SAMPLING = ("sample", "greedy")  # They are not public, and give only integers.
 
 # The arguments that each op gives a gradient for.
