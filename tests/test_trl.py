@@ -51,17 +51,17 @@ def ops_run_by(function):
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "gemma2", "phi", "granite"])
 def test_packed_training_matches_stock(native, tokenizer, name):
     on_cpu = native.device == "cpu"
-    options = {"max_steps": 3, "max_length": 24, "per_device_train_batch_size": 2, "learning_rate": 3e-3}
+    steps = 3 if on_cpu else 2  # In bf16, even stock gpt-oss has left its own f32 run by the third.
+    options = {"max_steps": steps, "max_length": 24, "per_device_train_batch_size": 2, "learning_rate": 3e-3}
     options |= {"gradient_accumulation_steps": 2, "bf16": not on_cpu, "use_cpu": on_cpu}
 
     def log(lanewise):
         return sft.train(new_model(name), tokenizer, completions(), lanewise, **options)
 
     ours, ops = ops_run_by(lambda: log(native.lanewise))
-    assert len(ours) == 3
+    assert len(ours) == steps
     for (entry, stock), metric in itertools.product(zip(ours, log(None), strict=True), METRICS):
-        # In bf16, the examples' bounds: 0.05 for a loss, and 5% for a gradient.
-        bound = 1e-3 if on_cpu else 0.05 * (stock[metric] if metric == "grad_norm" else 1)
+        bound = 1e-3 if on_cpu else 0.02 * stock[metric] if metric == "grad_norm" else sft.LOSS_BOUND
         assert entry[metric] == pytest.approx(stock[metric], abs=bound), metric
     assert {"vocab_ce_sweep", "adamw_step"} <= ops and any(op.startswith("flash_attn") for op in ops)
     assert ("moe_experts" in ops) == (
