@@ -66,6 +66,15 @@ __global__ void __launch_bounds__(kCombineThreads)
   store_floats(combination.out, dtype, start, sum.values);
 }
 
+// Zeroes the 16-bit rows that a projection leaves unwritten. A warp takes one.
+__global__ void __launch_bounds__(kCombineThreads)
+    clear_unrouted_rows(Groups groups, uint16_t* out, int size_n) {
+  pdl_wait_and_trigger();
+  const int64_t row = blockIdx.x * (kCombineThreads / kLanes) + warp_id();
+  if (row >= groups.rows || names_expert(groups.ids[row], groups.experts)) return;
+  for (int column = lane_id(); column < size_n; column += kLanes) out[row * size_n + column] = 0;
+}
+
 Projection Pipeline::describe(const Weights& weights, bool backward, Floats bias, Inputs inputs) const {
   Projection projection{};
   projection.dtype = dtype_;
@@ -96,11 +105,15 @@ Status Pipeline::project_and_combine(Projection projection, const Launcher& laun
     projection.splits =
         choose_split_k(*launcher.tiles, launcher.max_groups, size_n, projection.size_k, context_.device);
   }
-  const bool is_final = combination.rows == 1 && !groups_.ids.data && !combination.weights.data;
-  projection.adds_own_splits =
-      is_final && projection.splits > 1 && launcher.can_add_splits && launcher.max_groups == 1;
+  const bool is_final = combination.rows == 1 && !combination.weights.data;
+  projection.adds_own_splits = is_final && projection.splits > 1 && launcher.can_add_splits &&
+                               launcher.max_groups == 1 && !groups_.ids.data;
   if (is_final && (projection.splits == 1 || projection.adds_own_splits)) {
-    return launch(projection, launcher, combination.out, dtype_);
+    LANEWISE_TRY(launch(projection, launcher, combination.out, dtype_));
+    if (!groups_.ids.data) return {};
+    return gpu::launch<clear_unrouted_rows>(context_, ceil_div(groups_.rows, kCombineThreads / kLanes),
+                                            kCombineThreads, 0, groups_,
+                                            static_cast<uint16_t*>(combination.out), size_n);
   }
   float* sums = context_.scratch.allocate<float>(int64_t{projection.splits} * groups_.rows * size_n);
   LANEWISE_TRY(launch(projection, launcher, sums, DType::kF32));
