@@ -16,6 +16,9 @@ _TABLE = re.compile(r"(<!-- (\S+\.json|headlines)(?:: ([^\n]+))? -->\n).*?(<!-- 
 
 # A run, one of its rows, the peer that it is compared with, and a label.
 _CHARTED = (
+    ("h100-gguf", "generate/gpt-oss-20b.gguf/b1", "llama.cpp", "generate, gpt-oss-20b"),
+    ("h100-gguf", "generate/qwen3-30b-a3b.gguf/b1", "llama.cpp", "generate, Qwen3-30B-A3B"),
+    ("h100-gguf", "generate/qwen3.5-35b-a3b.gguf/b1", "llama.cpp", "generate, Qwen3.5-35B-A3B"),
     ("h100-prefill", "attention/prefill-4k", "cuDNN", "attention, prefill"),
     ("h100-prefill", "attention/portable-prefill-4k", "FA2", "attention, prefill, portable path"),
     ("h100-decode", "attention/decode-32k", "cuDNN", "attention, decode"),

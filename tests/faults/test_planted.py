@@ -60,6 +60,21 @@ ON_A_GPU = {
     "no_barrier_before_rivals_are_counted": Fault(
         "loss/cross_entropy.cu", "margin, state);\n  sync_block();", "margin, state);",
         "ops/test_vocab_ce_loss.py"),
+    "dropped_zero_point": Fault(
+        "formats/planar.cuh", "j % 4, factors_.zero)", "j % 4, 0.0f)",
+        "ops/test_formats.py", only_in="quant/planar.cu"),
+    "no_barrier_before_a_triangle_is_solved": Fault(
+        "delta_rule/gpu/prepare.cu", "keys, gram);\n  sync_block();", "keys, gram);",
+        "ops/test_delta_rule.py"),
+    "no_barrier_before_a_place_is_taken": Fault(
+        "moe/gpu/weight_gradient.cu", "place + count;\n    sync_block();", "place + count;",
+        "ops/test_expert_weight_gradients.py::test_expert_matmul_matches_float64_and_repeats"),
+    "no_barrier_before_results_are_combined": Fault(
+        "select/gpu/sample.cu", "[warp_id()] = value;\n    sync_block();", "[warp_id()] = value;",
+        "ops/test_sample.py"),
+    "norm_of_the_wrong_row": Fault(
+        "decoder/gpu/post_norm.cu", "normalized(1, y, y_weight)", "normalized(0, y, y_weight)",
+        "ops/test_decoder_gemma.py::test_post_norm"),
 }
 # fmt: on
 FAULTS = [*ON_THE_CPU.values(), *ON_A_GPU.values()]

@@ -58,7 +58,16 @@ def assert_multiplied(found):
     assert_within(found["y"], rounded_product(found["out"].flatten(2), values_of(found["weight"]).T))
 
 
-@example("README.md", "import")
+@example("README.md", "load_gguf")
+def test_the_readme_answers_from_a_file(run, lanewise, monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(sys.modules, "lanewise", lanewise)
+    Contents.random("qwen3-30b-a3b.gguf").with_tokenizer().write(tmp_path / "model.gguf")
+    question, answer = run(('"cuda"', '"cpu"'), ("=200", "=3"))["answer"][0]["generated_text"]
+    assert question["role"] == "user" and answer["content"]
+    assert capsys.readouterr().out == answer["content"] + "\n"
+
+
+@example("README.md", "flash_attn_func")
 def test_readme(run, lanewise, monkeypatch):
     monkeypatch.setitem(sys.modules, "lanewise", lanewise)
     assert_multiplied(run())
