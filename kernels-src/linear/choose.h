@@ -122,17 +122,13 @@ inline Kernel choose_kernel(const Workload& work, gpu::Vendor vendor, const gpu:
   // On NVIDIA, two passes of the GEMV kernel over planar weights take less than one of the GEMM kernel.
   const int passes = work.format == WeightFormat::kPlanar && vendor == gpu::Vendor::kNvidia ? 2 : 1;
   if (is_k_major && typical <= passes * kGemvInputs) return Kernel::kGemv;
-  // Decoding planar weights twice would cost more than a half-empty tile does.
-  if (work.format == WeightFormat::kPlanar)
-    return typical > tile_shape(vendor, Kernel::kNarrowTile, work).inputs ? Kernel::kWideTile
-                                                                          : Kernel::kNarrowTile;
   const bool packs_k = work.format == WeightFormat::kMxfp4 && is_k_major;
-  if (device.has_wgmma && work.dtype == DType::kBF16) {
+  if (device.has_wgmma && work.dtype == DType::kBF16 && work.format != WeightFormat::kPlanar) {
     // Many small groups do better on the portable kernel, which fits three blocks on an SM.
     if (packs_k && typical <= 64 && (typical > 32 || work.experts == 0)) return Kernel::kHopperNarrowTile;
     if (typical > 32) return Kernel::kHopperWideTile;
   }
-  // That narrow tile skips absent inputs, so it stays ahead for longer among uneven groups.
+  // MXFP4's narrow tile skips absent inputs, so it stays ahead for longer among uneven groups.
   const int most_narrow = packs_k && vendor == gpu::Vendor::kNvidia ? (work.experts > 1 ? 512 : 128) : 64;
   return typical <= most_narrow ? Kernel::kNarrowTile : Kernel::kWideTile;
 }
