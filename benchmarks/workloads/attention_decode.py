@@ -19,7 +19,13 @@ def _paged(cache: Tensor, table: Tensor) -> Tensor:
 
 
 def _cached(
-    shape: Shape, page_size: int | None, appends: bool, lanewise: ModuleType, device: torch.device
+    shape: Shape,
+    page_size: int | None,
+    appends: bool,
+    lanewise: ModuleType,
+    device: torch.device,
+    *,
+    rotary: bool = False,
 ) -> Workload:
     """An append writes the last key again, so every call has the same result. The peers append nothing."""
     q, k, v = qkv = shape.random(device)
@@ -31,6 +37,9 @@ def _cached(
         table = table.view(shape.batch, -1)
         k, v = _paged(k, table), _paged(v, table)
     attend = partial(lanewise.flash_attn_with_kvcache, cache_seqlens=lengths, block_table=table, causal=True)
+    if rotary:  # By angles of 0, so that the result is still the peers'.
+        cos = q.new_ones(shape.keys, q.shape[3] // 2)
+        attend = partial(attend, rotary_cos=cos, rotary_sin=torch.zeros_like(cos))
     return against_sdpa(shape, qkv, partial(rotating, attend, q, k, v, *new))
 
 
@@ -61,6 +70,7 @@ def rows(device: torch.device) -> list[Row]:
         "kvcache-32k": partial(_cached, long, None, False),
         "kvcache-8x4k": partial(_cached, batched, None, False),
         "kvcache-append-8x4k": partial(_cached, batched, None, True),
+        "kvcache-rotary-8x4k": partial(_cached, batched, None, True, rotary=True),
         "paged256-32k": partial(_cached, long, 256, False),
         "paged16-8x4k": partial(_cached, batched, 16, False),
         "varlen-decode-8x4k": partial(_packed, batched),
