@@ -31,7 +31,7 @@ inline int64_t padded_head_size(const Argument& rows) { return round_up(rows.siz
 inline bool needs_padding(const Argument& rows) { return rows.size(-1) % 8 != 0; }
 
 inline HeadRows rows_in_place(const Argument& rows, const void* data) {
-  const int64_t head_size = padded_head_size(rows);
+  const int64_t head_size = rows.size(-1);
   const int last = rows.dims() - 1;
   return {const_cast<void*>(data), last == 3 ? stride_of(rows, 0, head_size) : 0,
           stride_of(rows, last - 2, head_size), stride_of(rows, last - 1, head_size)};
@@ -42,11 +42,16 @@ inline Tensor empty_padded(const Call& call, const Argument& model) {
   return call.empty(model.shape_with(1, {padded_head_size(model)}), model.dtype);
 }
 
+// A view of `padded` with the shape of `model`.
+inline Tensor real_channels(const Tensor& padded, const Argument& model) {
+  return restrided(padded, model.sizes, padded.strides());
+}
+
 // `padded` is from empty_padded.
 inline Tensor unpadded(const Call& call, const Tensor& padded, const Argument& model) {
   if (!needs_padding(model)) return padded;
   const Tensor result = call.empty(model.sizes, model.dtype);
-  copy_into(result, restrided(padded, model.sizes, padded.strides()));
+  copy_into(result, real_channels(padded, model));
   return result;
 }
 
@@ -54,13 +59,12 @@ inline bool is_readable_in_place(const Argument& rows) {
   return !needs_padding(rows) && has_aligned_rows(rows, rows.dims() - 1, kVectorBytes);
 }
 
-// A copy with the same shape, whose rows are aligned, and followed by zeros if they need padding.
+// A copy whose rows are aligned and padded.
 inline Argument readable_copy(Call& call, const Argument& rows) {
   if (!needs_padding(rows)) return aligned_rows(call, rows, rows.dims() - 1, kVectorBytes);
-  const Tensor padded = zeroed(empty_padded(call, rows));
-  const Tensor copy = call.keep(restrided(padded, rows.sizes, padded.strides()));
-  copy_into(copy, rows.tensor);
-  return Argument(rows.name, copy);
+  const Tensor padded = call.keep(zeroed(empty_padded(call, rows)));
+  copy_into(real_channels(padded, rows), rows.tensor);
+  return Argument(rows.name, padded);
 }
 
 inline HeadRows input_rows(Call& call, const Argument& argument) {

@@ -123,7 +123,7 @@ class WritableCache {
   }
 
   void write_back() const {
-    if (copy_) copy_into(cache_.tensor, copy_->tensor);
+    if (copy_) copy_into(cache_.tensor, real_channels(copy_->tensor, cache_));
   }
 
  private:
