@@ -87,14 +87,14 @@ def test_a_vae_on_our_sdpa(use_our_sdpa):
     from diffusers import AutoencoderKL
 
     with torch.device("meta"):  # Its 512 channels are one head, as in Stable Diffusion.
-        vae = AutoencoderKL(block_out_channels=(512,), layers_per_block=0).decoder
+        vae = AutoencoderKL(block_out_channels=(512,), layers_per_block=0)
     vae.to_empty(device="cpu")
     for parameter in vae.parameters():
         parameter.uniform_(-1, 1).mul_(2 * parameter[0].numel() ** -0.5)
-    latent, actual = torch.randn(1, 4, 6, 6), []
-    expected = vae(latent)
+    image, actual = torch.randn(1, 3, 6, 6), []
+    expected = vae(image).sample
     use_our_sdpa()
-    assert our_ops(lambda: actual.append(vae(latent)))["flash_attn_func"] == 1
+    assert our_ops(lambda: actual.append(vae(image).sample))["flash_attn_func"] == 2
     assert relative_error(actual[0], expected.double()) < 1e-4
 
 
