@@ -46,6 +46,12 @@ constexpr bool has_dropout_or_alibi(const AttentionParams& params) {
   return params.dropout.seed || params.alibi.slopes;
 }
 
+// Whether only positions, or documents, hide a key, and the scores are only scaled.
+constexpr bool is_plain(const AttentionParams& params) {
+  return !params.mask.data && !params.cache.page_table.data && !needs_scale_pass(params) &&
+         !has_dropout_or_alibi(params);
+}
+
 // The number of tiles for each KV head: of one sequence, or an upper bound for all of them when packed.
 // Packed tokens before the first sequence and after the last count as two more sequences, and each sequence
 // may end in a partial tile.
@@ -124,8 +130,7 @@ inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Ve
   if (rows <= 32 && has(Kernel::kFewRows) && !params.dropout.seed) return Kernel::kFewRows;
   if (has_dropout_or_alibi(params)) return Kernel::kManyRows;
   if (device.has_wgmma && has(Kernel::kHopper)) return Kernel::kHopper;
-  const bool is_plain = !params.mask.data && !params.cache.page_table.data && !needs_scale_pass(params);
-  return is_plain && has(Kernel::kPlainRows) ? Kernel::kPlainRows : Kernel::kManyRows;
+  return is_plain(params) && has(Kernel::kPlainRows) ? Kernel::kPlainRows : Kernel::kManyRows;
 }
 
 constexpr int64_t most_queries(const AttentionParams& params) {
@@ -183,6 +188,31 @@ constexpr BackwardShape backward_shape(gpu::Vendor vendor, int channels, bool wg
 
 inline bool backward_uses_wgmma(const AttentionParams& params, const gpu::Device& device) {
   return device.has_wgmma && channels_for(params.head_size) < 256 && !has_dropout_or_alibi(params);
+}
+
+inline constexpr int kPlainBackwardChannels = 128;
+inline constexpr int kPlainBackwardBytes = 98 * 1024;  // A bound on shared memory, which the kernels assert.
+
+// Whether the portable path takes the kernels with two tiles to a warp, for which RDNA3 has no registers.
+constexpr bool backward_is_plain(const AttentionParams& params, gpu::Vendor vendor) {
+  return vendor == gpu::Vendor::kNvidia && channels_for(params.head_size) == kPlainBackwardChannels &&
+         is_plain(params);
+}
+
+// How many blocks share each key's rows. Under GQA few blocks own keys, and the one at the start of the
+// longest document would outlast all other work. Lengths are known only on the GPU, so this aims at two waves
+// of blocks, which also bounds the f32 sums at 512 KiB for each SM.
+inline int backward_splits(const AttentionParams& params, gpu::Vendor vendor, const gpu::Device& device) {
+  constexpr int kBlocksPerSm = 2, kLeastRows = 512, kMostSplits = 16;
+  const int owned = 16 * backward_shape(vendor, channels_for(params.head_size), /*wgmma=*/false).warps;
+  const int64_t blocks = int64_t{params.tensor_batch()} * params.kv_heads * ceil_div(params.keys, owned);
+  int64_t queries = params.queries;
+  if (params.window_left >= 0 && params.window_right >= 0)
+    queries = lesser(queries, int64_t{params.window_left} + params.window_right + owned);
+  const int64_t to_fill = 2 * kBlocksPerSm * device.sm_count / greater<int64_t>(blocks, 1);
+  const int64_t worthwhile =
+      params.keys == 0 ? 1 : queries * (params.query_heads / params.kv_heads) / kLeastRows;
+  return static_cast<int>(clamped<int64_t>(lesser(to_fill, worthwhile), 1, kMostSplits));
 }
 
 }  // namespace lanewise::attention

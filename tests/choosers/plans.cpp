@@ -34,12 +34,19 @@ Choice attention_forward_plan(Card card, int batch, int queries, int keys, int h
           static_cast<int>(plan.blocks)};
 }
 
-Choice attention_backward_plan(Card card, int head_size) {
+Choice attention_backward_plan(Card card, int tokens, int kv_heads, int head_size) {
   AttentionParams params{};
-  params.head_size = head_size;
+  params.batch = 1, params.queries = params.keys = tokens;
+  params.query_heads = 16, params.kv_heads = kv_heads, params.head_size = head_size;
+  params.scale = 1.0f;
+  params.window_left = params.window_right = -1;
   const bool wgmma = attention::backward_uses_wgmma(params, card.device());
   const auto shape = attention::backward_shape(card.vendor(), attention::channels_for(head_size), wgmma);
-  return {true, wgmma, false, shape.warps * gpu::kLanes, shape.shared_bytes, 1, 1};
+  const bool is_plain = !wgmma && attention::backward_is_plain(params, card.vendor());
+  const int shared_bytes = is_plain ? attention::kPlainBackwardBytes : shape.shared_bytes;
+  const int splits = attention::backward_splits(params, card.vendor(), card.device());
+  const int blocks = ceil_div(tokens, 16 * shape.warps) * kv_heads * splits;  // Those that own keys.
+  return {true, wgmma, false, shape.warps * gpu::kLanes, shared_bytes, splits, blocks};
 }
 
 Choice linear_plan(Card card, int format, int is_k_major, int tokens, int top_k, int experts, int size_n,

@@ -58,7 +58,7 @@ def test_every_attention_shape_fits(plans, card):
     for case in itertools.product([1, 8], [1, 8, 9, 4096], [0, 1, 262144], range(8, 513, 8), [0, 1]):
         assert_launches(card, plans.attention_forward_plan(card, *case), case)
     for head_size in range(8, 257, 8):
-        assert_launches(card, plans.attention_backward_plan(card, head_size), head_size)
+        assert_launches(card, plans.attention_backward_plan(card, 4096, 2, head_size), head_size)
 
 
 @each_card
@@ -88,10 +88,20 @@ def test_a_small_card_splits_the_keys_less(plans):
     assert 1 < thor.splits < hopper.splits
 
 
+@each_card
+def test_the_backward_pass_splits_rows_only_to_fill_the_card(plans, card):
+    few_keys, many_keys = (
+        plans.attention_backward_plan(card, *case, 128) for case in ((4096, 2), (65536, 8))
+    )
+    assert few_keys.blocks >= 2 * card.sm_count
+    assert few_keys.splits == 1 or few_keys.blocks <= 4 * card.sm_count
+    assert many_keys.splits == 1
+
+
 def test_hopper_uses_wgmma_for_prefill(plans):
     card = CARDS["hopper"]
     assert plans.attention_forward_plan(card, 1, 4096, 4096, 128, 0).needs_wgmma
-    assert plans.attention_backward_plan(card, 128).needs_wgmma
+    assert plans.attention_backward_plan(card, 4096, 2, 128).needs_wgmma
     assert plans.linear_plan(card, *PACKED_K_MAJOR, 512, 1, 0, 14336, 4096).needs_wgmma
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -107,6 +108,42 @@ def test_documents_that_return_after_a_gap(target, causal):
     check_gradients(
         target, *random_qkv(target, torch.bfloat16, 1, 290, 290, 2, 1, 32), doc_ids=ids, causal=causal
     )
+
+
+@pytest.mark.parametrize("window", [(-1, 0), (40, 25)], ids=["causal", "window"])
+def test_unbroken_documents_beside_a_sequence_with_a_gap(target, window):
+    ids = documents(target, [(1, 45), (2, 1), (3, 70), (0, 14)], [(1, 30), (2, 90), (1, 10)])
+    qkv = random_qkv(target, torch.bfloat16, 2, 130, 130, 3, 1, 128)
+    check_gradients(target, *qkv, doc_ids=ids, window_size=window)
+
+
+@pytest.mark.parametrize("head_size", [24, 72, 136])
+def test_few_keys_whose_rows_are_split_among_blocks(target, dtype, head_size):
+    """From 1024 rows to a KV head, a GPU sums dK and dV in parts."""
+    q, k, v = random_qkv(target, dtype, 2, 61, 20, 34, 2, head_size)
+    first = check_gradients(target, q, k, v, q)
+    assert_same(run_backward(target.lanewise.flash_attn_func, q, k, v, q), first)
+
+
+@pytest.mark.parametrize("packing", ["doc_ids", "cu_seqlens"])
+def test_split_rows_of_packed_documents(target, packing):
+    q, k, v = random_qkv(target, torch.bfloat16, 1, 150, 150, 7, 1, 128)
+    if packing == "doc_ids":
+        check_gradients(target, q, k, v, causal=True, doc_ids=documents(target, [(0, 2), (1, 137), (2, 11)]))
+    else:
+        check_varlen_gradients(target, q[0], k[0], v[0], *[[1, 2, 139, 148]] * 2, causal=True)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_rows_and_keys_that_the_window_leaves_out_may_hold_nan(target, head_size):
+    attend = partial(target.lanewise.flash_attn_func, window_size=(20, 0))
+    for queries, keys in ((45, 150), (70, 33)):
+        q, k, v = random_qkv(target, torch.bfloat16, 1, queries, keys, 2, 1, head_size)
+        grad = target.randn(*q.shape)
+        expected = check_gradients(target, q, k, v, grad, window_size=(20, 0))
+        rows, unseen = max(queries - keys, 0), max(keys - queries - 20, 0)
+        grad[:, :rows] = k[:, :unseen] = v[:, :unseen] = math.nan
+        assert_same(run_backward(attend, q, k, v, grad), expected)
 
 
 @pytest.mark.parametrize("long_side", ["queries", "keys"])

@@ -198,6 +198,9 @@ DOCUMENTS = {
     "one_document": [[(7, 260)]],
     "returning_after_a_gap": [[(0, 2), (1, 2), (0, 1)]],
     "returning_after_whole_tiles": [[(4, 70), (9, 200), (4, 30)]],
+    "padding_at_either_end": [[(1, 70), (2, 50), (0, 30)], [(9, 3), (1, 100), (2, 47)]],
+    "padding_at_both_ends": [[(0, 20), (1, 90), (0, 20)]],
+    "a_gap_in_one_sequence_of_three": [[(0, 90), (1, 50)], [(0, 9), (1, 130), (0, 1)], [(0, 1), (1, 139)]],
     "falling_and_negative": [[(3, 40), (-1, 50), (-(2**31), 9), (2**31 - 1, 31)], [(0, 65), (-1, 65)]],
 }
 
@@ -208,6 +211,13 @@ def test_documents(target, rows, causal):
     ids = documents(target, *rows)
     qkv = random_qkv(target, torch.bfloat16, *ids.shape, ids.shape[1], 2, 1, 64)
     check_attention(target, *qkv, doc_ids=ids, causal=causal)
+
+
+@pytest.mark.parametrize("last_id", [3, 1], ids=["unbroken", "returning"])
+def test_documents_of_a_sequence_that_several_blocks_map(target, last_id):
+    ids = documents(target, [(0, 1), (1, 1023), (2, 70), (last_id, 6)])
+    qkv = random_qkv(target, torch.bfloat16, 1, 1100, 1100, 1, 1, 8)
+    check_attention(target, *qkv, doc_ids=ids, window_size=(80, 3))
 
 
 @pytest.mark.parametrize("lengths", [(3, 4, 2), (64, 70, 20)], ids=["few_rows", "many_rows"])

@@ -56,6 +56,18 @@ def test_wmma_fills_the_main_loop(arch, name, dtype):
     assert min(shares)[0] >= 0.6, min(shares)
 
 
+@each_run_of([name for name in workloads.PREFILL if "backward" in name])
+def test_wmma_fills_the_whole_backward_pass(arch, name, dtype):
+    """Every launch counts, with its set-up and its stores."""
+    launches = count(name, arch, dtype).launches
+    assert counts.wmma_share([each for launch in launches for each in launch.instructions]) >= 0.55
+
+
+def test_documents_cost_little_more_by_ids_than_by_offsets():
+    by_offsets, by_ids = (counts.lane_operations(launches_of([name])) for name in workloads.PACKED_TRAINING)
+    assert by_ids <= 1.15 * by_offsets
+
+
 @each_run_of(workloads.ONE_TOKEN)
 def test_one_token_takes_four_lane_operations_a_weight(arch, name, dtype):
     operations = count(name, arch, dtype).lane_operations_a_weight

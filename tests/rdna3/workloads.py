@@ -104,6 +104,18 @@ def _attention(lanewise, dtype, *, head_size, queries, keys, causal=False, mask=
     return _backward(run()) if backward else Call(run)
 
 
+def _packed_training(lanewise, dtype, *, form):
+    lengths = torch.tensor([300, 77, 263])
+    q, k, v = (HOST.randn(640, heads, 128, dtype=dtype).requires_grad_() for heads in (4, 1, 1))
+    if form == "offsets":
+        offsets = torch.cat([lengths[:1] * 0, lengths.cumsum(0)])
+        run = partial(lanewise.flash_attn_varlen_func, q, k, v, offsets, offsets, 300, 300)
+    else:
+        ids = torch.repeat_interleave(lengths)[None]
+        run = partial(lanewise.flash_attn_func, q[None], k[None], v[None], doc_ids=ids)
+    return Call(lambda: _backward(run(causal=True)).run())
+
+
 def _paged_attention(lanewise, dtype, *, head_size, queries, pages=64, page_size=64):
     q = HOST.randn(1, queries, 8, head_size, dtype=dtype)
     cache = HOST.randn(2, pages, page_size, 1, head_size, dtype=dtype)
@@ -393,9 +405,17 @@ FEW_TOKENS = {
     "fused experts, 8 tokens": _workload(_routed_experts, tokens=8, hidden=2048, inner=64, top_k=4),
     "fused dense residual, 1 token": _workload(_project_residual),
 }
+PACKED_TRAINING = {
+    f"attention training, D 128, packed by {form}": _workload(_packed_training, form=form)
+    for form in ("offsets", "doc_ids")
+}
 OTHERS = {
     **_DECODE,
     **_SMALL_HEADS,
+    "attention backward, D 64, split rows": _workload(
+        _attention, None, head_size=64, queries=1024, keys=32, backward=True
+    ),
+    **PACKED_TRAINING,
     "fused experts and a shared one, 1 token": _workload(_shared_expert, None),
     "attention prefill, D 512, causal": _workload(
         _attention, head_size=512, queries=96, keys=96, causal=True

@@ -49,17 +49,57 @@ using Pass = Backward<T, kChannels, kGradients, PortableProduct<T>>;
 template <class T, int kChannels, Gradients kGradients>
 __global__ void __launch_bounds__((Pass<T, kChannels, kGradients>::kThreads))
     attention_gradients(BackwardProblem problem) {
-  pdl_wait_and_trigger();
-  Pass<T, kChannels, kGradients>(problem).run();
+  run_pass<Pass<T, kChannels, kGradients>>(problem);
 }
 
 template <class T, int kChannels, Gradients... kEach>
-Status launch_passes(const BackwardProblem& problem, const Context& context) {
+Status launch_passes(BackwardProblem& problem, const Context& context) {
   for (const auto run :
-       {launch_pass<Pass<T, kChannels, kEach>, kEach, attention_gradients<T, kChannels, kEach>>...}) {
+       {launch_pass<Pass<T, kChannels, kEach>, attention_gradients<T, kChannels, kEach>>...}) {
     LANEWISE_TRY(run(problem, context));
   }
   return {};
+}
+
+template <class T>
+Status launch_gradients(BackwardProblem& problem, const Context& context) {
+  const AttentionParams& params = problem.params;
+  if constexpr (kVendor == Vendor::kNvidia) {
+    if (backward_uses_wgmma(params, context.device)) return launch_hopper_backward(problem, context);
+    if (backward_is_plain(params, kVendor)) {
+      LANEWISE_TRY(launch_plain_backward(problem, context));
+      if (!problem.map.ids) return {};
+      problem.map.only_scattered = true;
+    }
+  }
+  return with_channels(params.head_size, [&](auto channels) {
+    constexpr int kChannels = decltype(channels)::value;
+    if constexpr (backward_shape(kVendor, kChannels, /*wgmma=*/false).keys_with_values) {
+      return launch_passes<T, kChannels, Gradients::kKeysAndValues, Gradients::kQueries>(problem, context);
+    } else {
+      return launch_passes<T, kChannels, Gradients::kKeys, Gradients::kValues, Gradients::kQueries>(problem,
+                                                                                                    context);
+    }
+  });
+}
+
+constexpr int kSumThreads = 256;
+
+// Adds the splits of dK and dV, in order. A thread takes eight channels.
+__global__ void __launch_bounds__(kSumThreads) sum_key_splits(BackwardProblem problem, uint32_t vectors) {
+  pdl_wait_and_trigger();
+  const AttentionParams& params = problem.params;
+  uint32_t rest = blockIdx.x * kSumThreads + thread_id();
+  if (rest >= vectors) return;
+  const int channel = take_digit(rest, params.head_size / kVectorElements) * kVectorElements;
+  const float* parts = problem.partials + int64_t{rest} * problem.grid.splits * params.head_size + channel;
+  F32x8 sums{};
+#pragma unroll 4
+  for (int split = 0; split < problem.grid.splits; ++split)
+    add_scaled(sums, 1.0f, *reinterpret_cast<const F32x8*>(parts + split * params.head_size));
+  const HeadRows gradient = take_digit(rest, 2) ? problem.grad_v : problem.grad_k;
+  const int kv_head = take_digit(rest, params.kv_heads), key = take_digit(rest, params.keys);
+  store_floats(address_of(gradient, rest, key, kv_head), params.dtype, channel, sums.values);
 }
 
 template <class T>
@@ -82,18 +122,14 @@ Status backward(const AttentionBackwardParams& given, const Context& context) {
                                             kTermThreads / kLanes * sizeof(float), problem,
                                             given.grad_sinks));
   }
-  if constexpr (kVendor == Vendor::kNvidia) {
-    if (backward_uses_wgmma(params, context.device)) return launch_hopper_backward(problem, context);
-  }
-  return with_channels(params.head_size, [&](auto channels) {
-    constexpr int kChannels = decltype(channels)::value;
-    if constexpr (backward_shape(kVendor, kChannels, /*wgmma=*/false).keys_with_values) {
-      return launch_passes<T, kChannels, Gradients::kKeysAndValues, Gradients::kQueries>(problem, context);
-    } else {
-      return launch_passes<T, kChannels, Gradients::kKeys, Gradients::kValues, Gradients::kQueries>(problem,
-                                                                                                    context);
-    }
-  });
+  const int splits = problem.grid.splits = backward_splits(params, kVendor, context.device);
+  if (splits == 1) return launch_gradients<T>(problem, context);
+  const int64_t vectors =
+      int64_t{params.tensor_batch()} * params.keys * params.kv_heads * 2 * params.head_size / kVectorElements;
+  problem.partials = context.scratch.allocate<float>(vectors * kVectorElements * splits);
+  LANEWISE_TRY(launch_gradients<T>(problem, context));
+  return launch<sum_key_splits>(context, ceil_div(vectors, kSumThreads), kSumThreads, 0, problem,
+                                static_cast<uint32_t>(vectors));
 }
 
 }  // namespace lanewise::attention

@@ -11,42 +11,18 @@
 //     dQ or dK += dS . other first        dV += P . dO
 //
 // The scores are computed twice, once for each side. In return nothing is added atomically, so the bits never
-// vary, and no f32 copy of a gradient is needed.
+// vary, and a gradient has f32 copies only when it is too small to fill the GPU.
 #pragma once
 
 #include "attention/common/gpu/alibi.cuh"
 #include "attention/common/gpu/dropout.cuh"
-#include "attention/common/gpu/kv_access.cuh"
-#include "attention/common/gpu/staging.cuh"
+#include "attention/dense/gpu/backward_problem.cuh"
 
 namespace lanewise::attention {
-
-struct alignas(8) RowTerms {
-  float lse;    // In base 2, less the row's shift. Infinite for a row with no key, whose P is then 0.
-  float delta;  // dO . O
-
-  // A row with a huge maximum keeps that apart, as its shift. The last bit of lse says whether it has one.
-  // Few do, so most steps can tell from what they already hold that there is none to load.
-  LANEWISE_DEVICE static bool has_shift(float lse) { return bit_cast<uint32_t>(lse) & 1; }
-  LANEWISE_DEVICE static float marked(float lse, bool has_shift) {
-    return bit_cast<float>((bit_cast<uint32_t>(lse) & ~1u) | has_shift);
-  }
-};
-
-struct BackwardProblem : Problem {
-  HeadRows grad_out, grad_q, grad_k, grad_v;
-  RowTerms* terms;  // [batch, kv_head, row's index]
-  float* shifts;    // The same: SplitLse::max where that is large, or 0.
-
-  LANEWISE_DEVICE int64_t first_row(int batch, int kv_head) const {
-    return (int64_t{batch} * params.kv_heads + kv_head) * params.queries * grid.gqa_group;
-  }
-};
 
 template <class T, int kChannels, Gradients kGradients, class Product>
 class Backward {
   static constexpr BackwardShape kShape = backward_shape(gpu::kVendor, kChannels, Product::kIsWgmma);
-  static constexpr bool kOwnsRows = kGradients == Gradients::kQueries;
   static constexpr bool kWantsFirst = kGradients != Gradients::kValues;
   static constexpr bool kWantsValues =
       kGradients == Gradients::kValues || kGradients == Gradients::kKeysAndValues;
@@ -54,6 +30,7 @@ class Backward {
   static_assert(kStages == (gpu::kCopiesHoldRegisters ? 1 : 2), "registers are the second stage");
 
  public:
+  static constexpr bool kOwnsRows = kGradients == Gradients::kQueries, kIsPlain = false;
   static constexpr int kOwned = 16 * kShape.warps, kThreads = kShape.warps * gpu::kLanes;
 
  private:
@@ -63,6 +40,8 @@ class Backward {
   using TwoWay = gpu::TwoWayTile<kStreamed, kChannels>;
   using FirstTile = std::conditional_t<kWantsFirst, TwoWay, Rows>;
   using SecondTile = std::conditional_t<kWantsValues, TwoWay, Rows>;
+  template <class Tile>
+  using Copy = std::conditional_t<kOwnsRows, gpu::TileCopy<Tile, kThreads>, RowStream<Tile, kThreads>>;
   using Scores = gpu::Accumulator[kStreamed / 16];
   using Sums = gpu::Accumulator[kChannels / 16];
 
@@ -89,7 +68,7 @@ class Backward {
     const auto own_second = find_own_second();
     LANEWISE_UNROLL
     for (int slot = 0; kOwnsRows && slot < Accumulator::kRowSlots; ++slot)
-      own_terms_[slot] = terms()[work_.own(warp_row() + Accumulator::row(slot))];
+      own_terms_[slot] = problem_.terms_of(work_)[work_.own(warp_row() + Accumulator::row(slot))];
 
     Steps<Work, kStreamed> steps(work_, problem_.map);
     Step step = steps.take();
@@ -126,8 +105,8 @@ class Backward {
       if (kStages == 1) sync_block();
       await((stage + 1) % kStages);
     }
-    if constexpr (kWantsFirst) write(kOwnsRows ? problem_.grad_q : problem_.grad_k, grad_first, params.scale);
-    if constexpr (kWantsValues) write(problem_.grad_v, grad_values, 1.0f);
+    if constexpr (kWantsFirst) write_gradient<T>(grad_first, false, problem_, work_, warp_row());
+    if constexpr (kWantsValues) write_gradient<T>(grad_values, true, problem_, work_, warp_row());
   }
 
  private:
@@ -141,14 +120,6 @@ class Backward {
     return gpu::shared_at<float>(kTerms) + 2 * stage * kStreamed;
   }
   LANEWISE_DEVICE static float* staged_delta(int stage) { return staged_lse(stage) + kStreamed; }
-  LANEWISE_DEVICE const RowTerms* terms() const {
-    return problem_.terms + problem_.first_row(work_.batch, work_.kv_head);
-  }
-
-  LANEWISE_DEVICE uint16_t* owned_row(const HeadRows& tensor, int tile_row) const {
-    if constexpr (kOwnsRows) return query_pointer(tensor, work_, work_.own(tile_row), true).start;
-    return address_of(tensor, work_.batch, work_.own(tile_row), work_.kv_head);
-  }
 
   LANEWISE_DEVICE auto find_own_second() const {
     const HeadRows& tensor = kOwnsRows ? problem_.grad_out : problem_.params.v;
@@ -157,26 +128,23 @@ class Backward {
       if (kWantsFirst) copy_owned_rows<kThreads>(tile, tensor, problem_.params.head_size, work_);
       return tile;
     } else {
-      return gpu::GlobalRows<kChannels>{owned_row(tensor, warp_row() + gpu::Accumulator::row(0)),
+      return gpu::GlobalRows<kChannels>{owned_row(tensor, work_, warp_row() + gpu::Accumulator::row(0)),
                                         problem_.params.head_size};
     }
   }
 
   LANEWISE_DEVICE void start(int stage, Step step) {
-    const AttentionParams& params = problem_.params;
     if constexpr (kOwnsRows) {
+      const AttentionParams& params = problem_.params;
       const StepKeys<kStreamed> keys(problem_, work_, step);
       keys.start(first_copy_, first_tile(stage), params.k);
       keys.start(second_copy_, second_tile(stage), params.v);
     } else {
-      const int first = step.first, count = work_.others.end - first;
-      const auto rows_of = [&](const HeadRows& tensor) {
-        return [&](int tile_row) { return query_pointer(tensor, work_, first + tile_row, tile_row < count); };
-      };
-      start_row_copies(first_copy_, first_tile(stage), params.head_size, rows_of(params.q));
-      start_row_copies(second_copy_, second_tile(stage), params.head_size, rows_of(problem_.grad_out));
-      next_terms_ =
-          gpu::thread_id() < lesser(count, kStreamed) ? terms()[first + gpu::thread_id()] : RowTerms{};
+      first_copy_.seek(problem_.indexed_q, work_, step.first);
+      first_copy_.start(first_tile(stage), problem_.indexed_q, problem_, work_, step.first);
+      second_copy_.seek(problem_.indexed_grad_out, work_, step.first);
+      second_copy_.start(second_tile(stage), problem_.indexed_grad_out, problem_, work_, step.first);
+      next_terms_ = load_step_terms<kStreamed>(problem_.terms_of(work_), work_, step.first);
     }
     gpu::commit_copies();
   }
@@ -213,29 +181,6 @@ class Backward {
     return gpu::any_lane(found);
   }
 
-  // Each lane loads the shift of one of a tile's 16 rows, and they shuffle, which takes the fewest registers.
-  // The scores keep their units, so the caller still multiplies them by the factor.
-  LANEWISE_DEVICE void subtract_shifts(Scores& scores, int stage, Step step) const {
-    using namespace gpu;
-    const float factor = problem_.scale.factor;
-    const float* shifts = problem_.shifts + problem_.first_row(opaque(work_.batch), opaque(work_.kv_head));
-    const int lane = opaque(lane_id()) % 16;
-    LANEWISE_UNROLL
-    for (int tile = 0; tile < kStreamed / 16; ++tile) {
-      const float own = shifts[kOwnsRows ? work_.own(warp_row() + lane)
-                                         : lesser(step.first + 16 * tile + lane, work_.others.end - 1)];
-      LANEWISE_UNROLL
-      for (int i = 0; i < Accumulator::kValues; ++i) {
-        const float shift =
-            shuffle(own, kOwnsRows ? Accumulator::row(Accumulator::slot_of(i)) : Accumulator::column(i));
-        const float score = scores[tile].values[i];
-        // The bound stops an overflow, should a score round the other way than in the forward pass.
-        const float shifted = lesser(rounded_product(score, factor) - shift, terms_at(stage, tile, i).lse);
-        scores[tile].values[i] = shift == 0.0f ? score : shifted * problem_.scale.per_factor;
-      }
-    }
-  }
-
   // Turns S into P, and dP into dS.
   LANEWISE_DEVICE void differentiate(Scores& probs, Scores& grad_scores, int stage, Step step,
                                      bool has_shifts) const {
@@ -262,42 +207,21 @@ class Backward {
       if (work_.is_edge(step.first, kStreamed)) mask_by_position(probs, work_, warp_row(), step.first);
       change_grads([&](float grad, float score, int, int) { return score == -gpu::kInfinity ? 0.0f : grad; });
     }
-    if (has_shifts) subtract_shifts(probs, stage, step);
+    if (has_shifts) {
+      subtract_shifts(probs, problem_, work_, warp_row(), step.first,
+                      [&](int tile, int i) { return terms_at(stage, tile, i).lse; });
+    }
     for_each_value(probs, [&](float score, int tile, int i) {
       return gpu::fast_exp2(fmaf(score, scale.factor, -terms_at(stage, tile, i).lse));
     });
     change_grads([](float grad, float prob, int, int) { return grad * prob; });
   }
 
-  LANEWISE_DEVICE void write(const HeadRows& gradient, const Sums& sums, float factor) const {
-    float factors[gpu::Accumulator::kRowSlots];
-    LANEWISE_UNROLL
-    for (float& each : factors) each = factor;
-    store_through_staging<1>(
-        gpu::warp_id() * kStagingBytes, sums, factors, work_.owned - warp_row(), problem_.params.head_size,
-        [&](int tile_row, int channel, const gpu::F32x8& vector) {
-          gpu::store_narrowed<T>(owned_row(gradient, warp_row() + tile_row) + channel, vector);
-        });
-  }
-
   const BackwardProblem& problem_;
   const Work work_;
-  gpu::TileCopy<FirstTile, kThreads> first_copy_;
-  gpu::TileCopy<SecondTile, kThreads> second_copy_;
+  Copy<FirstTile> first_copy_;
+  Copy<SecondTile> second_copy_;
   RowTerms own_terms_[gpu::Accumulator::kRowSlots], next_terms_;
 };
-
-template <class Pass, Gradients kGradients, auto kKernel>
-Status launch_pass(BackwardProblem problem, const gpu::Context& context) {
-  const AttentionParams& params = problem.params;
-  const int64_t owned =
-      kGradients == Gradients::kQueries ? int64_t{params.queries} * problem.grid.gqa_group : params.keys;
-  if (owned == 0) return {};
-  problem.grid.tiles = count_tiles(params, owned, Pass::kOwned);
-  const int64_t blocks = int64_t{params.tensor_batch()} * problem.grid.tiles * params.kv_heads;
-  return gpu::launch<kKernel>(context, blocks, Pass::kThreads, Pass::kSharedBytes, problem);
-}
-
-Status launch_hopper_backward(const BackwardProblem& problem, const gpu::Context& context);
 
 }  // namespace lanewise::attention

@@ -49,23 +49,22 @@ template <class T, int kChannels, Gradients kGradients>
 __global__ void __launch_bounds__((HopperPass<T, kChannels, kGradients>::kThreads), 2)
     attention_gradients_hopper(BackwardProblem problem) {
 #if LANEWISE_HAS_WGMMA
-  pdl_wait_and_trigger();
-  HopperPass<T, kChannels, kGradients>(problem).run();
+  run_pass<HopperPass<T, kChannels, kGradients>>(problem);
 #endif
 }
 
 template <class T, int kChannels>
-Status launch_hopper_passes(const BackwardProblem& problem, const Context& context) {
+Status launch_hopper_passes(BackwardProblem& problem, const Context& context) {
   const auto run = [&](auto gradients) {
     constexpr Gradients kGradients = decltype(gradients)::value;
-    return launch_pass<HopperPass<T, kChannels, kGradients>, kGradients,
+    return launch_pass<HopperPass<T, kChannels, kGradients>,
                        attention_gradients_hopper<T, kChannels, kGradients>>(problem, context);
   };
   LANEWISE_TRY(run(std::integral_constant<Gradients, Gradients::kKeysAndValues>{}));
   return run(std::integral_constant<Gradients, Gradients::kQueries>{});
 }
 
-Status launch_hopper_backward(const BackwardProblem& problem, const Context& context) {
+Status launch_hopper_backward(BackwardProblem& problem, const Context& context) {
   return with_element_type(problem.params.dtype, [&](auto type) {
     using T = decltype(type);
     return (problem.params.head_size <= 64 ? launch_hopper_passes<T, 64>

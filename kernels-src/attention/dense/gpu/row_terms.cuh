@@ -2,7 +2,7 @@
 // those.
 #pragma once
 
-#include "attention/dense/gpu/backward.cuh"
+#include "attention/dense/gpu/backward_problem.cuh"
 
 namespace lanewise::attention {
 
