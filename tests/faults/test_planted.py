@@ -31,6 +31,9 @@ ON_THE_CPU = {
     "dropped_scale_in_a_gradient": Fault(
         "moe/cpu/router.h", "through_divisor) * params_.scale", "through_divisor)",
         "ops/test_moe_route.py"),
+    "dropout_left_out_of_a_gradient": Fault(
+        "attention/dense/cpu/backward_simd.h", "if (walk.dropout) block.drop(workspace.grad_scores);", "",
+        "ops/test_attention_dropout.py"),
     "dropped_clipping": Fault(
         "adam/cpu/step_simd.h", "at, end) * s.grad_scale", "at, end)",
         "optim/test_step.py"),
@@ -42,6 +45,9 @@ ON_A_GPU = {
     "mask_off_by_one": Fault(
         "attention/common/gpu/schedule.cuh", "within(position + after + 1)", "within(position + after + 2)",
         "ops/test_attention.py", only_in="attention/dense/gpu/forward.cu"),
+    "alibi_from_the_top_left": Fault(
+        "attention/common/gpu/alibi.cuh", "row.token + work.diagonal()", "row.token",
+        "ops/test_attention_alibi.py", only_in="attention/dense/gpu/forward.cu"),
     "dropped_scale": Fault(
         "select/gpu/indexer.cuh", "(0.5f * params.scale)", "0.5f",
         "ops/test_indexer.py"),

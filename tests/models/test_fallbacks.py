@@ -90,7 +90,6 @@ def loss_and_gradients(model, tokens):
 @pytest.mark.parametrize(
     ("kind", "settings", "auto"),
     [
-        ("llama", DECODER | {"attention_dropout": 0.5}, transformers.AutoModelForCausalLM),
         ("gpt_oss", None, transformers.AutoModelForCausalLM),  # The experts' weights need gradients.
         (
             "t5",  # So does its position bias.

@@ -35,12 +35,12 @@ def _refuse(what: str) -> NoReturn:
     raise RuntimeError(f'attn_implementation="lanewise" does not support {what}. Use "sdpa" or "eager".')
 
 
-def unserved_heads(activations: Tensor, head_size: int, dropout: float) -> str | None:
+def unserved_heads(activations: Tensor, head_size: int) -> str | None:
     if head_size % 8 or head_size > _MAX_HEAD_SIZE:
         return f"a head size of {head_size}"
     if not takes_dtype(activations):
         return f"{activations.dtype} on {activations.device.type}"
-    return "dropout" if dropout else None
+    return None
 
 
 def _unserved_call(query: Tensor, value: Tensor, options: dict[str, Any]) -> str | None:
@@ -52,7 +52,7 @@ def _unserved_call(query: Tensor, value: Tensor, options: dict[str, Any]) -> str
         return "this model's form of sinks"
     if value.shape[-1] > query.shape[-1]:
         return "values that are wider than the keys"
-    return unserved_heads(query, query.shape[-1], options["dropout"])
+    return unserved_heads(query, query.shape[-1])
 
 
 def _lacks_backward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, options: dict[str, Any]) -> bool:
@@ -113,7 +113,8 @@ def attend(
     for keyword, feature in _UNSUPPORTED.items():
         if options.get(keyword) is not None:
             _refuse(feature)
-    options.update(dropout=dropout, scaling=scaling)
+    # Some models pass their rate even in eval mode, and leave it to eager attention to ignore it.
+    options.update(dropout=dropout if dropout and module.training else 0.0, scaling=scaling)
     if isinstance(attention_mask, StepMask):
         softmax = _softmax_of_step(query, options)
         return attention_mask.step.attend(query, key, value, attention_mask, softmax), None
@@ -157,6 +158,7 @@ def _run_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Mask, options: 
         q,
         k,
         v,
+        dropout_p=options["dropout"],
         softmax_scale=options["scaling"],
         window_size=mask.window,
         softcap=options.get("softcap") or 0.0,

@@ -174,9 +174,6 @@ def _why_attention_fails(model: nn.Module, module: Any) -> str | None:
         pretrained = next(iter(outermost_pretrained(model)), None)
         return (pretrained and why_attention_stays(pretrained)) or why_not
     head_size = next((getattr(module, name) for name in _HEAD_SIZES if hasattr(module, name)), 8)
-    dropout = getattr(module, "attention_dropout", 0.0) if module.training else 0.0
     weight = _first_float(module)
-    what = unserved_heads(
-        torch.empty(0) if weight is None else weight, head_size, getattr(dropout, "p", dropout)
-    )
+    what = unserved_heads(torch.empty(0) if weight is None else weight, head_size)
     return what and f"the kernel does not take {what}"
