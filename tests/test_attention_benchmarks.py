@@ -8,6 +8,7 @@ from benchmarks.workloads.attention import Shape
 from tests.test_benchmarks import measured, small_and_brief  # noqa: F401
 
 DECODE = Shape(1, 320, batch=2, heads=4, kv_heads=2, size=64)
+ENCODER = Shape(64, 64, heads=2, kv_heads=2, size=64)
 DOCUMENTS = attention_packed.Documents((70, 1, 185), heads=4, kv_heads=2)
 ROWS = {
     "kvcache": (attention_decode._cached, DECODE, None, False),
@@ -17,12 +18,15 @@ ROWS = {
     "doc_ids": (attention_packed._packed, DOCUMENTS, "ids"),
     "masked": (attention_packed._masked, DOCUMENTS),
     "train": (attention_training._dense, DOCUMENTS.shape),
+    "dropout": (attention_training._dropout, ENCODER),
+    "alibi": (attention_training._alibi, ENCODER),
     "train_packed": (attention_training._packed, DOCUMENTS, "offsets"),
     "train_doc_ids": (attention_training._packed, DOCUMENTS, "ids"),
 }
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.filterwarnings("ignore:Flash attention kernel not used", "ignore:Both fused kernels")
 @pytest.mark.parametrize("name", ROWS)
 def test_rows_agree_with_their_reference(native, monkeypatch, name):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

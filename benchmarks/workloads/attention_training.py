@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ..timing import rotation
-from ..workload import Call, Contender, Row, Workload
+from ..timing import rotation, time_calls
+from ..workload import Call, Contender, Outcome, Row, Trial, Workload
 from .attention import FLASH, GPU_SHAPES, Shape, in_f32
 from .attention_packed import Attend, Documents, flash_varlen, sdpa
 
 _DOCUMENTS = Documents((700, 130, 1024, 77, 900, 511, 250, 504), heads=16, kv_heads=2)
+_BERT = Shape(512, 512, batch=32, heads=12, kv_heads=12, size=64)
+_CUDNN = "cuDNN", SDPBackend.CUDNN_ATTENTION
+_BACKENDS = (FLASH, SDPBackend.FLASH_ATTENTION), _CUDNN
 _PRODUCTS = 3.5  # Two forward and five backward, over the forward pass's two.
 
 
@@ -69,11 +72,42 @@ def _dense(shape: Shape, lanewise: ModuleType, device: torch.device) -> Workload
     inputs = _random(shape, device)
     peers = [
         _contender(name, partial(sdpa, backend, is_causal=shape.causal), inputs, layout)
-        for name, backend in ((FLASH, SDPBackend.FLASH_ATTENTION), ("cuDNN", SDPBackend.CUDNN_ATTENTION))
+        for name, backend in _BACKENDS
         for layout in ("BSHD", "BHSD")
     ]
     ours = partial(lanewise.flash_attn_func, causal=shape.causal)
     return _workload(inputs, ours, peers, partial(in_f32, causal=shape.causal), shape.flops)
+
+
+def _dropout(shape: Shape, lanewise: ModuleType, device: torch.device) -> Workload:
+    """Each library draws its own mask, so there is no result to check."""
+    inputs = _random(shape, device)
+
+    def trial(name: str, attend: Attend) -> Trial:
+        def run() -> Outcome:
+            timed = time_calls(_contender(name, partial(attend, dropout_p=0.1), inputs).prepare(), device)
+            return Outcome(timed.microseconds, graphed=timed.graphed)
+
+        return Trial(name, run)
+
+    return Workload(
+        trial("Lanewise", lanewise.flash_attn_func),
+        [trial(name, partial(sdpa, backend)) for name, backend in _BACKENDS],
+        flops=_PRODUCTS * shape.flops,
+    )
+
+
+def _alibi(shape: Shape, lanewise: ModuleType, device: torch.device) -> Workload:
+    """SDPA takes the biases as a mask, which is built off the clock."""
+    inputs, positions = _random(shape, device), torch.arange(shape.keys, device=device)
+    slopes = 2 ** (-8 * torch.arange(1, shape.heads + 1, device=device) / shape.heads)
+    biases = -slopes[None, :, None, None] * (positions[:, None] - positions).abs()
+    peers = [
+        _contender(name, partial(sdpa, backend, attn_mask=biases.bfloat16()), inputs)
+        for name, backend in (("SDPA efficient", SDPBackend.EFFICIENT_ATTENTION), _CUDNN)
+    ]
+    ours = partial(lanewise.flash_attn_func, alibi_slopes=slopes)
+    return _workload(inputs, ours, peers, partial(sdpa, SDPBackend.MATH, attn_mask=biases), shape.flops)
 
 
 def _extra_mebibytes(attend: Attend, inputs: list[Tensor]) -> int:
@@ -107,6 +141,8 @@ def rows(device: torch.device) -> list[Row]:
         return []
     return [
         Row("attention/train-4k", partial(_dense, GPU_SHAPES["prefill-4k"])),
+        Row("attention/bert-dropout", partial(_dropout, _BERT)),
+        Row("attention/bert-alibi", partial(_alibi, _BERT)),
         Row("attention/train-doc-ids-4k", partial(_packed, _DOCUMENTS, "ids")),
         Row("attention/train-packed-4k", partial(_packed, _DOCUMENTS, "offsets")),
     ]

@@ -43,6 +43,8 @@ def softmax_options(case, query_heads):
         "softcap": case.pick([0.0, 0.0, 2.0]),
         "softmax_scale": case.pick([None, 0.05, -0.1]),
     }
+    if case.pick([False, False, True]):
+        options["alibi_slopes"] = case.floats(query_heads, std=0.05)
     return options | ({"s_aux": case.floats(query_heads, std=2.0)} if case.flag() else {})
 
 
