@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.attention import assert_attends, attention, packed_qkv, random_qkv, sequences
@@ -115,6 +116,10 @@ def observed_mask(target, rate):
     return target.lanewise.flash_attn_func(q, v, v, rate).transpose(1, 2) != 0
 
 
+def above_diagonal(squares):
+    return squares[torch.ones_like(squares, dtype=torch.bool).triu(1)]
+
+
 @pytest.mark.parametrize("rate", [0.002, 0.1, 0.5, 0.9])
 def test_the_mask_looks_like_independent_draws(native, rate):
     """Each statistic is within five standard deviations of what independent draws give."""
@@ -131,14 +136,16 @@ def test_the_mask_looks_like_independent_draws(native, rate):
         for lag in (lag for lag in (1, 2, 8, 16, 64) if lag < size):
             assert_centred(first.narrow(dim, 0, size - lag) * first.narrow(dim, lag, size - lag))
     square = first[..., :256, :]
-    assert_centred((square * square.mT).triu(1))
+    assert_centred(above_diagonal(square * square.mT))
     if rate < 0.1:  # What follows has tails too heavy for such a bound when drops are rare.
         return
     assert_centred(first[..., 1:, 1:] * first[..., :-1, 1:] * first[..., 1:, :-1] * first[..., :-1, :-1])
     for lines in (first, first.mT):
         length = lines.shape[-1]
         assert_centred((lines.sum(-1).square() / length - 1) / math.sqrt(2))
-        assert_centred((((lines @ lines.mT).square() / length - 1) / math.sqrt(2)).triu(1))
+        unit = F.normalize(lines - lines.mean(-1, keepdim=True), dim=-1)
+        correlations = above_diagonal(unit @ unit.mT)
+        assert_centred((correlations.square() * (length - 1) - 1) / math.sqrt(2))
 
 
 def step(function, q, k, v):
