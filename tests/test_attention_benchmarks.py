@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.workloads import attention_decode, attention_packed, attention_training
+from benchmarks.workloads import attention_decode, attention_eight_bit, attention_packed, attention_training
 from benchmarks.workloads.attention import Shape
 from tests.test_benchmarks import measured, small_and_brief  # noqa: F401
 
@@ -14,6 +14,8 @@ ROWS = {
     "kvcache": (attention_decode._cached, DECODE, None, False),
     "paged_append": (attention_decode._cached, DECODE, 16, True),
     "varlen_decode": (attention_decode._packed, DECODE),
+    "fp8_cache": (attention_eight_bit._fp8_cache, DECODE),
+    "fp8": (attention_eight_bit._fp8, DECODE),
     "packed": (attention_packed._packed, DOCUMENTS, "offsets"),
     "doc_ids": (attention_packed._packed, DOCUMENTS, "ids"),
     "masked": (attention_packed._masked, DOCUMENTS),

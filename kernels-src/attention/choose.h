@@ -52,6 +52,20 @@ constexpr bool is_plain(const AttentionParams& params) {
          !has_dropout_or_alibi(params);
 }
 
+// Whether every row of e4m3 keys and values is whole, aligned 16-byte vectors.
+LANEWISE_INLINE bool has_vector_rows(const AttentionParams& params) {
+  const auto bits_of = [](const HeadRows& rows) {
+    return reinterpret_cast<int64_t>(rows.data) | rows.batch_stride | rows.token_stride | rows.head_stride;
+  };
+  return ((bits_of(params.k) | bits_of(params.v) | params.head_size) & 15) == 0;
+}
+
+// Whether q and k are e4m3, and their scores must stay below 2^23 in base 2. Rounding a row's maximum then
+// moves its exponents by at most a quarter, which no probability overflows for.
+constexpr bool has_bounded_scores(const AttentionParams& params) {
+  return params.has_e4m3_queries && 448.0f * 448.0f * params.head_size * params.scale * kLog2E < 0x1p23f;
+}
+
 // The number of tiles for each KV head: of one sequence, or an upper bound for all of them when packed.
 // Packed tokens before the first sequence and after the last count as two more sequences, and each sequence
 // may end in a partial tile.
@@ -129,7 +143,10 @@ inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Ve
   if (has(Kernel::kWideHeads)) return Kernel::kWideHeads;
   if (rows <= 32 && has(Kernel::kFewRows) && !params.dropout.seed) return Kernel::kFewRows;
   if (has_dropout_or_alibi(params)) return Kernel::kManyRows;
-  if (device.has_wgmma && has(Kernel::kHopper)) return Kernel::kHopper;
+  const bool is_e4m3 = params.kv_format == KvFormat::kE4m3;
+  // The plain kernel has no registers for each row's factor, or for narrow copies.
+  if (is_e4m3 && !(has_bounded_scores(params) && has_vector_rows(params))) return Kernel::kManyRows;
+  if (device.has_wgmma && has(Kernel::kHopper) && !is_e4m3) return Kernel::kHopper;
   return is_plain(params) && has(Kernel::kPlainRows) ? Kernel::kPlainRows : Kernel::kManyRows;
 }
 

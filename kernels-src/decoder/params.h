@@ -115,7 +115,8 @@ struct CachePlace {
 
 // Normalizes and rotates the heads of q and k, appends k and v, and attends causally.
 struct StepAttentionParams {
-  // Its k and v are the new tokens'. `keys` is a hint of how many the cache holds: no result depends on it.
+  // Its k and v are the new tokens', in its dtype, and its kv_format is the cache's. `keys` is a hint of how
+  // many the cache holds: no result depends on it.
   AttentionParams attention;
   const CachePlace* place;
   const int64_t* lengths;     // The tokens so far, padding included, and then each sequence's left padding.
@@ -139,7 +140,7 @@ struct CachedSequence {
     const int64_t head_stride = place.capacity * params.head_size,
                   batch_stride = params.kv_heads * head_stride;
     const auto rows_of = [&](int64_t sequence) {
-      const int64_t offset = (sequence * batch_stride + start * params.head_size) * size_of(params.dtype);
+      const int64_t offset = (sequence * batch_stride + start * params.head_size) * params.kv_element_bytes();
       return HeadRows{reinterpret_cast<void*>(place.address + offset), 0, params.head_size, head_stride};
     };
     k = rows_of(batch);

@@ -94,6 +94,15 @@ REFUSALS = {
         ({"num_splits": -1}, "num_splits is -1|must be 0"),
         ({"window_size": (0, -5)}, "window_size holds -5"),
     ],
+    "flash_attn_with_kvcache:append_fp8": [
+        ({"k_descale": half}, "k_descale (float16|must be float32"),
+        ({"v_descale": drop_one}, "v_descale (float32 [1, 2])|[batch, kv_heads] = [2, 2]"),
+        ({"v_cache": torch.Tensor.bfloat16}, "v_cache (bfloat16|must be float8_e4m3fn, as k_cache is"),
+        (dict.fromkeys(["k_cache", "v_cache"], torch.Tensor.bfloat16), "k_descale (|must be None"),
+        ({"k_cache": lambda cache: cache.view(torch.float8_e5m2)}, "k_cache (|or be float8_e4m3fn"),
+        ({"k": half}, "k (float16|must be bfloat16, as q is"),
+        ({"v": half}, "v (float16|must be bfloat16, as q is"),
+    ],
     "flash_attn_with_kvcache:append": [
         ({"k": None}, "k is None|tensor"),
         ({"v": None}, "v is None|tensor"),

@@ -39,7 +39,7 @@ def test_opcheck_with_transposed_inputs(native, name):
     trained = set(calls.GRADIENTS.get(name, ())) - {"x", "weights"} if "expert" in name else ()
     assert len(seen.calls) == 1 + (name in calls.GRADIENTS) + len(trained)  # An op for each of the experts'.
     # The schema check compares inputs with allclose, which has no float8. test_execution.py compares them.
-    checks = ["test_faketensor"] + ["test_schema"] * (name != "fp8_attention")
+    checks = ["test_faketensor"] + ["test_schema"] * ("fp8" not in name)
     for op, arguments in seen.calls:
         torch.library.opcheck(op, arguments, test_utils=checks)
 

@@ -17,6 +17,7 @@ from tests.support.attention_gradients import batched_gradients, packed_gradient
 from tests.support.bounds import assert_within
 from tests.support.cache import Cache
 from tests.support.eight_bit import assert_rows_near, check_fp8, quantized, rounded_inputs
+from tests.support.fp8_cache import Fp8Cache
 from tests.support.masks import additive, random_keep
 
 from .case import for_any_case
@@ -122,7 +123,8 @@ def test_a_cache_with_any_lengths_and_pages(case):
     page_size = case.pick([None, case.size(128)])
     capacity = (page_size or 1) * case.size(400 // (page_size or 1))
     lengths = case.indices(capacity + 1, case.size(3))
-    cache = Cache(
+    takes_fp8 = case.dtype != torch.float32 or not case.runs_gpu_kernels
+    cache = (Fp8Cache if case.flag() and takes_fp8 else Cache)(
         case, case.dtype, lengths.clamp(-1, capacity).tolist(), capacity, page_size, kv_heads, head_size
     )
     cache.lengths = lengths

@@ -102,6 +102,17 @@ def test_each_active_weight_byte_is_read_once(arch, name, dtype):
         assert reads.total_bytes <= weight.needed_bytes + shared, label
 
 
+@each_run_of(["attention decode, D 128, FP8 cache"])
+def test_an_fp8_cache_is_read_once_for_ten_lane_operations_a_byte(arch, name, dtype):
+    """At full bandwidth a 7900 XTX has about 16 to spend."""
+    counted = count(name, arch, dtype)
+    for cache in counted.weights.values():
+        (reads,) = counts.reads_at(counted.launches, cache.address)
+        assert reads.distinct_bytes == reads.total_bytes == cache.needed_bytes
+    cache_bytes = sum(cache.needed_bytes for cache in counted.weights.values())
+    assert 0 < counts.lane_operations(counted.launches) <= 10 * cache_bytes
+
+
 def test_report_covers_every_kernel():
     counted = {launch.kernel.symbol for launch in launches_of(WORKLOADS)}
     assert [kernel.name for kernel in emulator.kernels_in_library(FULL) if kernel.symbol not in counted] == []

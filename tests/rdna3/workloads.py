@@ -133,6 +133,13 @@ def _rotary_append(lanewise, dtype):
     return Call(partial(lanewise.flash_attn_with_kvcache, q, *cache, k, v, *angles, HOST.tensor([63])))
 
 
+def _fp8_cache(lanewise, dtype, *, head_size, queries, keys):
+    q, new = HOST.randn(1, queries, 8, head_size, dtype=dtype), HOST.randn(2, 1, 1, 1, head_size, dtype=dtype)
+    k, v = (HOST.randn(1, keys, 1, head_size).to(torch.float8_e4m3fn) for _ in range(2))
+    options = {"cache_seqlens": HOST.tensor([keys - 1]), "k_descale": torch.ones(1, 1)}
+    return Call(partial(lanewise.flash_attn_with_kvcache, q, k, v, *new, **options), {"k": k, "v": v})
+
+
 def _matmul(lanewise, dtype, *, m, n, k, backward=False, weight_format="mxfp4"):
     x, weight = HOST.randn(m, k, dtype=dtype), _packed(lanewise, weight_format, n, k)
     if backward:
@@ -231,10 +238,13 @@ def _shared_expert(lanewise, dtype):
     return Call(partial(lanewise.functional.decoder.routed_experts, **arguments))
 
 
-def _step_attention(lanewise, dtype, *, head_size):
+def _step_attention(lanewise, dtype, *, head_size, fp8=False):
     arguments = decoder.attention_arguments(
         HOST, dtype, 1, (8, 1), head_size, 1024, norm=True, angles=(1, head_size)
     )
+    if fp8:
+        cache = arguments["cache"].to(torch.float8_e4m3fn)
+        arguments |= {"cache": cache, "place": decoder.place_of(cache)}
     return Call(partial(lanewise.functional.decoder.step_attention, **arguments))
 
 
@@ -345,6 +355,9 @@ def _attention_workloads(head_size: int, tokens: int, masks: list[str]) -> tuple
         for form, options in forms.items()
     }
     prefill[f"attention prefill, D {head_size}, paged"] = paged(queries=32)
+    prefill[f"attention prefill, D {head_size}, FP8 cache"] = _workload(
+        _fp8_cache, head_size=head_size, queries=16, keys=tokens
+    )
     decode = {
         f"attention decode, D {head_size}": attention(None, queries=1, keys=4096),
         f"attention decode, D {head_size}, bool mask": attention(
@@ -352,6 +365,12 @@ def _attention_workloads(head_size: int, tokens: int, masks: list[str]) -> tuple
         ),
         f"attention decode, D {head_size}, paged": paged(None, queries=1),
         f"attention decode, D {head_size}, fused": _workload(_step_attention, None, head_size=head_size),
+        f"attention decode, D {head_size}, FP8 cache": _workload(
+            _fp8_cache, head_size=head_size, queries=1, keys=4 * tokens
+        ),
+        f"attention decode, D {head_size}, fused, FP8 cache": _workload(
+            _step_attention, head_size=head_size, fp8=True
+        ),
     }
     return prefill, decode
 
@@ -422,6 +441,8 @@ OTHERS = {
     ),
     "append with rotary": _workload(_rotary_append),
     "attention decode, D 512, fused": _workload(_step_attention, None, head_size=512),
+    "attention decode, D 512, FP8 cache": _workload(_fp8_cache, head_size=512, queries=1, keys=128),
+    "attention decode, D 512, fused, FP8 cache": _workload(_step_attention, head_size=512, fp8=True),
     "mxfp4 matmul, 16 rows, odd width": _workload(_matmul, None, m=16, n=33, k=2880),
     "dense matmul, 1 token": _workload(_dense_matmul, m=1, weight_format="dense"),
     "experts backward": _workload(_experts, tokens=4, hidden=256, inner=256, top_k=2, backward=True),

@@ -86,6 +86,13 @@ def _paged_varlen(target, dtype, tokens):
     return _varlen(target, dtype, tokens) | pages | {"block_table": target.randint(0, 12, 2, 5)}
 
 
+def _appending_fp8(target, dtype, tokens):
+    arguments = _appending(target, dtype, tokens)
+    caches = {name: arguments[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}
+    k_descale, v_descale = (target.randn(2, 2, dtype=torch.float32).exp() for _ in range(2))
+    return arguments | caches | {"k_descale": k_descale, "v_descale": v_descale}
+
+
 def _varlen(target, dtype, tokens):
     q, k, v = packed_qkv(target, dtype, tokens, 1100)
     offsets = {
@@ -278,6 +285,7 @@ _ARGUMENTS = {
     "flash_attn_with_kvcache": _cached,
     "flash_attn_with_kvcache:append": _appending,
     "flash_attn_with_kvcache:append_rotated": _rotating,
+    "flash_attn_with_kvcache:append_fp8": _appending_fp8,
     "mxfp4_matmul": _matmul("weight", random_mxfp4),
     "linear": _matmul("weight", lambda target, *shape: planar.random_weight(target, "q4_k", *shape)),
     "q4_0_matmul": _matmul("raw", random_q4_0, int4_activations=True),
@@ -332,7 +340,12 @@ _ARGUMENTS = {
 ALL = list(_ARGUMENTS)
 DECODER = tuple(_DECODER)  # Only our own layers call them, and never under autograd or torch.compile.
 PLACED = ("step_attention", "delta_net_step")  # Their `place` holds the address of another argument.
-APPENDING = ("flash_attn_with_kvcache:append", "flash_attn_with_kvcache:append_rotated", *PLACED)
+APPENDING = (
+    "flash_attn_with_kvcache:append",
+    "flash_attn_with_kvcache:append_fp8",
+    "flash_attn_with_kvcache:append_rotated",
+    *PLACED,
+)
 SAMPLING = ("sample", "greedy")  # They are not public, and give only integers.
 
 # The arguments that each op gives a gradient for.

@@ -425,7 +425,7 @@ def _prepared(target, arguments, name):
     return Estimate(value, slack)
 
 
-def _prepared_queries(target, arguments):
+def prepared_queries(target, arguments):
     """The op shows no query, but treats keys alike. So this passes them as keys, and reads the cache."""
     q = arguments["q"]
     if arguments["q_norm"] is None and arguments["cos"] is None:
@@ -455,7 +455,7 @@ def assert_attended(target, arguments, expected_cache, out):
     expected_cache[1, :, :, new] = values.transpose(1, 2)
     assert_same(cache, expected_cache)
 
-    q = _prepared_queries(target, arguments)
+    q = prepared_queries(target, arguments)
     options = {
         "softmax_scale": arguments["scale"],
         "softcap": arguments["softcap"],

@@ -164,10 +164,11 @@ OutAndLse packed_pages(LANEWISE_SHARED_PARAMETERS, int64_t max_queries, int64_t 
 
 OutAndLse cached(LANEWISE_SHARED_PARAMETERS, OptionalTensor lengths, std::optional<int64_t> length,
                  OptionalTensor page_table, OptionalTensor batch_indices, OptionalTensor starts,
-                 int64_t splits, bool return_lse) {
+                 int64_t splits, OptionalTensor k_descale, OptionalTensor v_descale, bool return_lse) {
   Call call("flash_attn_with_kvcache", "q", q);
   const Qkv qkv = cached_qkv_of(call, q, k, v);
-  const CacheOptions cache{lengths, length, page_table, batch_indices, starts, splits};
+  const CacheOptions cache{
+      lengths, length, page_table, batch_indices, starts, splits, {k_descale, v_descale}};
   return forward(call, qkv, describe_cached(call, qkv, LANEWISE_SOFTMAX_OPTIONS, cache, nullptr), return_lse);
 }
 
@@ -175,14 +176,16 @@ OutAndLse cached(LANEWISE_SHARED_PARAMETERS, OptionalTensor lengths, std::option
 std::tuple<Tensor, Tensor> appending(LANEWISE_SHARED_PARAMETERS, OptionalTensor lengths,
                                      std::optional<int64_t> length, OptionalTensor page_table,
                                      OptionalTensor batch_indices, OptionalTensor starts, int64_t splits,
-                                     Tensor new_k_tensor, Tensor new_v_tensor, OptionalTensor cos,
-                                     OptionalTensor sin, bool interleaved) {
+                                     OptionalTensor k_descale, OptionalTensor v_descale, Tensor new_k_tensor,
+                                     Tensor new_v_tensor, OptionalTensor cos, OptionalTensor sin,
+                                     bool interleaved) {
   Call call("flash_attn_with_kvcache", "q", q);
   const Qkv qkv = cached_qkv_of(call, q, k, v);
   const Argument new_k = call.argument("k", new_k_tensor), new_v = call.argument("v", new_v_tensor);
-  const CacheOptions cache{lengths, length, page_table, batch_indices, starts, splits};
+  const CacheOptions cache{
+      lengths, length, page_table, batch_indices, starts, splits, {k_descale, v_descale}};
   AttentionParams params = describe_cached(call, qkv, LANEWISE_SOFTMAX_OPTIONS, cache, &new_k);
-  call.check_same_dtype(new_v, qkv.v);
+  call.check_same_dtype(new_v, params.kv_format == KvFormat::kAsQueries ? qkv.v : qkv.q);
   call.check_shape(new_v, new_k.sizes, "k.shape");
 
   std::optional<WritableCache> k_cache, v_cache;
@@ -215,7 +218,7 @@ const std::string kPacked =
     "SymInt max_seqlen_q, SymInt max_seqlen_k, Tensor cu_seqlens_q, Tensor cu_seqlens_k, ";
 const std::string kCached =
     "Tensor? cache_seqlens, SymInt? length, Tensor? block_table, Tensor? cache_batch_idx, "
-    "Tensor? cache_leftpad, SymInt num_splits, ";
+    "Tensor? cache_leftpad, SymInt num_splits, Tensor? k_descale, Tensor? v_descale, ";
 const std::string kDropout = "float dropout_p, ";
 const std::string kForward = "Tensor? dropout_seed, bool return_lse) -> (Tensor, Tensor?, Tensor?)";
 const std::string kBackward =

@@ -55,13 +55,19 @@ inline Tensor unpadded(const Call& call, const Tensor& padded, const Argument& m
   return result;
 }
 
+inline TorchDType torch_e4m3() { return TorchDType{aoti_torch_dtype_float8_e4m3fn()}; }
+
+inline int64_t row_alignment(const Argument& rows) {
+  return rows.dtype == torch_e4m3() ? kVectorBytes / 2 : kVectorBytes;
+}
+
 inline bool is_readable_in_place(const Argument& rows) {
-  return !needs_padding(rows) && has_aligned_rows(rows, rows.dims() - 1, kVectorBytes);
+  return !needs_padding(rows) && has_aligned_rows(rows, rows.dims() - 1, row_alignment(rows));
 }
 
 // A copy whose rows are aligned and padded.
 inline Argument readable_copy(Call& call, const Argument& rows) {
-  if (!needs_padding(rows)) return aligned_rows(call, rows, rows.dims() - 1, kVectorBytes);
+  if (!needs_padding(rows)) return aligned_rows(call, rows, rows.dims() - 1, row_alignment(rows));
   const Tensor padded = call.keep(zeroed(empty_padded(call, rows)));
   copy_into(real_channels(padded, rows), rows.tensor);
   return Argument(rows.name, padded);
@@ -89,12 +95,15 @@ inline int window_side(const Call& call, int64_t side) {
 
 // Everything that all forms of attention share, except the pointers to q, k and v. The caller has checked the
 // ranks of q and k.
-inline AttentionParams describe_softmax(Call& call, const Qkv& qkv, const SoftmaxOptions& options) {
+inline AttentionParams describe_softmax(Call& call, const Qkv& qkv, const SoftmaxOptions& options,
+                                        KvFormat kv_format = KvFormat::kAsQueries) {
   const auto& [q, k, v] = qkv;
   AttentionParams params{};
   params.dtype = options.dtype ? *options.dtype : call.activation_dtype(q);
-  call.check_same_dtype(k, q);
-  call.check_same_dtype(v, q);
+  params.kv_format = kv_format;
+  const Argument& like_keys = kv_format == KvFormat::kAsQueries ? q : k;
+  call.check_same_dtype(k, like_keys);
+  call.check_same_dtype(v, like_keys);
   call.check(v.sizes.equals(k.sizes), v, " must have shape ", k.name, ".shape = ", k.sizes);
 
   const int64_t query_heads = q.size(-2), kv_heads = k.size(-2), head_size = q.size(-1);

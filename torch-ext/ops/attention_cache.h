@@ -1,7 +1,7 @@
 // The arguments of attention over a cache: its lengths and pages, and the cache as a place to append to.
 #pragma once
 
-#include "ops/attention.h"
+#include "ops/attention_descales.h"
 
 #pragma GCC visibility push(hidden)
 namespace lanewise::binding {
@@ -11,6 +11,7 @@ struct CacheOptions {
   std::optional<int64_t> length;  // Of every sequence. With neither, the cache is full.
   const OptionalTensor &page_table, &batch_indices, &starts;
   int64_t splits;
+  Descales descales;
 };
 
 inline void describe_pages(Call& call, const Argument& table, const Argument& k, AttentionParams& params) {
@@ -71,19 +72,20 @@ inline AttentionParams describe_cached(Call& call, const Qkv& qkv, const Softmax
                                        const CacheOptions& cache, const Argument* appended) {
   const auto& [q, k, v] = qkv;
   check_batched(call, q);
-  call.activation_dtype(k);
+  const KvFormat format = format_of_cache(call, k);
   call.check(!cache.page_table || !cache.batch_indices,
              "cache_batch_idx came with block_table, but must be None; index the table's rows instead");
   call.check_shape(
       k, {cache.page_table || cache.batch_indices ? kAnySize : q.size(0), kAnySize, kAnySize, q.size(3)},
       cache.page_table ? "[pages, page_size, kv_heads, head_size]"
                        : "[batch, capacity, kv_heads, head_size]");
-  AttentionParams params = describe_softmax(call, qkv, options);
+  AttentionParams params = describe_softmax(call, qkv, options, format);
+  describe_descales(call, q, cache.descales, params);
   describe_alibi(call, options.alibi_slopes, params);
   call.check(cache.splits >= 0, "num_splits is ", cache.splits, ", but must be 0, to choose, or more");
   params.splits = static_cast<int>(lesser(cache.splits, kMaxAttentionTokens));
   if (appended) {
-    call.check_same_dtype(*appended, k);
+    call.check_same_dtype(*appended, format == KvFormat::kAsQueries ? k : q);
     call.check_shape(*appended, {q.size(0), kAnySize, k.size(2), k.size(3)},
                      "[batch, new_keys, kv_heads, head_size]");
     call.check(cache.lengths || cache.length, "cache_seqlens is None, but must say where k and v go");

@@ -1,7 +1,7 @@
 // The fused ops of a decode step. Only our own layers call them, so they take just the layouts that those
 // give.
 #include "decoder/params.h"
-#include "ops/attention.h"
+#include "ops/attention_descales.h"
 #include "ops/experts.h"
 #include "ops/in_place.h"
 
@@ -286,7 +286,7 @@ Tensor attend(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Tensor cache, T
               int64_t most_keys, std::optional<double> scale, double softcap, OptionalTensor sinks,
               int64_t window_left, OptionalTensor q_norm, OptionalTensor k_norm, double epsilon,
               double offset, OptionalTensor cos, OptionalTensor sin, std::optional<int64_t> rotated,
-              bool normalize_values) {
+              bool normalize_values, OptionalTensor k_descale, OptionalTensor v_descale) {
   Call call("step_attention", "q", q_tensor);
   const Qkv qkv{call.argument("q", q_tensor), call.argument("k", k_tensor), call.argument("v", v_tensor)};
   const auto& [q, k, v] = qkv;
@@ -298,9 +298,11 @@ Tensor attend(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Tensor cache, T
   step.attention = describe_softmax(call, qkv, {sinks, scale, true, window_left, 0, softcap});
   AttentionParams& params = step.attention;
   params.keys = static_cast<int>(clamped<int64_t>(most_keys, 1, kMaxAttentionTokens));
+  params.kv_format = format_of_cache(call, call.argument("cache", cache));
+  describe_descales(call, q, {k_descale, v_descale}, params);
   const Argument buffer =
-      in_place(call, "cache", cache, q.dtype, {2, q.size(0), k.size(2), kAnySize, q.size(3)},
-               "[2, batch, kv_heads, capacity, head_size]");
+      in_place(call, "cache", cache, params.kv_format == KvFormat::kE4m3 ? torch_e4m3() : q.dtype,
+               {2, q.size(0), k.size(2), kAnySize, q.size(3)}, "[2, batch, kv_heads, capacity, head_size]");
   call.check(is_aligned(output_data(cache), kVectorBytes), buffer, " must be 16-byte aligned");
   step.place =
       static_cast<const CachePlace*>(in_place(call, "place", place, torch_int64(), {3}, "[3]").data());
@@ -362,7 +364,8 @@ const Registration kOps = {
     {"step_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) cache, Tensor place, Tensor lengths, "
      "int most_keys, float? scale, float softcap, Tensor? sinks, int window_left, Tensor? q_norm=None, "
      "Tensor? k_norm=None, float epsilon=0., float weight_offset=0., Tensor? cos=None, Tensor? sin=None, "
-     "int? rotated=None, bool normalize_values=False) -> Tensor",
+     "int? rotated=None, bool normalize_values=False, Tensor? k_descale=None, Tensor? v_descale=None) -> "
+     "Tensor",
      TORCH_BOX(&attend)},
 };
 

@@ -17,13 +17,9 @@ Tensor attend(Call& call, const Qkv& qkv, EightBitParams params) {
   const Tensor out = call.empty(qkv.q.sizes, torch_dtype(attention.dtype));
   if (qkv.q.empty()) return out;
   if (qkv.k.empty()) return zeroed(out);
-  const auto rows_of = [&](const Argument& argument) {
-    const Argument rows = aligned_rows(call, argument, 3, params.is_e4m3 ? kVectorBytes / 2 : kVectorBytes);
-    return rows_in_place(rows, rows.data());
-  };
-  attention.q = rows_of(qkv.q);
-  attention.k = rows_of(qkv.k);
-  attention.v = rows_of(qkv.v);
+  attention.q = input_rows(call, qkv.q);
+  attention.k = input_rows(call, qkv.k);
+  attention.v = input_rows(call, qkv.v);
   attention.out = output_rows(out, qkv.q);
   call.launch([&](const auto& context) { return eight_bit_attention(params, context); });
   return out;
@@ -39,7 +35,7 @@ Tensor fp8_attention(Tensor q, Tensor k, Tensor v, double q_scale, double k_scal
                      std::optional<double> scale, bool causal) {
   Call call("fp8_attention", "q", q);
   const Qkv qkv{call.argument("q", q), call.argument("k", k), call.argument("v", v)};
-  call.check_dtype(qkv.q, TorchDType{aoti_torch_dtype_float8_e4m3fn()});
+  call.check_dtype(qkv.q, torch_e4m3());
   AttentionParams params = describe(call, qkv, scale, causal, DType::kBF16);
   const double product = double{positive(call, "q_scale", q_scale)} * positive(call, "k_scale", k_scale);
   params.scale = call.finite("q_scale * k_scale * softmax_scale", product * params.scale);

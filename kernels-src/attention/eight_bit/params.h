@@ -55,7 +55,8 @@ Status eight_bit_attention(const EightBitParams& params, const cpu::Context& con
 Status eight_bit_attention(const EightBitParams& params, const gpu::Context& context);
 
 // For a backend with no eight-bit products. write(from, to, tokens, heads, rounding) makes a contiguous copy
-// of an input in the output's dtype, and ordinary attention runs on the copies.
+// of an input in the output's dtype, and ordinary attention runs on the copies. It reads e4m3 keys and values
+// in place.
 template <class Context, class Write>
 Status attend_to_copies(const EightBitParams& params, const Context& context, Write write) {
   AttentionParams copies = params.attention;
@@ -64,13 +65,18 @@ Status attend_to_copies(const EightBitParams& params, const Context& context, Wr
     const HeadRows from = rows;
     rows = {context.scratch.template allocate<char>(copies.batch * batch_stride * size_of(copies.dtype)),
             batch_stride, token_stride, copies.head_size};
-    return write(from, rows, tokens, heads, params.is_e4m3 ? Rounding::kNone : rounding);
+    return write(from, rows, tokens, heads, rounding);
   };
+  if (params.is_e4m3) {
+    LANEWISE_TRY(replace(copies.q, copies.queries, copies.query_heads, Rounding::kNone));
+    copies.kv_format = KvFormat::kE4m3;
+    return attention_forward(copies, context);
+  }
   LANEWISE_TRY(replace(copies.q, copies.queries, copies.query_heads, Rounding::kInt8Rows));
   LANEWISE_TRY(replace(copies.k, copies.keys, copies.kv_heads, Rounding::kInt8Blocks));
-  if (params.is_e4m3 || params.rounds_values)
+  if (params.rounds_values)
     LANEWISE_TRY(replace(copies.v, copies.keys, copies.kv_heads, Rounding::kE4m3Channels));
-  if (!params.is_e4m3) copies.scale /= copied_share(Rounding::kInt8Blocks);
+  copies.scale /= copied_share(Rounding::kInt8Blocks);
   return attention_forward(copies, context);
 }
 

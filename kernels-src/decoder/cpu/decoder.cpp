@@ -209,24 +209,25 @@ Status step_attention(const StepAttentionParams& step, const cpu::Context& conte
   LANEWISE_TRY(prepare_heads(step, &step.query_norm, params.query_heads, params.q, context));
   LANEWISE_TRY(prepare_heads(step, &step.key_norm, params.kv_heads, params.k, context));
   if (step.normalizes_values) LANEWISE_TRY(prepare_heads(step, nullptr, params.kv_heads, params.v, context));
-  const auto at = [&](const HeadRows& rows, auto... place) { return head_at(rows, params.dtype, place...); };
+  const auto from = [&](int batch, HeadRows rows) {
+    rows.data = head_at(rows, params.dtype, batch);
+    return rows;
+  };
   for (int batch = 0; batch < params.batch; ++batch) {
     const CachedSequence cached(params, *step.place, step.lengths[0], step.lengths[1 + batch], batch);
-    const size_t bytes = params.head_size * size_of(params.dtype);
-    for (int token = 0; cached.keys > 0 && token < params.queries; ++token) {
-      const int key = cached.keys - params.queries + token;
-      for (int head = 0; head < params.kv_heads; ++head) {
-        std::memcpy(at(cached.k, 0, key, head), at(params.k, batch, token, head), bytes);
-        std::memcpy(at(cached.v, 0, key, head), at(params.v, batch, token, head), bytes);
-      }
-    }
+    const int64_t length = cached.keys - params.queries;  // Below 0, nothing is appended or seen.
     AttentionParams sequence = params;
     sequence.batch = 1;
-    sequence.q.data = at(params.q, batch);
-    sequence.out.data = at(params.out, batch);
+    sequence.q = from(batch, params.q);
+    sequence.out = from(batch, params.out);
     sequence.k = cached.k;
     sequence.v = cached.v;
     sequence.keys = cached.keys;
+    sequence.cache.lengths = {&length, true};
+    sequence.cache.appended = params.queries;
+    sequence.k_descale.data += batch * params.k_descale.batch_stride;
+    sequence.v_descale.data += batch * params.v_descale.batch_stride;
+    LANEWISE_TRY(attention_append({sequence, from(batch, params.k), from(batch, params.v)}, context));
     LANEWISE_TRY(attention_forward(sequence, context));
   }
   return {};

@@ -94,7 +94,7 @@ class NewHead {
 };
 
 // The heads are numbered: the block's queries, and then each new token's key and value.
-template <class T, int kChannels, int kThreads, class Tile>
+template <class T, class Kv, int kChannels, int kThreads, class Tile>
 LANEWISE_DEVICE void prepare_heads(const AttentionParams& params, const StepOperands& step,
                                    const RowWork& work, Tile tile) {
   using Head = NewHead<T, kChannels>;
@@ -107,7 +107,12 @@ LANEWISE_DEVICE void prepare_heads(const AttentionParams& params, const StepOper
     const int key = first_key + (index - work.owned) / 2;
     const Row row = is_query ? work.row_at(work.first + index) : Row{key - first_new, work.kv_head};
     const HeadRows from = is_query ? params.q : is_value ? step.new_v : step.new_k;
-    uint16_t* cached = address_of(is_value ? HeadRows{params.v} : HeadRows{params.k}, 0, key, work.kv_head);
+    const float descale =
+        !kIsE4M3<Kv>
+            ? 1.0f
+            : (is_value ? Descale{params.v_descale} : Descale{params.k_descale}).at(work.batch, work.kv_head);
+    auto* cached = address_of<typename KvTraits<Kv>::Element>(
+        is_value ? HeadRows{params.v} : HeadRows{params.k}, 0, key, work.kv_head);
     Head(params.head_size, step.rotated)
         .prepare(step, address_of(from, work.batch, row.token, row.head),
                  is_query ? step.query_norm.weight : step.key_norm.weight, work.batch, row.token, is_value,
@@ -115,6 +120,8 @@ LANEWISE_DEVICE void prepare_heads(const AttentionParams& params, const StepOper
                    if (own >= count) return;
                    if (is_query) {
                      *shared_at<Vector16>(tile.base + tile.place(index, channel / kVectorElements)) = vector;
+                   } else if constexpr (kIsE4M3<Kv>) {
+                     store_e4m3(cached + channel, widened<T>(vector), descale);
                    } else {
                      store_global(cached + channel, vector);
                    }
@@ -123,18 +130,19 @@ LANEWISE_DEVICE void prepare_heads(const AttentionParams& params, const StepOper
   sync_block_and_global();
 }
 
-template <class T, int kChannels>
+template <class Kv, int kChannels>
 __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, step_kernel(kChannels)>::kThreads),
                                    (Tiling<kChannels, step_kernel(kChannels)>::kBlocks))
     attention_step(Problem problem, Partials partials, StepOperands step) {
   using Shape = Tiling<kChannels, step_kernel(kChannels)>;
   AttentionParams& params = problem.params;
-  params.cache = {};  // Already so. Saying it here removes the code for pages and packed sequences.
+  params.cache = {};  // Already so. Saying it here removes the code for other cases.
   params.query_offsets = {};
+  params.kv_format = kIsE4M3<Kv> ? KvFormat::kE4m3 : KvFormat::kAsQueries;
   if (kVendor == Vendor::kNvidia) {
     locate_cache<Reading::kSpeculative>(problem, step);
     const SpeculativeRowWork speculative(params, problem.grid, Shape::kRows, Shape::kKeys);
-    prefetch_keys<Shape::kThreads>(params, speculative, 3 * Shape::kKeys / 2);
+    prefetch_keys<Kv, Shape::kThreads>(params, speculative, 3 * Shape::kKeys / 2);
     if (thread_id() == 0 && step.query_norm.weight) {
       prefetch(step.query_norm.weight, 2 * params.head_size);
       prefetch(step.key_norm.weight, 2 * params.head_size);
@@ -150,11 +158,17 @@ __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, step_kernel(kChannels)>::k
   pdl_wait_and_trigger();
   locate_cache<Reading::kAfterWait>(problem, step);
   const RowWork work(params, problem.grid, Shape::kRows, Shape::kKeys);
-  prepare_heads<T, kChannels, Shape::kThreads>(params, step, work, tile);
-  if constexpr (kChannels == kWideChannels) {
-    attend_wide_tile<T, /*kHasMasks=*/false>(problem, work, partials);
+  if constexpr (!kIsE4M3<Kv>) {
+    prepare_heads<Kv, Kv, kChannels, Shape::kThreads>(params, step, work, tile);
+  } else if (params.dtype == DType::kBF16) {
+    prepare_heads<BF16, Kv, kChannels, Shape::kThreads>(params, step, work, tile);
   } else {
-    attend_tile<T, kChannels, Shape::kKind, /*kHasMasks=*/false>(problem, work, partials, [] {});
+    prepare_heads<F16, Kv, kChannels, Shape::kThreads>(params, step, work, tile);
+  }
+  if constexpr (kChannels == kWideChannels) {
+    attend_wide_tile<Kv, /*kHasMasks=*/false>(problem, work, partials);
+  } else {
+    attend_tile<Kv, kChannels, Shape::kKind, /*kHasMasks=*/false>(problem, work, partials, [] {});
   }
 }
 
@@ -170,9 +184,9 @@ Status step_attention(const StepAttentionParams& step, const gpu::Context& conte
   const StepOperands operands{
       params.k, params.v, step.place,   step.lengths,       step.query_norm,       step.key_norm,
       step.cos, step.sin, step.rotated, step.second_angles, step.normalizes_values};
-  LANEWISE_TRY(with_element_type(params.dtype, [&](auto type) {
+  LANEWISE_TRY(with_kv_format(params, [&](auto format) {
     const auto run = [&](auto channels) {
-      return launch<attention_step<decltype(type), decltype(channels)::value>>(
+      return launch<attention_step<decltype(format), decltype(channels)::value>>(
           context, plan.blocks, plan.shape.threads(), plan.shape.shared_bytes(), problem, partials, operands);
     };
     return plan.kernel == Kernel::kWideHeads ? run(std::integral_constant<int, kWideChannels>{})

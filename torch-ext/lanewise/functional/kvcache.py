@@ -47,6 +47,8 @@ def flash_attn_with_kvcache(
     *,
     s_aux: Tensor | None = None,
     return_lse: bool = False,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` over the first `cache_seqlens` [B] keys of a cache [B, capacity, Hkv, D].
 
@@ -55,19 +57,24 @@ def flash_attn_with_kvcache(
     names each sequence's row of the cache, and `cache_leftpad` [B] its first key. With `block_table`
     [B, pages a sequence], the cache is [pages, page size, Hkv, D]. A sequence whose length is negative is
     padding: it writes nothing and gives 0. There are no gradients.
+
+    A float8_e4m3fn cache stands for itself times `k_descale` or `v_descale`, f32 [B, Hkv] or None for 1.
+    New keys and values are divided by those, then rounded and saturated.
     """
     lengths = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
     softmax = softmax_options(_OP, 0.0, softmax_scale, causal, window_size, softcap)
-    options = (alibi_slopes, *softmax, *lengths, block_table, cache_batch_idx, cache_leftpad, num_splits)
+    places = (*lengths, block_table, cache_batch_idx, cache_leftpad)
+    options = (alibi_slopes, *softmax, *places, num_splits, k_descale, v_descale)
     rotary, return_lse = (rotary_cos, rotary_sin, rotary_interleaved), return_lse or return_softmax_lse
     dtype = autocast_dtype(_OP, "q", q)
     if dtype is None and not wants_gradient(
-        q, k_cache, v_cache, k, v, s_aux, alibi_slopes, rotary_cos, rotary_sin
+        q, k_cache, v_cache, k, v, s_aux, alibi_slopes, rotary_cos, rotary_sin, k_descale, v_descale
     ):
         out, lse = _run(q, k_cache, v_cache, k, v, s_aux, options, rotary, return_lse)
     else:
         inputs = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "s_aux": s_aux}
         constants = {"alibi_slopes": alibi_slopes, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+        constants.update(k_descale=k_descale, v_descale=v_descale)
         out, lse = _run_with_autocast_or_autograd(inputs, constants, dtype, options, rotary, return_lse)
     return (out, lse) if return_lse else out
 
@@ -114,8 +121,10 @@ def _run_with_autocast_or_autograd(
 def _autocast(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     """An append must write to the cache itself, not to a cast copy, so q, k and v take the cache's dtype."""
     names = ["q", "k_cache", "v_cache"]
-    if inputs["k"] is not None or inputs["v"] is not None:
-        check_tensor(_OP, "k_cache", inputs["k_cache"])
+    check_tensor(_OP, "k_cache", inputs["k_cache"])
+    if inputs["k_cache"].dtype == torch.float8_e4m3fn:  # It serves queries of either dtype.
+        names = ["q", "k", "v"]
+    elif inputs["k"] is not None or inputs["v"] is not None:
         names, dtype = ["q", "k", "v"], inputs["k_cache"].dtype
     return {name: cast(tensor, dtype) if name in names else tensor for name, tensor in inputs.items()}
 

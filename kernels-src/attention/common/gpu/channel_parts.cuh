@@ -35,8 +35,10 @@ struct ChannelParts {
   LANEWISE_DEVICE gpu::KMajorTile<Whole::kRows, kPartChannels> part_of(Whole whole) const {
     return {{whole.base + part() * (2 * Whole::kRows * kPartChannels)}};
   }
-  LANEWISE_DEVICE gpu::MnMajorTile<kKeys, kSliceChannels> slice_of(ValueTile whole, int slice) const {
-    return {{whole.base + (part() * kSlices + slice) * (2 * kKeys * kSliceChannels)}};
+  template <class Kv = gpu::F16, class Whole>
+  LANEWISE_DEVICE auto slice_of(Whole values, int slice) const {
+    using Slice = typename KvTraits<Kv>::template ValueTile<kKeys, kSliceChannels>;
+    return Slice{{values.base + (part() * kSlices + slice) * Slice::kBytes}};
   }
 
   LANEWISE_DEVICE void load(Queries& queries, QueryTile from) const {
@@ -46,15 +48,18 @@ struct ChannelParts {
   }
 
   // Adds the products over this warp's channels to `scores`.
-  template <class T, class KeyTile>
+  template <class Kv, class KeyTile>
   LANEWISE_DEVICE void multiply_keys(const Queries& queries, KeyTile keys, Scores& scores) const {
     using namespace gpu;
     static_assert(kSlices == 1);
+    using T = typename KvTraits<Kv>::Operand;
+    using Part = typename KvTraits<Kv>::template KeyTile<kKeys, kPartChannels>;
+    const Part own{{keys.base + part() * Part::kBytes}};
     LANEWISE_UNROLL
     for (int c = 0; c < kSliceTiles; ++c) {
       LANEWISE_UNROLL
       for (int j = 0; j < kKeyTiles; ++j)
-        multiply_add<T>(scores[j], queries[c], part_of(keys).template load<FragmentB>(16 * j, 16 * c));
+        multiply_add<T>(scores[j], queries[c], own.template load<FragmentB>(16 * j, 16 * c));
       limit_lookahead();
     }
   }
@@ -90,28 +95,30 @@ struct ChannelParts {
     }
   }
 
-  template <class T>
-  LANEWISE_DEVICE void multiply_values(const Probs& probs, ValueTile values, Output& output) const {
+  template <class Kv, class Values>
+  LANEWISE_DEVICE void multiply_values(const Probs& probs, Values values, Output& output) const {
     using namespace gpu;
+    using T = typename KvTraits<Kv>::Operand;
     static_assert(kSlices == 1);
     LANEWISE_UNROLL
     for (int j = 0; j < kKeyTiles; ++j) {
       LANEWISE_UNROLL
       for (int c = 0; c < kSliceTiles; ++c) {
-        multiply_add<T>(output[0][c], probs[j], slice_of(values, 0).template load<FragmentB>(16 * c, 16 * j));
+        multiply_add<T>(output[0][c], probs[j],
+                        slice_of<Kv>(values, 0).template load<FragmentB>(16 * c, 16 * j));
         limit_lookahead();
       }
     }
   }
 
-  template <class T>
+  template <class Kv>
   LANEWISE_DEVICE void write(const Problem& problem, const RowWork& work, Partials partials,
                              uint32_t staging_base, const OnlineSoftmax& softmax,
                              const Output& output) const {
     LANEWISE_UNROLL
     for (int slice = 0; slice < kSlices; ++slice) {
-      write_rows<T, 1>(problem, work, partials, staging_base + warp * kStagingBytes, first_row(), softmax,
-                       output[slice], (part() * kSlices + slice) * kSliceChannels);
+      write_rows<Kv, 1>(problem, work, partials, staging_base + warp * kStagingBytes, first_row(), softmax,
+                        output[slice], (part() * kSlices + slice) * kSliceChannels);
     }
   }
 };

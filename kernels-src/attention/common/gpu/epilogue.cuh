@@ -21,8 +21,19 @@ LANEWISE_DEVICE void write_lse(const AttentionParams& params, int64_t row, ExpSu
   if (params.split_lse) params.split_lse[kIsPlain ? gpu::opaque(row) : row] = {total.max, log_sum};
 }
 
-// With kKeyWarps above 1, the block's warps hold parts of the same rows, and are summed here.
-template <class T, int kKeyWarps, bool kIsPlain = false, int kChannelTiles, class Softmax>
+template <class Kv>
+LANEWISE_DEVICE void store_output(const AttentionParams& params, uint16_t* to, const gpu::F32x8& sums) {
+  using namespace gpu;
+  if constexpr (kIsE4M3<Kv>) {
+    params.dtype == DType::kBF16 ? store_narrowed<BF16>(to, sums) : store_narrowed<F16>(to, sums);
+  } else {
+    store_narrowed<Kv>(to, sums);
+  }
+}
+
+// With kKeyWarps above 1, the block's warps hold parts of the same rows, and are summed here. Kv is the
+// values' format.
+template <class Kv, int kKeyWarps, bool kIsPlain = false, int kChannelTiles, class Softmax>
 LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Partials partials,
                                 uint32_t staging, int first_tile_row, const Softmax& softmax,
                                 const gpu::Accumulator (&output)[kChannelTiles], int first_channel = 0) {
@@ -51,6 +62,8 @@ LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Par
     const Row row = work.row_at(work.own(first_tile_row + tile_row));
     if (splits == 1) total.add_sink<kIsPlain>(params.sinks, row.head);
     shares[slot] = total.share_of(own.max) * params.value_scale;
+    if constexpr (kIsE4M3<Kv>)
+      shares[slot] *= params.v_descale.at(work.batch, work.kv_head) / e4m3::kDecodedShare;
     if (!leads_row || (kKeyWarps > 1 && staging != 0) || first_tile_row + tile_row >= work.owned) continue;
     if (splits > 1) {
       partials.sums[number_of(row) * splits + work.split] = total;
@@ -59,7 +72,7 @@ LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Par
     }
   }
 
-  store_through_staging<kKeyWarps>(
+  store_through_staging<kKeyWarps, Kv>(
       staging, output, shares, work.owned - first_tile_row, params.head_size - first_channel,
       [&](int tile_row, int channel, const F32x8& sums) {
         const Row row = work.row_at(work.first + first_tile_row + tile_row);
@@ -68,7 +81,7 @@ LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Par
           *reinterpret_cast<F32x8*>(
               partials.outputs + (number_of(row) * splits + work.split) * params.head_size + channel) = sums;
         } else {
-          store_narrowed<T>(address_of(params.out, work.batch, row.token, row.head) + channel, sums);
+          store_output<Kv>(params, address_of(params.out, work.batch, row.token, row.head) + channel, sums);
         }
       });
 }

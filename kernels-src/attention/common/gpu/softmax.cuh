@@ -82,14 +82,17 @@ class OnlineSoftmax {
   }
 
   // Turns a tile of scores into unnormalized probabilities, and adds them to the rows' sums.
-  template <bool kRoundsAll = false>
+  // kIsBounded says that no score is large enough to need rounding: see has_bounded_scores.
+  template <bool kRoundsAll = false, bool kIsBounded = false>
   LANEWISE_DEVICE gpu::Accumulator exponentiate(gpu::Accumulator tile, float factor) {
     LANEWISE_UNROLL
     for (int i = 0; i < tile.kValues; ++i) {
       ExpSum& row = rows_[tile.slot_of(i)];
       const float score = tile.values[i];
-      tile.values[i] = gpu::fast_exp2(kRoundsAll ? rounded_product(score, factor) - row.max
-                                                 : fmaf(score, is_large(row.max) ? 1.0f : factor, -row.max));
+      tile.values[i] =
+          gpu::fast_exp2(kIsBounded   ? fmaf(score, factor, -row.max)
+                         : kRoundsAll ? rounded_product(score, factor) - row.max
+                                      : fmaf(score, is_large(row.max) ? 1.0f : factor, -row.max));
       row.sum += tile.values[i];
     }
     return tile;

@@ -4,6 +4,7 @@
 
 #include "arch/values.cuh"
 #include "attention/choose.h"
+#include "attention/common/gpu/kv_formats.cuh"
 
 namespace lanewise::attention {
 
@@ -14,8 +15,9 @@ LANEWISE_DEVICE void sync_warps() {
 
 // Scales each row by its factor, and calls write(row, channel, sums) for each eight channels of the first
 // `rows`. With kWarps above 1, the block's warps hold partial sums of the same rows, which are added. Their
-// staging buffers must then start at offset 0.
-template <int kWarps, int kTiles, class Write>
+// staging buffers must then start at offset 0. Products with values of the format Kv may have their channels
+// in another order.
+template <int kWarps, class Kv = gpu::F16, int kTiles, class Write>
 LANEWISE_DEVICE void store_through_staging(uint32_t own_staging, const gpu::Accumulator (&tiles)[kTiles],
                                            const float (&factors)[gpu::Accumulator::kRowSlots], int rows,
                                            int head_size, Write write) {
@@ -29,8 +31,8 @@ LANEWISE_DEVICE void store_through_staging(uint32_t own_staging, const gpu::Accu
     for (int i = 0; i < kStagingTiles * Accumulator::kValues; ++i) {
       const int tile = i / Accumulator::kValues, value = i % Accumulator::kValues,
                 slot = Accumulator::slot_of(value);
-      shared_at<float>(
-          own_staging)[Accumulator::row(slot) * kStagingStride + 16 * tile + Accumulator::column(value)] =
+      shared_at<float>(own_staging)[Accumulator::row(slot) * kStagingStride + 16 * tile +
+                                    KvTraits<Kv>::channel_of(Accumulator::column(value))] =
           tiles[pass * kStagingTiles + tile].values[value] * factors[slot];
     }
     sync_warps<kWarps>();

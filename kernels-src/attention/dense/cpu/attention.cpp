@@ -76,14 +76,18 @@ Status attention_forward(const AttentionParams& params, const cpu::Context& cont
 
   cpu::for_each_task_with<AttentionWorkspace>(
       context, plan.tasks.size(), [&](int64_t i, AttentionWorkspace& workspace) {
-        const auto& [tile, keys, partial_row] = plan.tasks[i];
+        auto [tile, keys, partial_row] = plan.tasks[i];
+        const AttentionParams own = cpu::params_of(tile);
+        tile.params = &own;
         const PartialRows partial{partial_row < 0 ? workspace.partial : waiting + partial_row * pitch,
                                   params.head_size};
         attend(tile, keys, workspace, partial);
         if (partial_row < 0) finish_rows(tile, partial, 1);
       });
   cpu::for_each_task(context, plan.merges.size(), [&](int64_t i, int64_t) {
-    const auto& [tile, partial_row, parts] = plan.merges[i];
+    auto [tile, partial_row, parts] = plan.merges[i];
+    const AttentionParams own = cpu::params_of(tile);
+    tile.params = &own;
     finish_rows(tile, {waiting + partial_row * pitch, params.head_size}, parts);
   });
   return {};
@@ -92,10 +96,10 @@ Status attention_forward(const AttentionParams& params, const cpu::Context& cont
 Status attention_append(const AppendParams& params, const cpu::Context& context) {
   const AttentionParams& attention = params.attention;
   const int64_t head_values = int64_t{attention.batch} * attention.cache.appended * attention.head_size;
-  context.parallel_for(attention.kv_heads, cpu::grain_for(greater<int64_t>(head_values, 1)),
-                       [&](int64_t begin, int64_t end) {
-                         cpu::append_heads(params, static_cast<int>(begin), static_cast<int>(end));
-                       });
+  context.parallel_for(
+      attention.kv_heads, cpu::grain_for(greater<int64_t>(head_values, 1)), [&](int64_t begin, int64_t end) {
+        cpu::append_heads(params, context.isa, static_cast<int>(begin), static_cast<int>(end));
+      });
   return {};
 }
 

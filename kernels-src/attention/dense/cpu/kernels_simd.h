@@ -4,6 +4,7 @@
 #include "arch/cpu/panels_simd.h"
 #include "attention/common/cpu/softmax_simd.h"
 #include "attention/dense/cpu/dropout_simd.h"
+#include "attention/dense/cpu/e4m3_simd.h"
 #include "attention/dense/cpu/walk_simd.h"
 #include "attention/dense/cpu/score_tile_simd.h"
 #include "attention/dense/cpu/decode_simd.h"

@@ -28,8 +28,8 @@ void pack_block_mn_major(const AttentionParams& params, const void* const* list,
 inline PrefetchQueue::Pending enqueue_next_block(const AttentionParams& params, const KeyWalk& walk,
                                                  PrefetchQueue& queue) {
   for (int key = kKeyBlock; key < 2 * kKeyBlock && walk.keys[key] != kZeroRow; ++key) {
-    queue.add(address_of(walk.keys[key], 0), params.head_size * size_of(params.dtype));
-    queue.add(address_of(walk.values[key], 0), params.head_size * size_of(params.dtype));
+    queue.add(address_of(walk.keys[key], 0), params.head_size * params.kv_element_bytes());
+    queue.add(address_of(walk.values[key], 0), params.head_size * params.kv_element_bytes());
   }
   return queue.take();
 }

@@ -186,9 +186,10 @@ struct TileRows {
   }
 };
 
-// Calls body(source) on a walk's keys or values, with their dtype known at compile time.
+// Calls body(source) on a walk's keys or values, with their format known at compile time.
 template <class Body>
 LANEWISE_INLINE void with_rows(const AttentionParams& params, const void* const* pointers, Body body) {
+  if (params.kv_format == KvFormat::kE4m3) return body(ListedE4m3Rows{pointers, params.head_size});
   switch (params.dtype) {
     case DType::kF32: return body(ListedRows<DType::kF32>{pointers, params.head_size});
     case DType::kBF16: return body(ListedRows<DType::kBF16>{pointers, params.head_size});

@@ -8,7 +8,8 @@ using namespace gpu;
 
 constexpr int kAppendThreads = 128;
 
-// A block takes one token.
+// A block takes one token. An Element of one byte is e4m3.
+template <class Element>
 __global__ void __launch_bounds__(kAppendThreads) append_tokens(AppendParams append) {
   pdl_wait_and_trigger();
   const AttentionParams& params = append.attention;
@@ -19,16 +20,21 @@ __global__ void __launch_bounds__(kAppendThreads) append_tokens(AppendParams app
   const int key = static_cast<int>(length) + token, head_vectors = params.head_size / kVectorElements;
   for (int i = thread_id(); i < params.kv_heads * head_vectors; i += kAppendThreads) {
     const int head = i / head_vectors, channel = i % head_vectors * kVectorElements;
-    const auto move = [&](const HeadRows& from, const HeadRows& cache) {
-      const RowPointer to = params.cache.page_table.data
-                                ? paged_key_pointer(cache, params, batch, key, head, true)
-                                : RowPointer{address_of(cache, batch, key, head), true};
-      if (to.is_present)
-        *reinterpret_cast<Vector16*>(to.start + channel) =
-            *reinterpret_cast<const Vector16*>(address_of(from, batch, token, head) + channel);
+    const auto move = [&](const HeadRows& from, const HeadRows& cache, const Descale& descale) {
+      const RowOf<Element> to = key_pointer<Element>(cache, params, batch, key, head);
+      if (!to.is_present) return;
+      const Vector16 vector =
+          *reinterpret_cast<const Vector16*>(address_of(from, batch, token, head) + channel);
+      if constexpr (sizeof(Element) == 1) {
+        store_e4m3(to.start + channel,
+                   params.dtype == DType::kBF16 ? widened<BF16>(vector) : widened<F16>(vector),
+                   descale.at(batch, head));
+      } else {
+        *reinterpret_cast<Vector16*>(to.start + channel) = vector;
+      }
     };
-    move(append.new_k, params.k);
-    move(append.new_v, params.v);
+    move(append.new_k, params.k, params.k_descale);
+    move(append.new_v, params.v, params.v_descale);
   }
 }
 
@@ -37,7 +43,11 @@ __global__ void __launch_bounds__(kAppendThreads) append_tokens(AppendParams app
 Status attention_append(const AppendParams& params, const gpu::Context& context) {
   const int64_t tokens = int64_t{params.attention.batch} * params.attention.cache.appended;
   if (tokens == 0) return {};
-  return gpu::launch<attention::append_tokens>(context, tokens, attention::kAppendThreads, 0, params);
+  const auto run = [&](auto element) {
+    return gpu::launch<attention::append_tokens<decltype(element)>>(context, tokens,
+                                                                    attention::kAppendThreads, 0, params);
+  };
+  return params.attention.kv_format == KvFormat::kE4m3 ? run(uint8_t{}) : run(uint16_t{});
 }
 
 }  // namespace lanewise

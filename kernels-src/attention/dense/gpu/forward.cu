@@ -4,29 +4,39 @@
 
 namespace lanewise::attention {
 
-template <class T, int kChannels, Kernel kKernel>
+template <class Kv, int kChannels, Kernel kKernel>
 __global__ void LANEWISE_BLOCKS_OF((Tiling<kChannels, kKernel>::kThreads),
                                    (Tiling<kChannels, kKernel>::kBlocks))
     attention_tile(Problem problem, Partials partials) {
   using Shape = Tiling<kChannels, kKernel>;
   constexpr bool kIsPlain = kKernel == Kernel::kPlainRows, kDecodes = kKernel == Kernel::kFewRows;
-  const AttentionParams& params = problem.params;
+  AttentionParams& params = problem.params;
+  // Already so. Saying it here removes code, and frees the plain kernel's registers.
+  if constexpr (kIsE4M3<Kv>) {
+    params.query_offsets = {};
+    problem.grid.documents = nullptr;
+    problem.map = {};
+  }
+  if constexpr (kIsE4M3<Kv> && kIsPlain) {
+    params.cache = {};
+    params.has_e4m3_queries = true;
+  }
   // Decoding is bound by memory, so prefetch keys before the PDL wait, while memory is idle. With a mask
   // there is little to overlap: the previous kernel is the short one that builds the tile map.
   if (kDecodes && kVendor == Vendor::kNvidia && !params.mask.data) {
     const SpeculativeRowWork speculative(params, problem.grid, Shape::kRows, Shape::kKeys);
-    prefetch_keys<Shape::kThreads>(params, speculative, 3 * Shape::kKeys / 2);
+    prefetch_keys<Kv, Shape::kThreads>(params, speculative, 3 * Shape::kKeys / 2);
   }
   pdl_wait_and_trigger();
   if (kVendor == Vendor::kNvidia && !kDecodes && problem.map.is_left_out(params.batch, !kIsPlain)) return;
   const RowWork work(params, problem.grid, Shape::kRows, Shape::kKeys);
   if (work.owned == 0) return;
-  attend_tile<T, kChannels, kKernel, !kIsPlain>(problem, work, partials, [&] {
-    copy_owned_rows<Shape::kThreads>(Shape::query_tile(), params.q, params.head_size, work);
+  attend_tile<Kv, kChannels, kKernel, !kIsPlain>(problem, work, partials, [&] {
+    start_queries<Kv, Shape::kThreads>(Shape::query_tile(), params, work);
   });
 }
 
-template <class T, int kChannels>
+template <class Kv, int kChannels>
 Status launch_tiles(const Problem& problem, const Plan& plan, Partials partials, const Context& context) {
   const auto run = [&](auto kernel) -> Status {
     constexpr Kernel kKernel = decltype(kernel)::value;
@@ -35,8 +45,8 @@ Status launch_tiles(const Problem& problem, const Plan& plan, Partials partials,
     } else if constexpr (kKernel == Kernel::kHopper) {
       return launch_hopper_forward(problem, plan, partials, context);
     } else {
-      return launch<attention_tile<T, kChannels, kKernel>>(context, plan.blocks, plan.shape.threads(),
-                                                           plan.shape.shared_bytes(), problem, partials);
+      return launch<attention_tile<Kv, kChannels, kKernel>>(context, plan.blocks, plan.shape.threads(),
+                                                            plan.shape.shared_bytes(), problem, partials);
     }
   };
   switch (plan.kernel) {
@@ -47,7 +57,7 @@ Status launch_tiles(const Problem& problem, const Plan& plan, Partials partials,
   }
 }
 
-template <class T>
+template <class Kv>
 Status forward(const AttentionParams& params, const Context& context) {
   const Plan plan = choose(params, kVendor, context.device);
   Problem problem{
@@ -60,7 +70,7 @@ Status forward(const AttentionParams& params, const Context& context) {
     const auto run = [&](const Plan& plan) {
       problem.grid.tiles = plan.tiles;
       return with_channels(params.head_size, [&](auto channels) {
-        return launch_tiles<T, decltype(channels)::value>(problem, plan, partials, context);
+        return launch_tiles<Kv, decltype(channels)::value>(problem, plan, partials, context);
       });
     };
     LANEWISE_TRY(run(plan));
@@ -78,8 +88,8 @@ Status forward(const AttentionParams& params, const Context& context) {
 namespace lanewise {
 
 Status attention_forward(const AttentionParams& params, const gpu::Context& context) {
-  return gpu::with_element_type(
-      params.dtype, [&](auto type) { return attention::forward<decltype(type)>(params, context); });
+  return attention::with_kv_format(
+      params, [&](auto format) { return attention::forward<decltype(format)>(params, context); });
 }
 
 }  // namespace lanewise

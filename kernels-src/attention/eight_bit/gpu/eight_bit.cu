@@ -1,4 +1,4 @@
-// Eight-bit attention on the GPU's portable path: ordinary attention, on decoded or rounded copies.
+// Eight-bit attention on the GPU's portable path: ordinary attention, on e4m3 in place or on rounded copies.
 #include "attention/eight_bit/gpu/rounding.cuh"
 
 namespace lanewise {
@@ -75,23 +75,21 @@ __global__ void __launch_bounds__(kTokenThreads)
   LANEWISE_UNROLL
   for (int panel = 0; panel < kPanels; ++panel) panels[panel] = reader.decode(loaded[panel]);
 
-  if constexpr (!kIsE4M3<Input>) {
-    const bool is_int8 = job.rounding != Rounding::kE4m3Channels;
-    if (job.rounding != Rounding::kInt8Rows) {
-      TokenSharedState::share_channels(statistics.finish(
-          params, batch, head, is_int8 ? statistics.kKeySums : statistics.kValueMagnitudes));
-    }
-    const float scale =
-        is_int8 ? to_int8_codes(panels, job.rounding, token < job.tokens) * copied_share(job.rounding) : 0.0f;
-    LANEWISE_UNROLL
-    for (int i = 0; i < kPanels * kVectorElements; ++i) {
-      float& value = panels[i / kVectorElements].values[i % kVectorElements];
-      if (is_int8) {
-        value *= scale;
-      } else {
-        const float own = TokenSharedState::own_channels(i / kVectorElements).values[i % kVectorElements];
-        value = round_to_e4m3(value * fast_reciprocal(own)) * own;
-      }
+  const bool is_int8 = job.rounding != Rounding::kE4m3Channels;
+  if (job.rounding != Rounding::kInt8Rows) {
+    TokenSharedState::share_channels(
+        statistics.finish(params, batch, head, is_int8 ? statistics.kKeySums : statistics.kValueMagnitudes));
+  }
+  const float scale =
+      is_int8 ? to_int8_codes(panels, job.rounding, token < job.tokens) * copied_share(job.rounding) : 0.0f;
+  LANEWISE_UNROLL
+  for (int i = 0; i < kPanels * kVectorElements; ++i) {
+    float& value = panels[i / kVectorElements].values[i % kVectorElements];
+    if (is_int8) {
+      value *= scale;
+    } else {
+      const float own = TokenSharedState::own_channels(i / kVectorElements).values[i % kVectorElements];
+      value = round_to_e4m3(value * fast_reciprocal(own)) * own;
     }
   }
 
@@ -100,7 +98,7 @@ __global__ void __launch_bounds__(kTokenThreads)
   LANEWISE_UNROLL
   for (int panel = 0; panel < kPanels; ++panel) {
     if (token < job.tokens && own_channel(panel) < params.head_size)
-      *reinterpret_cast<Vector16*>(to + own_channel(panel)) = narrowed<OutputOf<Input>>(panels[panel]);
+      *reinterpret_cast<Vector16*>(to + own_channel(panel)) = narrowed<Input>(panels[panel]);
   }
 }
 
@@ -127,9 +125,15 @@ Status eight_bit_attention(const EightBitParams& params, const gpu::Context& con
     if (context.device.has_wgmma && params.attention.head_size <= kHopperEightBitChannels)
       return launch_hopper_eight_bit(params, statistics, context);
   }
+  if (params.is_e4m3) {
+    AttentionParams in_place = params.attention;
+    in_place.kv_format = KvFormat::kE4m3;
+    in_place.has_e4m3_queries = true;
+    return attention_forward(in_place, context);
+  }
   const auto write = [&](const HeadRows& from, const HeadRows& to, int tokens, int heads, Rounding rounding) {
     const int64_t blocks = int64_t{params.attention.batch} * heads * ceil_div(tokens, kInt8BlockKeys);
-    return with_input_type(params, [&](auto type) {
+    return with_element_type(params.attention.dtype, [&](auto type) {
       return launch<copy_rounded<decltype(type)>>(context, blocks, kTokenThreads, sizeof(TokenSharedState),
                                                   params.attention,
                                                   CopyJob{from, to, tokens, heads, rounding}, statistics);

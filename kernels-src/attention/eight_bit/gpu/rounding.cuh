@@ -3,15 +3,11 @@
 #pragma once
 
 #include "arch/values.cuh"
+#include "attention/common/gpu/kv_formats.cuh"
 #include "attention/common/gpu/schedule.cuh"
 #include "attention/eight_bit/params.h"
 
 namespace lanewise::attention {
-
-struct E4M3 {};
-
-template <class Input>
-inline constexpr bool kIsE4M3 = std::is_same_v<Input, E4M3>;
 
 template <class Input>
 using OutputOf = std::conditional_t<kIsE4M3<Input>, gpu::BF16, Input>;
