@@ -1,4 +1,4 @@
-"""What each weight format costs a real model on a text, and our perplexity beside llama.cpp's on GGUF files.
+"""What each format costs a real model on a text, and our perplexity beside llama.cpp's on GGUF files.
 
 As in llama-perplexity, the text is cut into windows, and the second half of each is scored.
 """
@@ -55,13 +55,19 @@ class Scorer:
         self.reference: Tensor | None = None
 
     @torch.no_grad()
-    def score(self, model: Any) -> tuple[float, float, float]:
-        """The perplexity, the KL divergence in nats, and how often the top token agrees."""
+    def score(self, model: Any, *, generates: bool = False) -> tuple[float, float, float]:
+        """The perplexity, the KL divergence in nats, and how often the top token agrees.
+
+        With `generates`, the scored tokens go through `generate` and its cache, one at a time.
+        """
         scored = self.windows.shape[1] - self.windows.shape[1] // 2 - 1
-        logits = [
-            model(window[None, :-1].to(model.device), use_cache=False, logits_to_keep=scored).logits[0]
-            for window in self.windows
-        ]
+        windows = self.windows.to(model.device)
+        if generates:
+            logits = _generated_logits(model, windows, scored).unbind()
+        else:
+            logits = tuple(
+                model(each[None, :-1], use_cache=False, logits_to_keep=scored).logits[0] for each in windows
+            )
         predicted = torch.cat(logits).float().log_softmax(-1).cpu()
         if self.reference is None:
             self.reference = predicted
@@ -69,6 +75,22 @@ class Scorer:
         divergence = F.kl_div(predicted, self.reference, reduction="batchmean", log_target=True)
         agreement = (predicted.argmax(-1) == self.reference.argmax(-1)).float().mean()
         return loss.exp().item(), divergence.item(), agreement.item()
+
+
+def _generated_logits(model: Any, windows: Tensor, scored: int) -> Tensor:
+    def follow_the_text(input_ids: Tensor, scores: Tensor) -> Tensor:
+        return torch.full_like(scores, -math.inf).scatter_(1, windows[:, input_ids.shape[1], None], 0.0)
+
+    prompts = windows[:, :-scored]
+    options = {"max_new_tokens": scored, "do_sample": False, "eos_token_id": None, "output_logits": True}
+    output = model.generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        logits_processor=[follow_the_text],
+        return_dict_in_generate=True,
+        **options,
+    )
+    return torch.stack(output.logits, 1)
 
 
 def _int4(lanewise: ModuleType, weight: Tensor) -> Any:
@@ -111,6 +133,13 @@ def table(lanewise: ModuleType, options: argparse.Namespace, text: str, faults: 
     stock: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     yield "| weights | MB | KL, nats | top-1 | perplexity | llama.cpp's |\n|---|--:|--:|--:|--:|--:|"
     yield _line("bf16, stock transformers", stock, scorer.score(stock.to(options.device)))
+    for kv_cache in (None, "fp8") if options.kv_cache else ():
+        lanewise.register_transformers(model=(model := copy.deepcopy(stock)), kv_cache=kv_cache)
+        yield _line(
+            f"bf16, generate with its cache in {kv_cache or 'bf16'}",
+            model,
+            scorer.score(model, generates=True),
+        )
     for format in options.formats:
         model = _packed_copy(lanewise, stock, format)
         yield _line(format, model, scorer.score(model))
@@ -136,6 +165,7 @@ def main(arguments: list[str] | None = None) -> int:
     add("text", type=Path, help="a file of prose")
     add("--start", default="", metavar="WORDS", help="the words of the text to start at")
     add("--formats", nargs="*", choices=_FORMATS, default=_FORMATS, help="round the model to these")
+    add("--kv-cache", action="store_true", help="also score generate, with each format of cache")
     add("--gguf", nargs="+", type=Path, default=(), metavar="FILE", help="llama.cpp's files of the model")
     add("--window", type=command.positive, default=512, help="tokens")
     add("--windows", type=command.positive, default=4)

@@ -1,5 +1,7 @@
 """All that knows transformers. transformers itself is imported only when one of these is called."""
 
+from __future__ import annotations
+
 import re
 import warnings
 from types import FrameType
@@ -15,11 +17,17 @@ __all__ = ["fuse_loss_", "register_transformers", "serve_repository_name", "unre
 _OLDEST_TESTED, _NEWEST_TESTED = (5, 17), (5, 27)
 
 
-def register_transformers(*, model: Any = None) -> None:
+def register_transformers(*, model: Any = None, kv_cache: str | None = None) -> None:
     """Makes "lanewise" an attention and an experts implementation, and keeps four-bit checkpoints packed.
 
-    Given a loaded `model`, it also moves every layer that we can serve onto our kernels.
+    Given a loaded `model`, it also moves every layer that we can serve onto our kernels. With
+    `kv_cache="fp8"`, that model's `generate` then keeps its keys and values in half the memory.
     """
+    if kv_cache not in (None, "fp8"):
+        raise RuntimeError(f'register_transformers: kv_cache is {kv_cache!r}, but must be "fp8" or None')
+    if kv_cache and model is None:
+        raise RuntimeError("register_transformers: kv_cache is set for one model, so it needs model=model")
+
     import transformers
 
     _warn_if_untested(transformers.__version__)  # First, so that it explains an import that fails.
@@ -31,7 +39,7 @@ def register_transformers(*, model: Any = None) -> None:
     methods.register()
     accounting.register()
     if model is not None:
-        switch(model)
+        switch(model, kv_cache)
 
 
 def serve_repository_name(caller: FrameType) -> None:

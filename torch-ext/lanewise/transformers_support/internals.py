@@ -12,6 +12,7 @@ from torch import nn
 # Methods of `GenerationMixin` that we wrap.
 SAMPLING_LOOP, ASSISTED_LOOP = "_sample", "_assisted_decoding"
 WANTS_COMPILING = "_valid_auto_compile_criteria"
+PREPARE_CACHE, UPDATE_KWARGS = "_prepare_cache_for_generation", "_update_model_kwargs_for_generation"
 # A vision model makes these anew in each call, and may give them out. With position_ids, nothing reads them.
 ROPE_DELTAS = "rope_deltas"
 OUTPUT_HOOKS = "transformers.utils.output_capturing"  # Its hooks are idle unless a call asks for outputs.

@@ -8,6 +8,7 @@ from .masks import make_mask
 
 NAME = "lanewise"
 BATCHING_NAME = "lanewise_as_flash_attn_2"  # batching.py says why.
+FP8_CACHE = "fp8 cache"  # The kind of its patches.
 _attention_names = {NAME, BATCHING_NAME}
 
 

@@ -16,7 +16,7 @@ from .delta_net import INNER_PARTS, is_delta_net, run_delta_net, why_net_stays
 from .experts import why_not_served
 from .fused_loss import LOSS
 from .fusion import form_of_layer, is_decoder_layer
-from .names import is_ours
+from .names import FP8_CACHE, is_ours
 from .norms import form_of_norm, run_norm
 from .packing.packable import why_left_dense
 from .pretrained import outermost_pretrained
@@ -102,6 +102,7 @@ def describe_model(model: nn.Module) -> dict[str, Any]:
         "lanewise": {name: kind for name, (kind, why_not) in verdicts.items() if not why_not},
         "stock": {name: why_not for name, (_, why_not) in verdicts.items() if why_not},
         "fused_loss": any(LOSS in patching.kinds_on(module) for module in model.modules()),
+        "kv_cache": "fp8" if any(FP8_CACHE in patching.kinds_on(each) for each in model.modules()) else None,
         "packed": packed_names(model),
         "unpackable": why_left_dense(model),
         "why_not_replayed": _why_not_replayed(model),

@@ -17,8 +17,12 @@ _PARTS = ("attn", "experts")
 _SETTER, _DECODER_LAYER = "setter", "decoder layer"
 
 
-def switch(model: Any) -> None:
-    for submodel in _submodels("register_transformers", model):
+def switch(model: Any, kv_cache: str | None) -> None:
+    from .generation import fp8_cache
+
+    submodels = _submodels("register_transformers", model)
+    fp8_cache.choose(submodels, is_wanted=kv_cache == "fp8")  # First, since it may refuse.
+    for submodel in submodels:
         vars(submodel)["_lanewise_stock"] = _stock_implementations(submodel)
     for root in outermost_pretrained(model):
         if not survey.why_attention_stays(root) and internals.can_change_attention(root):

@@ -14,12 +14,15 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, Li
 
 from .. import internals
 from ..step_mask import NotReplayableError
+from .fp8_layers import Fp8Layer, Fp8SlidingWindowLayer
 from .kv_buffer import KvBuffer
 from .state_buffer import StateBuffer
 
 _BUFFERS: dict[type, Any] = {
     DynamicLayer: KvBuffer,
     DynamicSlidingWindowLayer: KvBuffer,
+    Fp8Layer: KvBuffer,
+    Fp8SlidingWindowLayer: KvBuffer,
     LinearAttentionLayer: StateBuffer,
 }
 
@@ -31,6 +34,10 @@ class Table:
         # The tokens so far, padding included, and then each row's left padding.
         self.lengths = torch.zeros(1 + batch, dtype=torch.int64, device=device)
         self.places = torch.zeros(layers, 3, dtype=torch.int64, device=device)  # Each buffer's `place`.
+        self.descales: dict[int, Tensor] = {}  # Of each FP8 layer.
+
+    def set_descales(self, index: int, descales: Tensor) -> None:
+        self.descales.setdefault(index, torch.empty_like(descales)).copy_(descales)
 
 
 def cached_tokens(cache: Any) -> int:
@@ -62,6 +69,8 @@ class Buffers:
         for i, layer in self.layers.items():
             if i not in self.held or not self.held[i].can_take(tokens, length):
                 self.held[i], has_moved = _BUFFERS[type(layer)](layer, length), True
+                if isinstance(layer, Fp8Layer):
+                    table.set_descales(i, layer.descales)
         if has_moved:
             places = [self.held[i].place if i in self.held else (0, 0, 0) for i in range(len(table.places))]
             table.places.copy_(torch.tensor(places, device="cpu"))

@@ -17,8 +17,12 @@ _BY_MODEL_TYPE: dict[str, tuple[Any, type[Step]]] = {
 }
 
 
+def has_own_buffers(model: Any) -> bool:
+    return model.config.model_type in _BY_MODEL_TYPE
+
+
 def buffers_and_step(model: Any, cache: Any, table: Table, graphs: Graphs) -> tuple[Any, type[Step]]:
-    if model.config.model_type not in _BY_MODEL_TYPE:
+    if not has_own_buffers(model):
         return Buffers(cache), Step
     buffers, step = _BY_MODEL_TYPE[model.config.model_type]
     return buffers(model, cache, table, graphs), step

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
@@ -79,6 +80,10 @@ class Step(Cache, StepCache):
             raise NotReplayableError("its attention mask is neither causal nor the cache's sliding window")
         if not is_shared:
             self._advanced.append(index)
+        if buffer.data.dtype == torch.float8_e4m3fn:
+            options["k_descale"], options["v_descale"] = self._table.descales[index][:, None].expand(
+                -1, len(q), -1
+            )
         return step_attention(
             q, k, v, buffer.data, *self._where(index), self._most_keys, *softmax, left, **options
         )
