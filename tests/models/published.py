@@ -132,6 +132,7 @@ def as_quark(folder):
         "quant_method": "quark",
         "global_quant_config": {"weight": weight, "input_tensors": weight | {"is_dynamic": True}},
         "exclude": ["lm_head"],
+        "algo_config": {"name": "awq"},  # Later releases write a list.
         "export": {"weight_format": "real_quantized", "pack_method": "reorder"},
     }
     return write(folder, {key.removesuffix("_packed"): value for key, value in tensors.items()}, config)

@@ -206,6 +206,27 @@ def test_a_key_in_two_shards_must_be_the_same(copy_of, assert_right):
     checkpoint.assert_refused(f"differ in {key}")
 
 
+@each_kind
+def test_a_shard_that_did_not_download_is_named(copy_of, kind):
+    checkpoint = copy_of(kind, "shards")
+    checkpoint.load()
+    checkpoint.way, shard = "written", checkpoint.folder / "model-00002-of-00002.safetensors"
+    whole = shard.read_bytes()
+    for size in (0, 5, 100, len(whole) // 2, len(whole) - 1):
+        shard.write_bytes(whole[:size])
+        checkpoint.assert_refused(f"{shard}: it is truncated")
+    shard.write_text("version https://git-lfs.github.com/spec/v1\n")
+    checkpoint.assert_refused(f"{shard}: it is a Git LFS pointer")
+
+
+def test_integers_are_not_packed_as_numbers(lanewise, tmp_path):
+    lanewise.register_transformers()
+    build("llama").save_pretrained(tmp_path / "dense")
+    checkpoint = Checkpoint(tmp_path / "dense", tmp_path)
+    checkpoint.tensors[f"{O_PROJ}.weight"] = checkpoint.tensors[f"{O_PROJ}.weight"].int()
+    checkpoint.assert_refused(f"no {O_PROJ}.weight_scale", quantization_config={"quant_method": "lanewise"})
+
+
 def test_a_state_dict_argument_is_held_to_the_same_rule(copy_of, sources, assert_right):
     tensors, key = copy_of("published").tensors, f"{EXPERTS}.down_proj_scales"
     config = transformers.AutoConfig.from_pretrained(sources["published"][0])

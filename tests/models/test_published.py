@@ -49,7 +49,7 @@ def check(lanewise, folder, dense, rtol=0, **options):
     return formats
 
 
-NVFP4_RTOL = 2**-7
+NVFP4_RTOL, E4M3 = 2**-7, torch.float8_e4m3fn
 SCHEMES = {
     "NVFP4": ({}, "nvfp4"),
     "NVFP4A16": ({}, "nvfp4"),
@@ -105,7 +105,8 @@ def test_modelopt_and_quark_with_fp8_attention(lanewise, tmp_path, rename, prese
         ("W4A16_ASYM", {"group_size": 16}),
     ],
 )
-def test_layers_with_no_kernel_are_expanded(lanewise, tmp_path, preset, options):
+def test_layers_with_no_kernel_are_expanded(lanewise, tmp_path, monkeypatch, preset, options):
+    monkeypatch.setattr(lanewise.transformers_support.packing.stored_weights, "_SLAB_WEIGHTS", 20 * 64)
     groups = scheme("W4A16", "[kv]_proj", group_size=64), scheme(preset, "(o|gate|up|down)_proj", **options)
     folders = save_compressed(build("qwen3_moe", MOE), tmp_path, *groups)
     with pytest.warns(UserWarning, match="experts.down_proj.*o_proj.weight cannot stay packed"):
@@ -192,8 +193,19 @@ def test_dequantize_is_still_transformers_own(lanewise, tmp_path):
         (f"{O_PROJ}.weight_packed", None, f"has the scales of {O_PROJ}.weight, but no codes"),
         (f"{O_PROJ}.", None, f"has no {O_PROJ}.weight"),
         (f"{EXPERTS}.2.up_proj.", None, f"lacks expert 2 of {EXPERTS}.gate_up_proj"),
-        (f"{O_PROJ}.weight_scale", torch.ones(64, 4), "with torch.float32 scales, which is no format"),
-        (f"{O_PROJ}.weight_packed", torch.ones(64, 16, dtype=torch.uint8), "[64, 32], but must be [64, 64]"),
+        (f"{O_PROJ}.weight_scale", torch.ones(64, 4), "torch.float32 scales, which is no format"),
+        (
+            f"{O_PROJ}.weight_packed",
+            torch.ones(64, 16, dtype=torch.uint8),
+            "[64, 32], and its [64, 4] scales",
+        ),
+        (f"{O_PROJ}.weight_scale", torch.ones(32, 4).to(E4M3), "[32, 4] scales fit no one group size"),
+        (f"{O_PROJ}.weight_scale", torch.ones(64, 2).to(E4M3), "[64, 2] scales fit no one group size"),
+        (f"{O_PROJ}.weight_scale", torch.ones(4, 64).to(E4M3), "[4, 64] scales fit no one group size"),
+        (f"{O_PROJ}.weight_scale", torch.ones(64, 4).byte(), "with a global scale and torch.uint8 scales"),
+        (f"{O_PROJ}.weight_global_scale", torch.ones(3), "has 64 rows, but 3 global scales"),
+        (f"{O_PROJ}.weight_global_scale", torch.zeros(1), "has a global scale of 0.0"),
+        (f"{EXPERTS}.down_proj", torch.ones(4, 64, 64), "in two forms"),
         (f"{O_PROJ}.weight_g_idx", torch.arange(64) % 4, "activation ordering"),
         (f"{O_PROJ}.pre_quant_scale", torch.ones(64), f"has {O_PROJ}.pre_quant_scale, which nothing"),
         (f"{O_PROJ}.v_input.weight", torch.eye(64), f"has {O_PROJ}.v_input.weight, which nothing"),
@@ -206,6 +218,35 @@ def test_what_would_give_other_values_is_refused(nvfp4, tmp_path, key, value, me
     with warnings.catch_warnings(), pytest.raises(RuntimeError, match=re.escape(message)):
         warnings.simplefilter("ignore")
         load(tmp_path)
+
+
+def test_int4_that_its_config_does_not_describe_is_refused(tmp_path):
+    folder, _ = save_compressed(build("llama", ONE_LAYER), tmp_path, scheme("W4A16_ASYM", group_size=32))
+    tensors, config = read(folder)
+    for changed, message in [
+        ({key: each for key, each in tensors.items() if "zero_point" not in key}, "has no .*zero_point"),
+        (tensors | {f"{O_PROJ}.weight_scale": torch.ones(64, 4)}, "scales fit no one group size"),
+        (tensors | {f"{O_PROJ}.weight_global_scale": torch.ones(1)}, "with a global scale"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            load(write(folder, changed, config))
+    del config["quantization_config"]
+    with pytest.raises(RuntimeError, match=r"weight_packed, but its config\.json names no quant_method"):
+        load(write(folder, tensors, config))
+
+
+def test_calibration_is_passed_over(nvfp4, tmp_path):
+    tensors, config = read(nvfp4)
+    for key in ("k_scale", "v_global_scale", "o_proj.weight_quantizer._amax", "k_bmm_quantizer.amax"):
+        tensors[f"{LAYER}.self_attn.{key}"] = torch.ones(1)
+    assert torch.equal(load(write(tmp_path, tensors, config))(TOKENS).logits, load(nvfp4)(TOKENS).logits)
+
+
+def test_a_head_of_its_own_stands_though_the_config_ties_it(lanewise, tmp_path):
+    folders = save_compressed(build("llama", ONE_LAYER), tmp_path, scheme("W4A16", "lm_head", group_size=32))
+    tensors, config = read(folders[0])
+    write(folders[0], tensors, config | {"tie_word_embeddings": True})
+    assert list(check(lanewise, *folders)) == ["lm_head"]
 
 
 def test_llama_4_whose_experts_transformers_takes_apart(tmp_path):

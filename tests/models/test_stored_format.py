@@ -125,3 +125,17 @@ def test_format_2_keeps_opening(lanewise):
     expected = torch.tensor(json.loads((SAVED / "last_logits.json").read_text()))
     torch.testing.assert_close(model(TOKENS).logits[0, -1], expected, rtol=0, atol=2e-4)
     assert model.lm_head.weight_scales is model.model.embed_tokens.weight_scales
+
+
+def test_a_state_dict_of_another_format_with_the_same_shapes_is_refused(lanewise, tmp_path):
+    codes, scales = torch.ones(4, 32, dtype=torch.uint8), torch.ones(4, 4, dtype=torch.uint8)
+    q4_0, iq4_nl = (
+        torch.nn.Sequential(
+            lanewise.modules.QuantizedLinear.from_packed(lanewise.QuantizedWeight(codes, scales, each))
+        )
+        for each in ("q4_0", "iq4_nl")
+    )
+    torch.save(q4_0.state_dict(), tmp_path / "state.pt")
+    q4_0.load_state_dict(state := torch.load(tmp_path / "state.pt"))
+    with pytest.raises(RuntimeError, match=r"0.weight was saved from a module in \['q4_0'\], but .*iq4_nl"):
+        iq4_nl.load_state_dict(state)

@@ -15,7 +15,14 @@ ONES = np.ones(256, np.float32), Type.F32
     ("metadata", "message"),
     [
         ({"general.architecture": "clip"}, "architecture is 'clip', but must be one of llama, .*gemma4"),
-        ({"general.type": "adapter"}, "its type is 'adapter'"),
+        ({"llama.block_count": 2**32 - 1}, "it lacks the tensor blk.4294967294.attn_norm.weight"),
+        ({"llama.attention.head_count": 0}, "head_count is 0, but must be a positive number"),
+        ({"llama.embedding_length": "256"}, "embedding_length is '256', but must be a positive number"),
+        ({"llama.rope.freq_base": 0.0}, "freq_base is 0.0, but must be a positive number"),
+        ({"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": "2"}, "describes no model"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, "attn_factor is 1.2, and Lanewise runs only 1"),
+        ({"llama.expert_count": 4, "llama.expert_used_count": 5}, "it uses 5 of 4 experts"),
+        ({"tokenizer.ggml.tokens": ["a"] * 513}, "513 tokens, but embeddings for 512"),
         ({"llama.attention.causal": False}, "not causal"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
         ({"llama.block_count": None}, "its metadata lacks llama.block_count"),
@@ -32,6 +39,37 @@ def test_metadata(load, metadata, message):
         key: value for key, value in (contents.metadata | metadata).items() if value is not None
     }
     with pytest.raises(RuntimeError, match=f"model0.gguf: .*{message}"):
+        load(contents)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"attention.sliding_window": 0},
+        {"attention.sliding_window_pattern": [False, True]},
+        {"rope.freq_base_swa": 100.0},
+        {"expert_used_count": 0},
+    ],
+)
+def test_settings_that_gpt_oss_cannot_follow(load, setting):
+    with pytest.raises(RuntimeError, match=f"its gpt-oss.{next(iter(setting))} is"):
+        load(Contents.random("gpt-oss-20b.gguf").set(**setting))
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture"), [("adapter", "llama"), ("mmproj", "clip"), ("imatrix", "")]
+)
+def test_files_that_lie_beside_a_model(lanewise, write, kind, architecture):
+    path = write(Contents({"general.architecture": architecture, "general.type": kind}))
+    for loader in (lanewise.load_gguf, lanewise.load_gguf_tokenizer):
+        with pytest.raises(RuntimeError, match=f"its type is '{kind}', not a model"):
+            loader(path)
+
+
+def test_nvfp4_scales_of_another_tensor(load):
+    contents = Contents.random("llama").retype("0.attn_q", Type.NVFP4)
+    contents.tensors["blk.0.attn_q.scale"] = ONES
+    with pytest.raises(RuntimeError, match=r"attn_q\.scale has 256 scales"):
         load(contents)
 
 
@@ -75,8 +113,30 @@ def test_files_that_are_not_ours_to_read(lanewise, write, tmp_path):
     reader.data.flush()
     with pytest.raises(RuntimeError, match=r"needs a newer gguf package.*999"):
         lanewise.load_gguf(path)
-    path.write_text("version https://git-lfs.github.com/spec/v1\n")
-    with pytest.raises(RuntimeError, match="not a GGUF file"):
+    reader.tensors[0].field.parts[4][0] = Type.Q2_K
+    reader.data.flush()
+    with pytest.raises(RuntimeError, match=r"but as Q2_K must have .* a fork"):
+        lanewise.load_gguf(path)
+
+
+def test_failed_downloads(lanewise, write):
+    path = write(Contents.random("llama"))
+    whole = path.read_bytes()
+    half = len(whole) // 2
+    for suffix, data, message in [
+        (".gguf", b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+        (".gguf", b"<!DOCTYPE html>", "a web page"),
+        (".gguf", b"PK\3\4", "not a GGUF file"),
+        (".gguf", bytes(len(whole)), "starts with zeros"),
+        (".gguf", whole[:half].ljust(len(whole), b"\0"), "norm.weight is all zeros"),
+        (".gguf.part1of2", whole[:half], "join the pieces"),
+        (".gguf.part2of2", whole[half:], "join the pieces"),
+    ]:
+        path.with_suffix(suffix).write_bytes(data)
+        with pytest.raises(RuntimeError, match=message):
+            lanewise.load_gguf(path.with_suffix(suffix))
+    path.write_bytes(whole[:half] + whole[half - 4096 :])
+    with pytest.warns(UserWarning, match="goes on for 4,096 bytes"):
         lanewise.load_gguf(path)
 
 

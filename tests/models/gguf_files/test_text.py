@@ -56,6 +56,28 @@ def test_an_unknown_tokenizer_is_refused_but_its_model_loads(lanewise, write, lo
     assert load(with_keys(**keys)).generation_config.eos_token_id == [509, 511]
 
 
+def test_ids_beyond_the_vocabulary_are_none(lanewise, write, load):
+    contents = with_keys(eot_token_id=2**32 - 1, padding_token_id=512)
+    assert lanewise.load_gguf_tokenizer(write(contents)).pad_token is None
+    config = load(contents).generation_config
+    assert (config.eos_token_id, config.pad_token_id) == ([509, 511], 509)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"model": "llama"}, [1, 5]),
+        ({"model": "llama", "add_bos_token": False}, [5]),
+        ({"model": "gemma4", "bos_token_id": 1, "add_bos_token": False}, [1, 4]),
+    ],
+)
+def test_bos_is_added_where_llama_cpp_adds_it(lanewise, write, keys, expected):
+    keys = {"tokens": ["<unk>", "<s>", "</s>", "▁", "a", "▁a"], "merges": ["▁ a"], **keys}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    tokenizer = lanewise.load_gguf_tokenizer(write(Contents({"general.architecture": "llama", **metadata})))
+    assert tokenizer("a")["input_ids"] == expected
+
+
 def test_gpt_oss_goes_on_after_its_reasoning(load):
     contents = with_keys(eot_token_id=7)
     contents.metadata["tokenizer.ggml.tokens"][-4:] = "<|end|>", "<|return|>", "<|start|>", "<|call|>"
@@ -66,7 +88,9 @@ def test_the_publishers_sampling_settings(load):
     contents = with_keys()
     assert not load(contents).generation_config.do_sample
     contents.metadata |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    contents.metadata["general.sampling.penalty_repeat"] = 1.05
     config = load(contents).generation_config
+    assert config.repetition_penalty == 1.05
     assert (config.do_sample, config.temperature, config.top_k, config.pad_token_id) == (True, 0.6, 20, 509)
 
 

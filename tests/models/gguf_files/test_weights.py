@@ -187,6 +187,29 @@ def test_a_setting_may_be_repeated_for_each_layer(load):
     assert load(contents).config.num_key_value_heads == 2
 
 
+def test_metadata_that_changes_nothing(load):
+    """DeepSeek-R1-0528-Qwen3-8B has this yarn_attn_factor. To llama.cpp, a 0 is a setting left out."""
+    contents = Contents.random(QWEN3).set(**{"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0})
+    expected = load(contents)(TOKENS).logits
+    extra = {"yarn_attn_factor": 0.878, "attn_factor": 1.0, "original_context_length": 0}
+    contents.set(**{f"rope.scaling.{key}": value for key, value in extra.items()})
+    contents.metadata |= {"general.description": b"caf\xe9", "general.tags": [[1, 2], [3]], "split.count": 0}
+    assert torch.equal(load(contents)(TOKENS).logits, expected)
+
+
+def test_granites_scales_of_0_are_none(load):
+    moe = Contents.random(QWEN3)
+    contents = Contents(
+        {key.replace("qwen3moe", "granitemoe"): value for key, value in moe.metadata.items()},
+        {name: each for name, each in moe.tensors.items() if not re.search("attn_[qk]_norm", name)},
+    )
+    contents.metadata["general.architecture"] = "granitemoe"
+    contents.set(logit_scale=2.0, feed_forward_length=256)
+    expected = load(contents)(TOKENS).logits
+    contents.set(**dict.fromkeys(("attention.scale", "embedding_scale", "residual_scale"), 0.0))
+    assert torch.equal(load(contents)(TOKENS).logits, expected)
+
+
 def test_a_quantized_router_is_expanded(lanewise, load):
     contents = Contents.random(QWEN35).retype("0.ffn_gate_inp", Type.Q8_0)
     with pytest.warns(UserWarning, match="ffn_gate_inp.weight, blk.0.ffn_gate_inp_shexp.weight from Q8_0"):

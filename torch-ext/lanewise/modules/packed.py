@@ -115,14 +115,21 @@ class Packed(nn.Module):
         self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device="cpu")).dtype
         return super()._apply(fn, recurse)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Some formats have the same shapes, so the metadata that `torch.save` keeps names them."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})["formats"] = list(self.formats)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
         # PEFT loads with strict=False, which would silently drop these.
         if adapters := [
             key for key in state_dict if key.startswith(prefix) and "lora_" in key[len(prefix) :]
         ]:
             raise RuntimeError(
-                f"{type(self).__name__}: {adapters[0]} has no adapter to go to; call dequantize_(model) "
-                "before the adapter is added"
+                f"{type(self).__name__}: {adapters[0]} has no adapter to go to; the adapter's config must "
+                "name this module in target_modules or target_parameters"
             )
         for names, dtypes in ((self.block_keys, BLOCK_DTYPES), (self.scale_keys, SCALE_DTYPES)):
             for name in names:
@@ -134,10 +141,16 @@ class Packed(nn.Module):
                     stored = stored.reshape(own.shape)
                 state_dict[prefix + name] = stored
         self._refuse_mxfp4_for_another_format(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        saved = metadata.get("formats", list(self.formats))
+        if saved != list(self.formats) and (key := prefix + self.block_keys[0]) in state_dict:
+            raise RuntimeError(
+                f"{type(self).__name__}: {key} was saved from a module in {saved}, but this one is in "
+                f"{list(self.formats)}"
+            )
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
     def _refuse_mxfp4_for_another_format(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """A state dict does not name its format, and torch would speak only of a size mismatch."""
+        """A state dict may not name its format, and torch would speak only of a size mismatch."""
         for format, blocks, scales in zip(self.formats, self.block_keys, self.scale_keys):
             stored = [state_dict.get(prefix + key) for key in (blocks, scales)]
             sizes = [each.numel() for each in stored if isinstance(each, Tensor)]

@@ -22,13 +22,15 @@ class Architecture(NamedTuple):
 
 
 def _read(file: GGUFFile, **keys: str) -> Settings:
-    return {name: file.setting(key) for name, key in keys.items()}
+    return {name: file.positive(key) for name, key in keys.items()}
 
 
 def _decoder(file: GGUFFile, model_type: str) -> Settings:
     """What all have but RoPE. The layers that draft further tokens (MTP) are left out, as in transformers."""
-    hidden, heads, blocks = map(file.setting, ("embedding_length", "attention.head_count", "block_count"))
+    hidden, heads, blocks = map(file.positive, ("embedding_length", "attention.head_count", "block_count"))
     layers = blocks - file.setting("nextn_predict_layers", 0)
+    file.tensor(f"blk.{layers - 1}.attn_norm.weight")  # A wrong count could take hours to build.
+    file.expect("rope.scaling.attn_factor", 1)
     file.discard(*(f"blk.{layer}." for layer in range(layers, blocks)))
     return {
         "model_type": model_type,
@@ -36,8 +38,8 @@ def _decoder(file: GGUFFile, model_type: str) -> Settings:
         "hidden_size": hidden,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": file.setting("attention.head_count_kv", heads),
-        "head_dim": file.setting("attention.key_length", hidden // heads),
+        "num_key_value_heads": file.positive("attention.head_count_kv", heads),
+        "head_dim": file.positive("attention.key_length", hidden // heads),
         "attention_bias": "blk.0.attn_output.bias" in file.tensors,
         "tie_word_embeddings": "output.weight" not in file.tensors,
         **_read(
@@ -55,8 +57,8 @@ def _rotary_decoder(
             raise file.error(f"its layers differ in {file.architecture}.{key}, which {model_type}'s cannot")
     settings = _decoder(file, model_type) | _read(file, **keys)
     head_dim, rope = settings["head_dim"], rope_parameters(file)
-    width = file.setting("rope.dimension_count", head_dim)
-    if has_partial_rope:
+    width = file.positive("rope.dimension_count", head_dim)
+    if has_partial_rope and width <= head_dim:
         rope["partial_rotary_factor"] = width / head_dim
     elif width != head_dim:
         raise file.error(
@@ -89,15 +91,18 @@ def _gpt_oss(file: GGUFFile) -> Settings:
     settings = _rotary_decoder(file, "gpt_oss", _EXPERTS | {"sliding_window": "attention.sliding_window"})
     if settings["rope_parameters"]["rope_type"] == "yarn":  # As it was trained. Most files predate the key.
         settings["rope_parameters"].setdefault("truncate", False)
+    alternating = [layer % 2 == 0 for layer in range(settings["num_hidden_layers"])]
+    file.expect("attention.sliding_window_pattern", 2, alternating)
+    file.expect("rope.freq_base_swa", settings["rope_parameters"]["rope_theta"])
     return settings
 
 
 def _granite_moe(file: GGUFFile) -> Settings:
     settings = _rotary_decoder(file, "granitemoe", _EXPERTS | {"logits_scaling": "logit_scale"})
-    return settings | {
-        "attention_multiplier": file.setting("attention.scale", settings["head_dim"] ** -0.5),
-        "embedding_multiplier": file.setting("embedding_scale", 1.0),
-        "residual_multiplier": file.setting("residual_scale", 1.0),
+    return settings | {  # To llama.cpp, a scale of 0 is none.
+        "attention_multiplier": file.setting("attention.scale", 0) or settings["head_dim"] ** -0.5,
+        "embedding_multiplier": file.setting("embedding_scale", 0) or 1.0,
+        "residual_multiplier": file.setting("residual_scale", 0) or 1.0,
     }
 
 
@@ -139,10 +144,10 @@ def _gemma4(file: GGUFFile) -> Settings:
     if has_experts := "blk.0.ffn_gate_inp.weight" in file.tensors:
         keys = {"num_experts": "expert_count", "top_k_experts": "expert_used_count"}
         settings |= _read(file, **keys, moe_intermediate_size="expert_feed_forward_length")
-    local_rope = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base_swa", 10000.0)}
+    local_rope = {"rope_type": "default", "rope_theta": file.positive("rope.freq_base_swa", 10000.0)}
     return settings | {
         "layer_types": ["sliding_attention" if sliding else "full_attention" for sliding in slides],
-        "sliding_window": file.setting("attention.sliding_window"),
+        "sliding_window": file.positive("attention.sliding_window"),
         "head_dim": file.setting("attention.key_length_swa"),
         "global_head_dim": settings["head_dim"],
         "num_key_value_heads": kv_heads[0],
@@ -157,7 +162,7 @@ def _gemma4(file: GGUFFile) -> Settings:
         "enable_moe_block": has_experts,
         "hidden_size_per_layer_input": file.setting("embedding_length_per_layer_input", 0),
         "vocab_size_per_layer_input": settings["vocab_size"],
-        "final_logit_softcapping": file.setting("final_logit_softcapping", None),
+        "final_logit_softcapping": file.setting("final_logit_softcapping", 0) or None,
     }
 
 
@@ -213,8 +218,8 @@ def architecture_of(file: GGUFFile) -> Architecture:
         raise file.error(
             f"its architecture is {file.architecture!r}, but must be one of {', '.join(ARCHITECTURES)}"
         )
-    if (kind := file.value("general.type", "model")) != "model":
-        raise file.error(f"its type is {kind!r}, not a model")
+    if (used := file.setting("expert_used_count", 0)) and used not in range(file.setting("expert_count") + 1):
+        raise file.error(f"it uses {used} of {file.setting('expert_count')} experts")
     # These two have a causal model's tensors, which would load and give nonsense.
     if not file.setting("attention.causal", True):
         raise file.error("its attention is not causal")

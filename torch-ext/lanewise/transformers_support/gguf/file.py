@@ -6,13 +6,17 @@ import math
 import os
 import re
 import struct
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 
+from ..downloads import why_unreadable
+
 _REQUIRED: Any = object()
+_NOT_OURS = "damaged, or made for a fork or an old release of llama.cpp"
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 
 
@@ -47,6 +51,8 @@ class GGUFFile:
         self.metadata, self.tensors = _read_header(self.path)
         if self.metadata.get("split.count", 0) > 1:
             self._join_parts()
+        if (kind := self.value("general.type", "model")) != "model":
+            raise self.error(f"its type is {kind!r}, not a model")
 
     @property
     def architecture(self) -> str:
@@ -61,6 +67,19 @@ class GGUFFile:
         """A value under the architecture's name. A list in which all layers agree gives that one value."""
         value = self.value(f"{self.architecture}.{key}", default)
         return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
+
+    def positive(self, key: str, default: Any = _REQUIRED) -> Any:
+        """A `setting` that is a size or a scale, or one for each layer."""
+        value = self.setting(key, default)
+        numbers = value if isinstance(value, list) else [value]
+        if not all(isinstance(each, (int, float)) and 0 < each < math.inf for each in numbers):
+            raise self.error(f"its {self.architecture}.{key} is {value!r}, but must be a positive number")
+        return value
+
+    def expect(self, key: str, *usual: Any) -> None:
+        """For a `setting` that llama.cpp follows and the model here cannot."""
+        if (value := self.setting(key, usual[0])) not in usual:
+            raise self.error(f"its {self.architecture}.{key} is {value!r}, and Lanewise runs only {usual[0]}")
 
     def tensor(self, name: str) -> Stored:
         if name not in self.tensors:
@@ -107,21 +126,24 @@ def refusal(path: Path, cause: str) -> RuntimeError:
 
 
 def truncation(path: Path) -> RuntimeError:
-    return refusal(path, f"it is truncated, at {path.stat().st_size:,} bytes; download it again")
+    cause = f"it is truncated, at {path.stat().st_size:,} bytes; download it again"
+    return refusal(path, why_unreadable(path) or cause)
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
     with path.open("rb") as stream:
         magic = stream.read(4)
+    if not b"GGUF".startswith(magic):
+        raise refusal(path, why_unreadable(path) or "it is not a GGUF file")
     if magic != b"GGUF":
-        raise truncation(path) if b"GGUF".startswith(magic) else refusal(path, "it is not a GGUF file")
+        raise truncation(path)
     try:
         reader = _Reader(path)
         metadata = {key: _contents(field) for key, field in reader.fields.items()}
     except (EOFError, struct.error):
         raise truncation(path) from None
-    except (KeyError, ValueError) as error:
-        raise refusal(path, f"it is damaged, or needs a newer gguf package ({error})") from error
+    except (KeyError, OverflowError, ValueError) as error:
+        raise refusal(path, f"it is {_NOT_OURS}, or needs a newer gguf package ({error})") from error
     if reader.byte_order != "I":
         raise refusal(path, "it is big-endian; gguf-convert-endian converts it")
     tensors = {
@@ -130,10 +152,32 @@ def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
         )
         for each in reader.tensors
     }
+    _check_extents(list(tensors.values()), int(reader.alignment))
     return metadata, tensors
 
 
+def _check_extents(tensors: list[Stored], alignment: int) -> None:
+    """Tensors lie end to end. If not, a type's number means something else here than to the file's writer."""
+    ordered = sorted(tensors, key=lambda each: each.offset)
+    for stored, following in zip(ordered, [*ordered[1:], None]):
+        room = (following.offset if following else stored.path.stat().st_size) - stored.offset
+        if 0 <= room - stored.nbytes < alignment:
+            continue
+        if following:
+            raise stored.error(
+                f"has {room:,} bytes, but as {stored.type.name} must have {stored.nbytes:,}; the file is "
+                f"{_NOT_OURS}"
+            )
+        warnings.warn(  # llama.cpp opens such a file, and it may be sound.
+            f"load_gguf: {stored.path} goes on for {room - stored.nbytes:,} bytes after its last tensor. If "
+            "its download was resumed at the wrong place, its weights are wrong: compare its checksum",
+            stacklevel=2,
+        )
+
+
 def _contents(field: gguf.ReaderField) -> Any:
+    if field.types == [gguf.GGUFValueType.STRING]:  # llama.cpp takes any bytes.
+        return field.parts[-1].tobytes().decode(errors="replace")
     value = field.contents()
     # The shortest decimal, so that a config says 1e-05 and not 9.999999747e-06.
     return float(str(np.float32(value))) if field.types == [gguf.GGUFValueType.FLOAT32] else value

@@ -61,10 +61,17 @@ def _skeleton(file: GGUFFile, architecture: Architecture, device: torch.device, 
     """Its weights are on "meta". The buffers that no file holds, such as RoPE's frequencies, are real."""
     ids = special_ids(file)
     tokens: dict[str, Any] = {"bos_token_id": ids.get("bos"), "eos_token_id": stop_tokens(file) or None}
-    config = transformers.AutoConfig.for_model(**architecture.settings(file), **tokens, pad_token_id=None)
-    config.name_or_path = str(file.path)
-    with torch.device("meta"):
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    try:
+        config = transformers.AutoConfig.for_model(**architecture.settings(file), **tokens, pad_token_id=None)
+        config.name_or_path = str(file.path)
+        with torch.device("meta"):
+            model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    except (ImportError, MemoryError, RuntimeError):
+        raise
+    except Exception as error:  # transformers checks a config with errors of several classes.
+        raise file.error(f"its metadata describes no model that transformers can build ({error})") from error
+    if (count := len(file.value("tokenizer.ggml.tokens", ()))) > config.vocab_size:
+        raise file.error(f"it has {count} tokens, but embeddings for {config.vocab_size}")
     model.config.architectures = [type(model).__name__]
     model.generation_config.update(pad_token_id=ids.get("pad", ids.get("eos")), **_generation_settings(file))
     internals.compute_buffers(model, device)
@@ -76,6 +83,8 @@ def _generation_settings(file: GGUFFile) -> dict[str, Any]:
     given = {name: file.value(f"general.sampling.{key}", None) for name, key in _SAMPLING_KEYS.items()}
     sampling = {name: max(value, 0) for name, value in given.items() if value is not None}  # top_k -1 is off.
     settings = {"do_sample": True, **sampling} if sampling and sampling.get("temperature") != 0 else {}
+    if (penalty := file.value("general.sampling.penalty_repeat", 1)) != 1:
+        settings["repetition_penalty"] = penalty
     return settings | {"suppress_tokens": file.value("tokenizer.ggml.suppress_tokens", None)}
 
 
@@ -148,6 +157,9 @@ class _Loader:
                 fill(half, part, self.threads)
         else:
             fill(target, parts[0], self.threads)
+        # Each layer has a norm, and no norm is stored as zeros.
+        if "norm" in parts[0].name and isinstance(weight, Tensor) and not (weight.is_meta or weight.any()):
+            raise parts[0].error("is all zeros, as in a download that reserved its space and did not finish")
         weight = self.architecture.restore(self.model.config, parts[0].name, weight)
         if isinstance(weight, Tensor):
             weight, format = weight.to(like.dtype), None

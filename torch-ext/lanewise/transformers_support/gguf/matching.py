@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -86,6 +87,8 @@ def _with_factors(tensors: dict[str, Stored], wanted: Mapping[str, object]) -> d
         scale = f"{name.removesuffix('.weight')}.scale"
         if format_of(stored) == "nvfp4" and scale in found and scale not in wanted:
             factors = read_dense(found.pop(scale), torch.device("cpu")).flatten().tolist()
+            if len(factors) not in (1, math.prod(stored.shape[:-2])):
+                raise stored.error(f"has shape {list(stored.shape)}, but {scale} has {len(factors)} scales")
             found[name] = stored._replace(factors=tuple(factors))
     return found
 

@@ -12,17 +12,14 @@ from .file import GGUFFile
 from .reading import read_dense
 
 _DIVISORS = "rope_freqs.weight"
-_YARN_KEYS = {
-    "beta_fast": "yarn_beta_fast",
-    "beta_slow": "yarn_beta_slow",
-    "attention_factor": "yarn_attn_factor",
-    "truncate": "yarn_truncate",
-}
+# Not yarn_attn_factor, which llama.cpp passes over too. The converter fills it from either of two settings,
+# one of which replaces YaRN's own factor while the other multiplies it.
+_YARN_KEYS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "truncate": "yarn_truncate"}
 _LLAMA3_CONTEXT = 8192
 
 
 def rope_parameters(file: GGUFFile) -> dict[str, Any]:
-    base = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base", 10000.0)}
+    base = {"rope_type": "default", "rope_theta": file.positive("rope.freq_base", 10000.0)}
     kind = file.setting("rope.scaling.type", "linear")
     factor = file.setting("rope.scaling.factor", file.setting("rope.scale_linear", 0.0)) or 1.0
     if kind not in ("none", "linear", "yarn"):
@@ -31,7 +28,7 @@ def rope_parameters(file: GGUFFile) -> dict[str, Any]:
         return base | (_llama3(file, base["rope_theta"]) if _DIVISORS in file.tensors else {})
     scaled = base | {"rope_type": kind, "factor": factor}
     if kind == "yarn":
-        context = file.setting("rope.scaling.original_context_length", file.setting("context_length"))
+        context = file.setting("rope.scaling.original_context_length", 0) or file.setting("context_length")
         given = {name: file.setting(f"rope.scaling.{key}", None) for name, key in _YARN_KEYS.items()}
         scaled |= {name: value for name, value in given.items() if value is not None}
         scaled["original_max_position_embeddings"] = context
@@ -41,7 +38,7 @@ def rope_parameters(file: GGUFFile) -> dict[str, Any]:
 def proportional_rope(file: GGUFFile) -> dict[str, Any]:
     """Gemma 4 rotates a part of each global head. The file gives the other frequencies huge divisors."""
     share = (_take_divisors(file) == 1).double().mean().item()
-    theta = file.setting("rope.freq_base")
+    theta = file.positive("rope.freq_base")
     return {"rope_type": "proportional", "partial_rotary_factor": share, "rope_theta": theta}
 
 

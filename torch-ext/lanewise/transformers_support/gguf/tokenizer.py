@@ -12,6 +12,7 @@ from .file import GGUFFile
 
 _SPACE = "\u2581"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}  # Unless the file says otherwise.
 # A file records one end token, but a chat model has several. llama.cpp knows the others by their text too.
 _END_TOKENS = frozenset(
     [
@@ -83,15 +84,17 @@ def load_tokenizer(file: GGUFFile) -> Any:
         raise _unknown(file, f"its tokenizer is {kind!r}")
     tokens, ends = file.value("tokenizer.ggml.tokens"), stop_tokens(file)
     special = dict.fromkeys(ends, True)
-    for index, token_type in enumerate(file.value("tokenizer.ggml.token_type", ())):
+    for index, token_type in enumerate(file.value("tokenizer.ggml.token_type", ())[: len(tokens)]):
         if token_type in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED):
             special[index] = token_type != TokenType.USER_DEFINED or index in ends
     backend.add_tokens([AddedToken(tokens[i], normalized=False, special=special[i]) for i in sorted(special)])
 
     ids = special_ids(file)
+    # Gemma 4 needs its BOS. llama.cpp adds it even for the early files, which say not to.
+    adds_bos = kind == "gemma4" or file.value("tokenizer.ggml.add_bos_token", adds_bos)
     before, after = (
-        [role] if role in ids and file.value(f"tokenizer.ggml.add_{role}_token", default) else []
-        for role, default in (("bos", adds_bos), ("eos", False))
+        [role] if role in ids and is_added else []
+        for role, is_added in (("bos", adds_bos), ("eos", file.value("tokenizer.ggml.add_eos_token", False)))
     )
     backend.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
@@ -111,9 +114,16 @@ def load_tokenizer(file: GGUFFile) -> Any:
 
 
 def special_ids(file: GGUFFile) -> dict[str, int]:
-    """Those of bos, eos, unk and pad that the file names. Some converters write -1 for none."""
-    ids = {role: file.value(f"tokenizer.ggml.{key}_token_id", -1) for role, key in _ROLES.items()}
-    return {role: index for role, index in ids.items() if 0 <= index < 2**31}
+    """Those of bos, eos, unk and pad that the file has."""
+    usual = _SENTENCEPIECE_IDS if file.value("tokenizer.ggml.model", None) == "llama" else {}
+    ids = {role: _token_id(file, key) for role, key in _ROLES.items()}
+    return usual | {role: index for role, index in ids.items() if index is not None}
+
+
+def _token_id(file: GGUFFile, key: str) -> int | None:
+    """Some converters write -1 for none, or an id beyond the vocabulary."""
+    index = file.value(f"tokenizer.ggml.{key}_token_id", -1)
+    return index if 0 <= index < (len(file.value("tokenizer.ggml.tokens", ())) or 2**31) else None
 
 
 def stop_tokens(file: GGUFFile) -> list[int]:
@@ -121,8 +131,7 @@ def stop_tokens(file: GGUFFile) -> list[int]:
     by_text = {token: index for index, token in enumerate(tokens) if token in _END_TOKENS}
     if "<|return|>" in by_text:  # In gpt-oss's format, <|end|> closes the reasoning, and the answer follows.
         by_text.pop("<|end|>", None)
-    named = [special_ids(file).get("eos")]
-    named += [file.value(f"tokenizer.ggml.{key}_token_id", None) for key in ("eot", "eom")]
+    named = [special_ids(file).get("eos"), _token_id(file, "eot"), _token_id(file, "eom")]
     return [index for index in dict.fromkeys([*named, *by_text.values()]) if index is not None]
 
 

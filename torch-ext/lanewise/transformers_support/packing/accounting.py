@@ -50,11 +50,8 @@ def _load_and_account(
             )
         else:
             state_dict = _in_module_format(state_dict, files, disk_offload_index or {}, loader.stores_mxfp4)
-    elif loader is None and any(key.endswith(".weight_scale_2") for key in state_dict):
-        raise RuntimeError(
-            "from_pretrained: the checkpoint has ModelOpt's NVFP4 tensors, but its config.json has no "
-            'quantization_config; pass quantization_config={"quant_method": "modelopt"}'
-        )
+    elif loader is None:
+        _refuse_undeclared(state_dict.keys() - model.state_dict().keys())
     info, on_disk = load(model, state_dict, load_config, disk_offload_index=disk_offload_index, **rest)
     if is_the_base:
         _check_keys(model, info, packed)
@@ -65,6 +62,18 @@ def _load_and_account(
             [key for key in info.unexpected_keys if _PACKED_KEY.search(key) or _owner(key) in packed], _UNREAD
         )
     return info, on_disk
+
+
+def _refuse_undeclared(foreign_keys: set[str]) -> None:
+    """transformers would leave these layers random."""
+    cause = "but its config.json names no quant_method that is known here"
+    if any(key.endswith(".weight_scale_2") for key in foreign_keys):
+        raise RuntimeError(
+            f"from_pretrained: the checkpoint has ModelOpt's NVFP4 tensors, {cause}; pass "
+            'quantization_config={"quant_method": "modelopt"}'
+        )
+    if any(key.endswith(".weight_packed") for key in foreign_keys):
+        raise RuntimeError(f"from_pretrained: the checkpoint has compressed-tensors' weight_packed, {cause}")
 
 
 def _files_by_key(files: Iterable[str]) -> dict[str, str]:

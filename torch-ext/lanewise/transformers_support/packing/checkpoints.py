@@ -22,6 +22,7 @@ from .convert import dequantize_, pack_module, weights_of
 from .packable import kept_in_float32, why_unfit
 from .parallel import update_parallel_plans
 from .saving import FORMAT, drop_requirement, record_packing
+from .slices import check_shard
 from .ties import record_ties
 
 Formats = dict[str, Sequence[str]]  # For each module that is packed, the format of each of its weights.
@@ -43,6 +44,9 @@ class PackedLoader(HfQuantizer):
         self, model: Any, checkpoint_files: Any = None, **_: Any
     ) -> None:
         self.checkpoint_files = checkpoint_files or ()
+        for path in self.checkpoint_files:
+            if path.endswith(".safetensors"):
+                check_shard(path)
         chosen, in_float32 = self.formats_to_pack(model), kept_in_float32(model)
         for name, formats in chosen.items():
             dense = model.get_submodule(name)

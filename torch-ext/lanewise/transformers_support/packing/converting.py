@@ -20,16 +20,19 @@ from ...functional.quantized import QuantizedWeight
 from ...modules.experts import projections_of, transposed_for
 from ...modules.packed import packed_names, rounded
 from .checkpoints import Entries, Formats, PackedLoader
-from .packable import EMBEDDING, dense_modules, why_left_dense
+from .packable import EMBEDDING, dense_modules, kept_in_float32, why_left_dense
 from .progress import in_brief
 from .request import Request
 from .saving import METHOD, record_packing
 from .slices import Batch, Deferred
 from .sources import check_shape, find_sources
-from .stored_weights import PlainTensor, stored_weights
+from .stored_weights import Declared, PlainTensor, StoredWeight, stored_weights
 
 # For engines that round activations or the KV cache too. We round neither.
-_CALIBRATION = re.compile(r"[._](input|output)_(scale|scale_2|global_scale|zero_point)$|_proj\.[kv]_bias$")
+_CALIBRATION = re.compile(
+    r"([._](input|output)|\.[qkv])_(scale|scale_2|global_scale|zero_point)$|_proj\.[kv]_bias$"
+    r"|_quantizer\._?amax$"
+)
 
 
 class ConvertingLoader(PackedLoader):
@@ -49,8 +52,8 @@ class ConvertingLoader(PackedLoader):
         return source.packed()
 
     def sources(self, state_dict: dict[str, Any], transforms: list[Any]) -> dict[str, Any]:
-        sizes = set(_group_sizes(self.quantization_config.to_dict()))
-        return find_sources(self.dense, stored_weights(state_dict, sizes), transforms)
+        declared = Declared.by(self.quantization_config.to_dict())
+        return find_sources(self.dense, stored_weights(state_dict, declared), transforms)
 
     def convert_checkpoint(
         self, model: Any, state_dict: dict[str, Any], load_config: Any, disk_index: dict[str, Any]
@@ -69,8 +72,13 @@ class ConvertingLoader(PackedLoader):
                     )
                     pack = partial(self.pack, source, key, format, device)
                     converted |= self._deferred(key, pack, {blocks: own[blocks], scales: own[scales]})
+        in_float32 = kept_in_float32(model)
         for key, source in sources.items():
-            if key in own and not isinstance(source, PlainTensor):
+            if key in own and isinstance(source, StoredWeight):
+                is_wide = id(model.get_submodule(key.rpartition(".")[0])) in in_float32
+                dtype = torch.float32 if is_wide else own[key].dtype
+                converted[key] = Deferred(partial(source.dense, dtype), own[key])
+            elif key in own and not isinstance(source, PlainTensor):
                 converted[key] = Deferred(source.dense, own[key])
             elif key in own or not _CALIBRATION.search(key):
                 converted[key] = getattr(source, "stored", None)
@@ -159,17 +167,3 @@ def _serve_both_of_each_tie(by_key: dict[str, Any], ties: dict[str, str], module
         for missing, other in ((source, target), (target, source)):
             if other in by_key and missing.removesuffix(".weight") in modules:
                 by_key.setdefault(missing, by_key[other])
-
-
-def _group_sizes(entry: Any, name: str = "") -> list[int]:
-    """All that a config names. The scales' shape alone may not tell, if the last group is short."""
-    if isinstance(entry, dict):
-        return [size for key, value in entry.items() for size in _group_sizes(value, key)]
-    if isinstance(entry, (list, tuple)):
-        return [size for value in entry for size in _group_sizes(value, name)]
-    is_size = (
-        name in ("group_size", "block_size", "weight_block_size", "block_structure")
-        and isinstance(entry, int)
-        and entry > 0
-    )
-    return [entry] if is_size else []

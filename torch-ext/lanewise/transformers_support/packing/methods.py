@@ -74,10 +74,12 @@ def _is_quarks_mxfp4(config: dict[str, Any]) -> bool:
     kinds = {
         (each["dtype"], each.get("scale_format")) if isinstance(each, dict) else (None,) for each in weights
     }
+    steps = config.get("algo_config") or []
+    steps = [steps] if isinstance(steps, dict) else steps
     return (
         (config.get("export") or {}).get("weight_format") == "real_quantized"
         and {kind for kind in kinds if kind[0] != "fp8_e4m3"} == {("fp4", "e8m0")}
-        and not any(step.get(name) for step in config.get("algo_config") or () for name in _ONLINE_ROTATIONS)
+        and not any(step.get(name) for step in steps for name in _ONLINE_ROTATIONS)
     )
 
 

@@ -3,11 +3,25 @@
 from __future__ import annotations
 
 import threading
+from pathlib import Path
 from typing import Any, Callable
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.modeling_utils import str_to_torch_dtype
+
+from ..downloads import why_unreadable
+
+
+def check_shard(path: str) -> None:
+    """safetensors' own errors do not say which file they mean."""
+    try:
+        with safe_open(path, "pt"):
+            return
+    except SafetensorError as error:
+        cause = why_unreadable(Path(path)) or f"it is truncated or damaged ({error}); download it again"
+        raise RuntimeError(f"from_pretrained: cannot read {path}: {cause}") from error
 
 
 def shape_of(stored: Any) -> tuple[int, ...]:

@@ -125,6 +125,8 @@ def find_sources(model: Any, stored: dict[str, Any], transforms: list[Any]) -> d
         if target not in own:
             if not _add_by_name(sources, model, own, target, key, stored[key]):
                 sources[target] = stored[key]
+        elif target in sources and (pattern is None or not isinstance(sources[target], (Stack, Converted))):
+            raise RuntimeError(f"from_pretrained: the checkpoint has {target} in two forms; one is {key}")
         elif pattern is None:
             sources[target] = stored[key]
         elif _stacks_experts(converter := by_pattern[pattern], _owner(model, target)):
