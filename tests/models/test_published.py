@@ -150,6 +150,11 @@ def test_a_vision_model_or_its_text_side(lanewise, tmp_path, auto):
     config = transformers.AutoConfig.for_model("qwen3_5_moe", text_config=text, vision_config=vision)
     model = transformers.AutoModelForImageTextToText.from_config(config, **EAGER)
     folder, dense = save_compressed(model, tmp_path, scheme("NVFP4"), ignore=["re:.*in_proj_[ab]"])
+    tensors, config = read(folder)
+    drafting = {
+        f"mtp.layers.0.mlp.experts.{name}_proj": torch.ones(4, 64, 64) for name in ("gate_up", "down")
+    }
+    write(folder, tensors | drafting, config)
     formats = check(lanewise, as_modelopt(folder), dense, NVFP4_RTOL, auto=auto)
     assert len(formats) == 15 and list(formats.values()).count(("nvfp4", "nvfp4")) == 2
 

@@ -1,5 +1,9 @@
 """A file that cannot give the right model gives a message that names the cause."""
 
+import re
+import resource
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -138,6 +142,20 @@ def test_failed_downloads(lanewise, write):
     path.write_bytes(whole[:half] + whole[half - 4096 :])
     with pytest.warns(UserWarning, match="goes on for 4,096 bytes"):
         lanewise.load_gguf(path)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_read(lanewise, write):
+    contents = Contents.random("llama")
+    contents.tensors["token_embd.weight"] = np.zeros((2**17, 256), np.float32), Type.F32
+    path, limits = write(contents), resource.getrlimit(resource.RLIMIT_DATA)
+    lanewise.load_gguf(path, device="meta", progress=False)  # Its imports take memory.
+    used = 1024 * int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    resource.setrlimit(resource.RLIMIT_DATA, (used + 2**26, limits[1]))
+    try:
+        with pytest.raises(RuntimeError, match=r"out of memory: its weights need at least 0\.1\d GB"):
+            lanewise.load_gguf(path, dtype=torch.float32)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 def test_split_files(lanewise, write, tmp_path):

@@ -58,7 +58,8 @@ def test_an_unknown_tokenizer_is_refused_but_its_model_loads(lanewise, write, lo
 
 def test_ids_beyond_the_vocabulary_are_none(lanewise, write, load):
     contents = with_keys(eot_token_id=2**32 - 1, padding_token_id=512)
-    assert lanewise.load_gguf_tokenizer(write(contents)).pad_token is None
+    tokenizer = lanewise.load_gguf_tokenizer(write(contents))
+    assert tokenizer(["the", "the the"], padding=True)["input_ids"] == [[509, 257], [257, 258]]
     config = load(contents).generation_config
     assert (config.eos_token_id, config.pad_token_id) == ([509, 511], 509)
 

@@ -241,6 +241,7 @@ def test_the_defaults_with_progress_in_inference_mode(lanewise, write, capsys):
     with torch.inference_mode():
         model = lanewise.load_gguf(path)
     assert re.fullmatch(r"load_gguf: 20/20 modules, 1/1 MB\n", capsys.readouterr().err)
+    assert lanewise.quantize_(model) == [] and "16 modules are packed already" in capsys.readouterr().err
     with torch.enable_grad():
         model(TOKENS, labels=TOKENS).loss.backward()
     gradient = model.model.layers[0].input_layernorm.weight.grad

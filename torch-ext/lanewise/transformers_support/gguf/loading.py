@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from ...functional.dispatch import reports_out_of_memory
 from ...functional.quantized import QuantizedWeight
 from ...modules.packed import is_packed
 from .. import internals, register_transformers
@@ -29,6 +31,7 @@ _STACKS = ("gate_up_proj", "down_proj")
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
+@reports_out_of_memory
 @torch.inference_mode(False)  # The reading threads could not write to inference tensors.
 def load_model(file: GGUFFile, device: torch.device, dtype: torch.dtype, progress: bool) -> Any:
     architecture = architecture_of(file)
@@ -36,6 +39,8 @@ def load_model(file: GGUFFile, device: torch.device, dtype: torch.dtype, progres
     model = _skeleton(file, architecture, device, dtype)
     modules = match_tensors(file, model, architecture.names)
     sizes = {name: sum(part.nbytes for parts in modules[name].values() for part in parts) for name in modules}
+    if device.type == "cpu":
+        _check_room(file, dtype)
     with _reading_threads(device) as threads:
         loader = _Loader(model, architecture, device, dtype, threads)
         for name in with_progress("load_gguf", sizes) if progress else sizes:
@@ -45,8 +50,17 @@ def load_model(file: GGUFFile, device: torch.device, dtype: torch.dtype, progres
     record_packing(model)
     register_transformers(model=model)
     if loader.expanded:
-        warnings.warn(loader.report(), stacklevel=4)
+        warnings.warn(loader.report(), stacklevel=5)
     return model
+
+
+def _check_room(file: GGUFFile, dtype: torch.dtype) -> None:
+    """Linux refuses one request that cannot fit. It grants many small ones, and then kills the process."""
+    least = sum(min(each.nbytes, math.prod(each.shape) * dtype.itemsize) for each in file.tensors.values())
+    try:
+        torch.empty(least, dtype=torch.uint8, device="cpu")
+    except RuntimeError as error:
+        raise file.error(f"CPU out of memory: its weights need at least {least / 1e9:.2f} GB") from error
 
 
 def _reading_threads(device: torch.device) -> Executor:
@@ -73,7 +87,7 @@ def _skeleton(file: GGUFFile, architecture: Architecture, device: torch.device, 
     if (count := len(file.value("tokenizer.ggml.tokens", ()))) > config.vocab_size:
         raise file.error(f"it has {count} tokens, but embeddings for {config.vocab_size}")
     model.config.architectures = [type(model).__name__]
-    model.generation_config.update(pad_token_id=ids.get("pad", ids.get("eos")), **_generation_settings(file))
+    model.generation_config.update(pad_token_id=ids.get("pad"), **_generation_settings(file))
     internals.compute_buffers(model, device)
     return model.eval()
 

@@ -114,10 +114,11 @@ def load_tokenizer(file: GGUFFile) -> Any:
 
 
 def special_ids(file: GGUFFile) -> dict[str, int]:
-    """Those of bos, eos, unk and pad that the file has."""
+    """Those of bos, eos, unk and pad that the file has. With no token for padding, EOS serves."""
     usual = _SENTENCEPIECE_IDS if file.value("tokenizer.ggml.model", None) == "llama" else {}
-    ids = {role: _token_id(file, key) for role, key in _ROLES.items()}
-    return usual | {role: index for role, index in ids.items() if index is not None}
+    named = {role: _token_id(file, key) for role, key in _ROLES.items()}
+    ids = usual | {role: index for role, index in named.items() if index is not None}
+    return {"pad": ids["eos"], **ids} if "eos" in ids else ids
 
 
 def _token_id(file: GGUFFile, key: str) -> int | None:

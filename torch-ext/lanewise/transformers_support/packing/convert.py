@@ -17,7 +17,7 @@ from ..wrappers import hand_over_hooks, is_offloaded, is_peft
 from .dense_dtype import follow_dtype
 from .other_quantizers import check_other_quantizers, remove_other_quantizers
 from .packable import OFFLOADED, why_unfit
-from .progress import with_progress
+from .progress import say, with_progress
 from .request import Request
 from .saving import record_packing
 
@@ -53,6 +53,8 @@ def quantize_(
     if remove_other_quantizers(model):
         plan = request.plan(model)
     chosen = {name: plan.sizes[name] for name in plan.formats}
+    if progress and (already := len(packed_names(model))):
+        say(f"quantize_: {already} modules are packed already; to change their format, dequantize_ first")
     try:
         # By name, so that each dense weight is freed before the next is packed.
         for name in with_progress("quantize_", chosen) if progress else chosen:
