@@ -1,5 +1,6 @@
 """A file that cannot give the right model gives a message that names the cause."""
 
+import os
 import re
 import resource
 from pathlib import Path
@@ -146,13 +147,17 @@ def test_failed_downloads(lanewise, write):
 
 def test_a_model_that_cannot_fit_is_refused_before_it_is_read(lanewise, write):
     contents = Contents.random("llama")
-    contents.tensors["token_embd.weight"] = np.zeros((2**17, 256), np.float32), Type.F32
+    del contents.tensors["token_embd.weight"]
+    contents.tensors["token_embd.weight"] = np.zeros((2, 256), np.float32), Type.F32
     path, limits = write(contents), resource.getrlimit(resource.RLIMIT_DATA)
+    embedding = gguf.GGUFReader(path, "r+").tensors[-1]
+    embedding.shape[1] = 2**21  # Its rows are a hole at the end of the file.
+    os.truncate(path, embedding.data_offset + 2**31)
     lanewise.load_gguf(path, device="meta", progress=False)  # Its imports take memory.
     used = 1024 * int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    resource.setrlimit(resource.RLIMIT_DATA, (used + 2**26, limits[1]))
+    resource.setrlimit(resource.RLIMIT_DATA, (used + 2**28, limits[1]))
     try:
-        with pytest.raises(RuntimeError, match=r"out of memory: its weights need at least 0\.1\d GB"):
+        with pytest.raises(RuntimeError, match=r"out of memory: its weights need at least 2\.15 GB"):
             lanewise.load_gguf(path, dtype=torch.float32)
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, limits)
