@@ -71,8 +71,9 @@ struct MnMajorTile : SwizzledTile<kTileK, kRowCount / 2> {
   }
 };
 
-template <class Tile, int kThreads, bool kIsReadOnce>
-class TileCopy : public gpu::TileCopy<Tile, kThreads, kIsReadOnce> {
+// Its copies take no cache policy, which ptxas 13 miscompiles in these kernels.
+template <class Tile, int kThreads>
+class TileCopy : public gpu::TileCopy<Tile, kThreads> {
  public:
   // Rows that are not whole, aligned vectors are copied 8 bytes at a time.
   LANEWISE_DEVICE void describe_rows(int length, bool are_vectors) {
@@ -81,8 +82,8 @@ class TileCopy : public gpu::TileCopy<Tile, kThreads, kIsReadOnce> {
   }
 
   LANEWISE_DEVICE void start(Tile tile, int i, const uint8_t* from, bool present) {
-    if (are_vectors_) return gpu::TileCopy<Tile, kThreads, kIsReadOnce>::start(tile, i, from, present);
     const uint32_t to = this->offset(tile, i);
+    if (are_vectors_) return copy_async(to, from, present);
     copy_half_async(to, from, present);
     copy_half_async(to + 8, from + 8, present && this->vector(i) * kCopyElements + 8 < length_);
   }

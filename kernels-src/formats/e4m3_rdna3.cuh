@@ -28,9 +28,9 @@ LANEWISE_DEVICE void store_codes(void* to, uint64_t codes) {
 using gpu::KMajorTile;
 using gpu::MnMajorTile;
 
-template <class Tile, int kThreads, bool kIsReadOnce>
-class TileCopy : public gpu::TileCopy<Tile, kThreads, kIsReadOnce> {
-  using Decoded = gpu::TileCopy<Tile, kThreads, kIsReadOnce>;
+template <class Tile, int kThreads>
+class TileCopy : public gpu::TileCopy<Tile, kThreads> {
+  using Decoded = gpu::TileCopy<Tile, kThreads>;
 
  public:
   LANEWISE_DEVICE void describe_rows(int, bool) {}

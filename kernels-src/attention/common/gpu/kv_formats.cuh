@@ -53,8 +53,8 @@ struct KvTraits<E4M3> {
   using KeyTile = gpu::e4m3::KMajorTile<kKeys, kChannels>;
   template <int kKeys, int kChannels>
   using ValueTile = gpu::e4m3::MnMajorTile<kKeys, kChannels>;
-  template <class Tile, int kThreads, bool kIsReadOnce>
-  using Copy = gpu::e4m3::TileCopy<Tile, kThreads, kIsReadOnce>;
+  template <class Tile, int kThreads, bool>
+  using Copy = gpu::e4m3::TileCopy<Tile, kThreads>;
 
   LANEWISE_DEVICE static int channel_of(int column) { return gpu::e4m3::channel_of(column); }
 };
