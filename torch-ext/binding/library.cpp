@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "binding/call.h"
+#include "binding/text.h"
 #include "registration.h"
 
 #if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
@@ -117,7 +118,7 @@ std::tuple<std::string, std::string> gpu_paths([[maybe_unused]] Tensor probe) {
 }
 
 // An op, so that a compiled backward pass raises when it runs and not when it is traced.
-Tensor refuse_gradient(Tensor, std::string message) { throw std::runtime_error(message); }
+Tensor refuse_gradient(Tensor, StringHandle message) { throw std::runtime_error(take_text(message)); }
 
 const Registration kOps = {
     {"cpu_isa() -> str", TORCH_BOX(&cpu_isa)},

@@ -1,5 +1,6 @@
 // The fused ops of a decode step. Only our own layers call them, so they take just the layouts that those
 // give.
+#include "binding/text.h"
 #include "decoder/params.h"
 #include "ops/attention_descales.h"
 #include "ops/experts.h"
@@ -117,7 +118,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> project_qkvz(Tensor x, Tensor norm, d
 
 Tensor project_gated(Tensor x, Tensor norm, double epsilon, double offset, Tensor gate_weight,
                      OptionalTensor gate_scales, int64_t gate_format, Tensor up_weight,
-                     OptionalTensor up_scales, int64_t up_format, std::string activation) {
+                     OptionalTensor up_scales, int64_t up_format, StringHandle activation_handle) {
+  const std::string activation = take_text(activation_handle);
   Projections op("project_gated", x);
   op.params.activation = activation_named(op.call, activation);
   op.call.check(activation != "gpt_oss", "activation is \"gpt_oss\", which only experts take");
@@ -174,13 +176,14 @@ Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset
                      OptionalTensor router_bias, int64_t top_k, bool renormalize, Tensor counter,
                      Tensor gate_up, OptionalTensor gate_up_scales, int64_t gate_up_format, Tensor down,
                      OptionalTensor down_scales, int64_t down_format, OptionalTensor gate_up_bias,
-                     OptionalTensor down_bias, std::string activation, std::optional<double> limit,
+                     OptionalTensor down_bias, StringHandle activation_handle, std::optional<double> limit,
                      double alpha, bool interleaved, std::optional<double> scale,
                      OptionalTensor shared_router, OptionalTensor shared_gate,
                      OptionalTensor shared_gate_scales, int64_t shared_gate_format, OptionalTensor shared_up,
                      OptionalTensor shared_up_scales, int64_t shared_up_format, OptionalTensor shared_down,
                      OptionalTensor shared_down_scales, int64_t shared_down_format,
                      OptionalTensor router_norm, double router_scale, OptionalTensor expert_scales) {
+  const std::string activation = take_text(activation_handle);
   Call call("routed_experts", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor);
   const int64_t tokens = step_rows(call, x);

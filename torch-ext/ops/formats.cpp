@@ -1,6 +1,7 @@
 // The table of planar formats, and the conversions to and from them.
 #include "ops/formats.h"
 
+#include "binding/text.h"
 #include "formats/half_blocks.h"
 #include "formats/list.h"
 #include "ops/weights.h"
@@ -73,7 +74,8 @@ CodesAndScales new_planar(const Call& call, const Argument& source, const Planar
   return {codes, scales};
 }
 
-CodesAndScales from_gguf(Tensor raw_tensor, int64_t code, std::string caller) {
+CodesAndScales from_gguf(Tensor raw_tensor, int64_t code, StringHandle caller_handle) {
+  const std::string caller = take_text(caller_handle);
   Call call(caller.c_str(), "raw", raw_tensor);
   const Argument raw = call.argument("raw", raw_tensor);
   const PlanarFormat& format = planar_format(call, code);

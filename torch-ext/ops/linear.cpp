@@ -1,4 +1,5 @@
 // Products with one weight, or with each row's expert. With `backward`, they use the weight's transpose.
+#include "binding/text.h"
 #include "formats/q4_0/format.h"
 #include "ops/slabs.h"
 
@@ -39,7 +40,8 @@ Tensor matmul(const char* op, const Tensor& x_tensor, WeightOperands operands, c
 
 // Errors bear the name of the public function, `caller`.
 Tensor packed_matmul(Tensor x, Tensor codes, OptionalTensor scales, int64_t format, OptionalTensor bias,
-                     bool backward, std::string caller) {
+                     bool backward, StringHandle caller_handle) {
+  const std::string caller = take_text(caller_handle);
   return matmul(caller.c_str(), x, {codes, scales, format}, bias, backward);
 }
 

@@ -1,4 +1,5 @@
 // The router and the experts of a mixture-of-experts layer, and their gradients.
+#include "binding/text.h"
 #include "ops/experts.h"
 
 namespace lanewise::binding {
@@ -57,8 +58,9 @@ void set_groups(const Call& call, int64_t num_groups, int64_t top_groups, RouteP
 }
 
 TensorPair moe_route(Tensor logits_tensor, OptionalTensor bias, OptionalTensor given_ids, int64_t top_k,
-                     std::string scoring, bool renormalize, double scale, int64_t num_groups,
+                     StringHandle scoring_handle, bool renormalize, double scale, int64_t num_groups,
                      int64_t top_groups) {
+  const std::string scoring = take_text(scoring_handle);
   Call call("moe_route", "logits", logits_tensor);
   const Argument logits = call.argument("logits", logits_tensor);
   RouteParams params = route_params(call, logits, given_ids, top_k, scoring, renormalize, scale);
@@ -78,7 +80,8 @@ TensorPair moe_route(Tensor logits_tensor, OptionalTensor bias, OptionalTensor g
 }
 
 Tensor moe_route_backward(Tensor grad_tensor, Tensor logits_tensor, Tensor ids, int64_t top_k,
-                          std::string scoring, bool renormalize, double scale) {
+                          StringHandle scoring_handle, bool renormalize, double scale) {
+  const std::string scoring = take_text(scoring_handle);
   Call call("moe_route", "logits", logits_tensor);
   const Argument logits = call.argument("logits", logits_tensor), grad = call.argument("grad", grad_tensor);
   RouteBackwardParams params{};
@@ -96,8 +99,9 @@ Tensor moe_route_backward(Tensor grad_tensor, Tensor logits_tensor, Tensor ids, 
 
 Tensor moe_experts(Tensor x_tensor, Tensor ids, Tensor weights, Tensor gate_up, OptionalTensor gate_up_scales,
                    int64_t gate_up_format, Tensor down, OptionalTensor down_scales, int64_t down_format,
-                   OptionalTensor gate_up_bias, OptionalTensor down_bias, std::string activation,
+                   OptionalTensor gate_up_bias, OptionalTensor down_bias, StringHandle activation_handle,
                    std::optional<double> limit, double alpha, bool interleaved) {
+  const std::string activation = take_text(activation_handle);
   Call call("moe_experts", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor);
   std::optional<ExpertsParams> params = experts_params(call, x,
@@ -124,8 +128,10 @@ Tensor moe_experts(Tensor x_tensor, Tensor ids, Tensor weights, Tensor gate_up, 
 std::tuple<Tensor, Tensor, Tensor, Tensor> moe_experts_backward(
     Tensor grad_tensor, Tensor x_tensor, Tensor ids, Tensor weights, Tensor gate_up,
     OptionalTensor gate_up_scales, int64_t gate_up_format, Tensor down, OptionalTensor down_scales,
-    int64_t down_format, OptionalTensor gate_up_bias, OptionalTensor down_bias, std::string activation,
-    std::optional<double> limit, double alpha, bool interleaved, bool keeps_rows) {
+    int64_t down_format, OptionalTensor gate_up_bias, OptionalTensor down_bias,
+    StringHandle activation_handle, std::optional<double> limit, double alpha, bool interleaved,
+    bool keeps_rows) {
+  const std::string activation = take_text(activation_handle);
   Call call("moe_experts", "x", x_tensor);
   const Argument x = call.argument("x", x_tensor), grad = call.argument("grad", grad_tensor);
   const std::optional<ExpertsParams> forward = experts_params(call, x,
