@@ -55,3 +55,25 @@ def test_decoding_reads_pages_in_place(cpu, monkeypatch):
     )
     check_generate_batch(pair, max_blocks_per_request=4, use_cuda_graph=False)
     assert calls
+
+
+def test_padding_counts_while_a_manager_holds_the_model(native):
+    pair = Pair(native, "qwen3")
+    native.lanewise.register_transformers(model=pair.ours)
+    pair.ours.init_continuous_batching(transformers.GenerationConfig(eos_token_id=-1))
+    if pair.ours.config._attn_implementation.startswith("paged|"):
+        pytest.skip("in this transformers, a paged attention takes no other calls")
+    mask = pair.padding("0001111", "1111111")
+    pair.check(pair.tokens(*mask.shape), mask.bool(), attention_mask=mask)
+    pair.check_generation(mask)
+
+
+def test_a_batch_that_cannot_start_leaves_the_model_as_it_was(native, monkeypatch):
+    def warmup(_):
+        raise torch.OutOfMemoryError
+
+    pair = Pair(native, "qwen3")
+    monkeypatch.setattr(transformers.ContinuousBatchingManager, "warmup", warmup)
+    with pytest.raises(torch.OutOfMemoryError):
+        check_generate_batch(pair)
+    assert pair.ours.config._attn_implementation == "lanewise"
