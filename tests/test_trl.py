@@ -1,5 +1,6 @@
 """TRL's trainers on a fused model, against the same trainers on stock."""
 
+import copy
 import itertools
 import json
 import math
@@ -98,6 +99,24 @@ def test_dft_with_lora_on_a_packed_model(lanewise, tokenizer, tmp_path):
     ours, ops = ops_run_by(lambda: trained(True))
     assert "vocab_ce_sweep" in ops
     torch.testing.assert_close(ours, trained(False), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("fuses", "adapts"), [(False, True), (True, False)])
+def test_a_trained_model_still_generates_on_our_step(lanewise, tokenizer, tmp_path, fuses, adapts):
+    def generate(model):
+        return model.generate(batch(2)["input_ids"], max_new_tokens=4, do_sample=False)
+
+    model = new_model()
+    lanewise.register_transformers(model=model)
+    model = lanewise.fuse_loss_(model) if fuses else model
+    model = with_adapter(model, target_modules=["q_proj"]) if adapts else model
+    trainer_of(model, tokenizer, tmp_path, gradient_checkpointing=True).train()
+    tokens, ops = ops_run_by(lambda: generate(model.eval()))
+    assert "step_attention" in ops, lanewise.describe(model)["why_not_replayed"]
+    # TRL's forward in the copy runs the first model, whose changes the copy would miss.
+    assert "has a forward" in lanewise.describe(copy.deepcopy(model))["why_not_replayed"]
+    lanewise.unregister_transformers(model)
+    assert torch.equal(tokens, generate(model))
 
 
 def test_what_trl_would_ignore_is_reported(lanewise, tokenizer, tmp_path):

@@ -15,6 +15,8 @@ from typing import Any, Callable
 
 from torch import nn
 
+from .wrappers import forward_under_trl
+
 _PREFIX = "_lanewise"  # Of every attribute that we leave on a module.
 _PATCHES, _HOOK, _COPY = f"{_PREFIX}_patches", f"{_PREFIX}_hook", f"{_PREFIX}_copy"
 AFTER_SWAP = f"{_PREFIX}_after_swap"  # A function of the model, which patches the modules that are new in it.
@@ -130,11 +132,17 @@ def kinds_on(module: nn.Module) -> list[str]:
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether other code has replaced the forward. accelerate's hooks and our patches do not count."""
+    """Whether other code has replaced the forward. accelerate's hooks, TRL's and ours do not count."""
     forward = _held(module, _slot(module, "forward"), "forward")
-    while isinstance(forward, Patch):
-        forward = forward.inner
-    return forward is not None
+    while forward is not None and not _is_own_method(forward, module, "forward"):
+        if isinstance(forward, Patch):
+            forward = forward.inner
+            continue
+        forward = forward_under_trl(forward)
+        owner = forward._module() if isinstance(forward, Patch) else getattr(forward, "__self__", None)
+        if owner is not module:  # In a deep copy, TRL's forward still calls the first model.
+            return True
+    return False
 
 
 def replace(module: nn.Module, kind: str, function: Callable[..., Any]) -> None:
@@ -225,8 +233,12 @@ def _slot(module: nn.Module, method: str) -> str:
 def _held(module: nn.Module, slot: str, method: str) -> Any:
     """The instance's attribute `slot`, or None if it is absent or is only the class's own method."""
     held: Any = vars(module).get(slot)
+    return None if _is_own_method(held, module, method) else held
+
+
+def _is_own_method(held: Any, module: nn.Module, method: str) -> bool:
     is_bound = isinstance(held, MethodType) and held.__self__ is module
-    return None if is_bound and held.__func__ is getattr(type(module), method) else held
+    return is_bound and held.__func__ is getattr(type(module), method)
 
 
 def _recorded(patch: Patch) -> Patch:

@@ -1,14 +1,16 @@
-"""Sees through what PEFT, torch and accelerate wrap around a model's modules. Imports none of them."""
+"""Sees through what PEFT, TRL, torch and accelerate wrap around a model's modules. Imports none of them."""
 
 from __future__ import annotations
 
 from collections.abc import Container
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
 _PEFT_PATH_TO_THE_MODEL = ("base_model", "model", "base_layer")
 _TORCH_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_INPUT_GRADIENT_HOOKS = {("transformers", "make_inputs_require_grads"), ("peft", "make_inputs_require_grad")}
 _HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -61,6 +63,21 @@ def is_offloaded(model: nn.Module, name: str) -> bool:
             if getattr(each, "offload", False) and (depth == len(parts) or each.place_submodules):
                 return True
     return False
+
+
+def forward_under_trl(forward: Any) -> Any:
+    """If TRL's trainers left this forward on a model, the one that it passes other code's calls to."""
+    function = forward.__func__ if isinstance(forward, MethodType) else None
+    if not isinstance(function, FunctionType) or function.__globals__.get("__name__") != "trl.trainer.utils":
+        return None
+    cell = dict(zip(function.__code__.co_freevars, function.__closure__ or ())).get("original_forward")
+    return cell.cell_contents if cell and function.__code__.co_name == "_fused_forward" else None
+
+
+def only_asks_for_gradients(hook: Any) -> bool:
+    """Activation checkpointing leaves such a hook on the embedding."""
+    library = str(getattr(hook, "__module__", "")).partition(".")[0]
+    return (library, getattr(hook, "__name__", None)) in _INPUT_GRADIENT_HOOKS
 
 
 def hand_over_hooks(old: Any, new: nn.Module) -> None:

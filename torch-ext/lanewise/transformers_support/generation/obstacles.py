@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from .. import internals, patching
 from ..names import is_ours
+from ..wrappers import only_asks_for_gradients
 from .watch import GLOBAL_HOOKS
 
 RECORDED = ("output_attentions", "output_hidden_states", "output_router_logits")
@@ -55,7 +56,7 @@ def _obstacle_in(module: nn.Module) -> str | None:
     if hook is not None and type(hook).__name__ != "AlignDevicesHook":
         return f"has accelerate's {type(hook).__name__}"
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    if any(_home_of(each) not in _IDLE_HOOKS for each in hooks):
+    if any(_home_of(each) not in _IDLE_HOOKS and not only_asks_for_gradients(each) for each in hooks):
         return "has a forward hook, which a replay would not call"
     if any(type(each) not in (Tensor, nn.Parameter, type(None)) for each in module._parameters.values()):
         return "has a weight that is sharded, or packed by another library"
