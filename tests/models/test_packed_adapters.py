@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from .tiny import EAGER, OURS, SMALL, build
+from .tiny import DECODER, EAGER, OURS, SMALL, build
 
 peft = pytest.importorskip("peft")
 
@@ -191,3 +191,31 @@ def test_a_classifier_of_several_layers_stays_dense_and_trains(lanewise):
     assert not any("classifier" in name for name in lanewise.quantize_(base, progress=False))
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS"))
     assert any("classifier" in name and weight.requires_grad for name, weight in model.named_parameters())
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`", "ignore:Model has `tie_word")
+def test_an_adapter_on_a_packed_embedding_and_head_opens_on_other_formats(lanewise, tmp_path):
+    def base(format):
+        model = build("llama", DECODER | {"tie_word_embeddings": True})
+        lanewise.quantize_(model, head=format, progress=False)
+        return model
+
+    trained = adapt(base("q8_0"), lora(target_modules=["embed_tokens", "lm_head"]))
+    trained.save_pretrained(tmp_path)
+    lanewise.dequantize_(dense := base("q8_0"))
+    for model in (dense, base("q8_0")):
+        opened = peft.PeftModel.from_pretrained(model, tmp_path)
+        torch.testing.assert_close(opened(TOKENS).logits, trained(TOKENS).logits, rtol=0, atol=1e-4)
+    opened = peft.PeftModel.from_pretrained(base("nvfp4"), tmp_path)
+    expected = adapt(base("nvfp4"), lora(target_modules=["embed_tokens", "lm_head"]))
+    assert torch.equal(opened(TOKENS).logits, expected(TOKENS).logits)
+
+
+@pytest.mark.filterwarnings("error:Lanewise")
+def test_training_a_packed_model_whole_warns(lanewise):
+    packed, dense = packed_and_dense(lanewise)
+    with pytest.warns(UserWarning, match="trains only its dense ones.*dequantize_"):
+        packed.train()
+    packed.eval()
+    dense.train()
+    adapt(packed, lora()).train()

@@ -1,4 +1,4 @@
-"""Wraps `save_pretrained` and PEFT once a packed module exists. Other models pass through.
+"""Wraps `save_pretrained`, `train` and PEFT once a packed module exists. Other models pass through.
 
 transformers and PEFT offer no hook at these places, and may be imported after the model was packed.
 """
@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from ...modules.packed import packed_names
 from ..patching import wrap_function
 from ..wrappers import own_name
-from . import adapters
+from . import adapters, training
 from .dense_dtype import follow_dtype
 from .saving import prepare_to_save
 
@@ -112,6 +112,8 @@ _TUNER = "peft.tuners.tuners_utils", "BaseTuner"
 _PARAMETER = "peft.tuners.lora.layer", "ParamWrapper"
 _WRAPPERS: tuple[tuple[tuple[str, str], str, Callable[..., Any]], ...] = (
     (_MODEL, "save_pretrained", partial(_checked, _before_saving)),
+    (_MODEL, "train", partial(_checked, training.warn_if_trained_whole)),
+    (("peft.utils", "save_and_load"), "get_embedding_layer_name", training.embedding_to_save),
     (_TUNER, "inject_adapter", _inject_adapter),
     (_TUNER, "_check_new_adapter_config", partial(_checked, _drop_implied_targets)),
     (_TUNER, "_check_merge_allowed", partial(_checked, adapters.refuse_merging)),
