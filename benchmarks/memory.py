@@ -14,6 +14,11 @@ def _resident() -> dict[str, int]:
     return {words[0]: 1024 * int(words[1]) for words in lines if words[0] in ("VmRSS:", "VmHWM:")}
 
 
+def resident_bytes() -> int:
+    """0 where a sandbox does not tell."""
+    return _resident().get("VmRSS:", 0)
+
+
 def peak_growth(device: torch.device) -> Callable[[], dict[str, int]]:
     """Gives a function for the most bytes added since this call: on the "host", mapped pages included, and
     on a "gpu". A sandbox may not tell the first.
