@@ -38,7 +38,7 @@ MOE_SHAPE = (
     768,
 )  # Experts, top k, hidden and inner: Qwen3-30B-A3B, with a quarter of its experts.
 ADAM_ELEMENTS = 2**24
-LARGEST_CHECKED_GGUF = 10**9  # In bytes.
+LARGEST_CHECKED = 10**9  # In bytes, of a model that comes packed.
 DTYPE = torch.bfloat16
 
 
@@ -66,7 +66,7 @@ def speed(answer: Generation) -> str:
 
 
 def load_model(lanewise: ModuleType, device: torch.device, options: argparse.Namespace) -> tuple[Any, Any]:
-    """The model, and its tokenizer if it has one. Only a GGUF file's comes packed."""
+    """The model, and its tokenizer if it has one. Packed weights stay packed."""
     if options.random:
         config = transformers.LlamaConfig(**SMOLLM2_SHAPE, eos_token_id=None)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).to(device).eval(), None
@@ -76,9 +76,12 @@ def load_model(lanewise: ModuleType, device: torch.device, options: argparse.Nam
             return lanewise.load_gguf(options.model, device=device), tokenizer
         except (OSError, RuntimeError) as error:
             sys.exit(str(error))
+    lanewise.register_transformers()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPE)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=DTYPE, use_kernels=False
+        )
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load {options.model}: {error}\nWith no network, pass --model FOLDER or --random.")
     return model.to(device), tokenizer
@@ -136,14 +139,15 @@ def show_model(lanewise: ModuleType, device: torch.device, options: argparse.Nam
     answer = partial(
         show_answer, model=model, tokenizer=tokenizer, prompt=prompt.to(device), most_tokens=options.tokens
     )
-    if not is_gguf(options):
+    if not is_gguf(options) and not lanewise.describe(model)["packed"]:
         answer("stock transformers, bf16")
         # This is all that it takes.
         lanewise.register_transformers(model=model)
         swapped = lanewise.quantize_(model, skip=options.skip)
         return check_logits(lanewise, model, answer(f"Lanewise, {len(swapped)} NVFP4 layers"))
+    lanewise.register_transformers(model=model)
     tokens = answer("Lanewise, in the file's formats")
-    if weight_bytes(model) <= LARGEST_CHECKED_GGUF:
+    if weight_bytes(model) <= LARGEST_CHECKED:
         return check_logits(lanewise, model, tokens)
     print("\nThe logits are not checked, since that would expand the model to f32")
     return True

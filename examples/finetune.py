@@ -150,7 +150,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     def run(name: str, package: ModuleType | None) -> History:
         print(f"{name}, on {device}, in {dtype}:")
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=torch.float32, use_kernels=False
+        )
         return train(model.to(device), batches, options.lr, dtype, package)
 
     stock, ours = run("Stock PyTorch", None), run("Lanewise", lanewise)

@@ -86,7 +86,9 @@ def main(arguments: list[str] | None = None) -> None:
     lanewise = local.load()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=torch.bfloat16, use_kernels=False
+        )
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot load {options.model}: {error}\nWith no network, pass --model FOLDER.")
     model.to(options.device)

@@ -73,7 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     def losses(lanewise: ModuleType | None) -> list[float]:
         log = train(
-            transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32),
+            transformers.AutoModelForCausalLM.from_pretrained(
+                options.model, dtype=torch.float32, use_kernels=False
+            ),
             tokenizer,
             data,
             lanewise,

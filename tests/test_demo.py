@@ -38,6 +38,15 @@ def test_a_local_folder_gives_text(native, options, capsys):
     assert capsys.readouterr().out.count("\n    w") == 2
 
 
+def test_a_packed_folder_runs_as_it_is(native, options, capsys):
+    model = transformers.LlamaForCausalLM.from_pretrained(options.model)
+    native.lanewise.quantize_(model, format="q8_0", progress=False)
+    model.save_pretrained(options.model)
+    assert demo.show_model(native.lanewise, torch.device(native.device), options)
+    printed = capsys.readouterr().out
+    assert "in the file's formats" in printed and "NVFP4" not in printed
+
+
 def test_wrong_logits_fail_the_check(lanewise, options):
     def skew(module, inputs, output):
         is_ours = isinstance(module, lanewise.modules.QuantizedLinear)

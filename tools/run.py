@@ -9,6 +9,7 @@ from tools.errors import ToolError, run_command
 
 COMMANDS = {
     "demo": "examples.demo",
+    "serve": "examples.serve",
     "finetune": "examples.finetune",
     "sft": "examples.sft",
     "test": "pytest",
@@ -19,7 +20,8 @@ USAGE = """\
 usage: ./run COMMAND [ARGUMENTS]
 
   demo      a small language model answers a prompt on Lanewise's kernels
-  finetune  it trains on our attention, loss and optimizer, beside stock PyTorch
+  serve     transformers' OpenAI server, on a GGUF file or any other model
+  finetune  a model trains on our attention, loss and optimizer, beside stock PyTorch
   sft       the same through TRL's SFTTrainer
   test      the tests that this machine can run (ARGUMENTS go to pytest)
   bench     our time beside the peer's, for each workload

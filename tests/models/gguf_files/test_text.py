@@ -111,7 +111,7 @@ def served_answer(model):
         port = probe.getsockname()[1]
     options = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
     server = subprocess.Popen([sys.executable, "-m", "examples.serve", str(model), *options], cwd=ROOT)
-    body = json.dumps({"model": str(model), "messages": CHAT, "max_tokens": 12}).encode()
+    body = json.dumps({"model": str(model), "messages": CHAT, "max_tokens": 12, "temperature": 0}).encode()
     request = urllib.request.Request(
         f"http://127.0.0.1:{port}/v1/chat/completions", body, {"Content-Type": "application/json"}
     )
