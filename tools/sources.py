@@ -39,7 +39,7 @@ def _with_current_lists(root: Path) -> str:
     for section, files in (
         (document["torch"], find("torch-ext", ".cpp", ".h") + find("kernels-src", ".cpp", ".h", ".inc")),
         (document["kernel"]["cuda"], gpu),
-        (document["kernel"]["rocm"], [name for name in gpu if not name.endswith("hopper.cu")]),
+        (document["kernel"]["rocm"], [name for name in gpu if not name.endswith(("hopper.cu", "nvidia.cu"))]),
     ):
         listed = tomlkit.array()
         listed.extend(files)

@@ -115,6 +115,20 @@ def test_int8_rounds_as_documented(target, fp8_v):
     assert (out - sdpa(*rounded_inputs(q, k, v, fp8_v))).norm() < 0.25 * (out - sdpa(q, k, v)).norm()
 
 
+@pytest.mark.parametrize("head_size", [64, 256])
+@pytest.mark.parametrize("scale", [1e-5, 5e-3, 6e-3, 1e3], ids=["soft", "sharp", "coarse", "huge"])
+def test_int8_on_codes_that_need_no_rounding(target, dtype, head_size, scale):
+    """Products rise from key to key up to the largest there is, and the keys' mean is 0."""
+    q, k = (target.randint(-3, 4, 1, tokens, 1, head_size) for tokens in (40, 96))
+    q[..., 0], k[..., 1] = 127, 127
+    k[0, :, 0, 0] = torch.arange(96) // 5
+    q[:, 0], k[:, -1] = 127, 127
+    q, k = q.to(dtype), torch.cat([-k, k], 1).to(dtype)
+    v = target.randn(*k.shape, dtype=dtype)
+    out = target.lanewise.int8_attention(q, k, v, softmax_scale=scale, causal=True)
+    assert_rows_near(out, attention(q, k, v, dtype, softmax_scale=scale, causal=True)[0].value, 0.015)
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.1])
 def test_int8_scales_and_zeros(target, scale):
     q, k, v = random_qkv(target, torch.float16, 1, 140, 140, 4, 2, 32)

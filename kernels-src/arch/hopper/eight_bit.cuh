@@ -18,14 +18,6 @@ LANEWISE_DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {
   return bytes;
 }
 
-LANEWISE_DEVICE uint32_t pack_int8(float a, float b, float c, float d) {
-  uint32_t bytes;
-  asm("{ .reg .b32 high; cvt.pack.sat.s8.s32.b32 high, %4, %3, 0; cvt.pack.sat.s8.s32.b32 %0, %2, %1, high; }"
-      : "=r"(bytes)
-      : "r"(__float2int_rn(a)), "r"(__float2int_rn(b)), "r"(__float2int_rn(c)), "r"(__float2int_rn(d)));
-  return bytes;
-}
-
 // A bulk TMA copy of bytes that already have the stage's layout. The calling thread is the only producer.
 template <int kStages>
 LANEWISE_DEVICE void fill_stage(StageRing<kStages> ring, uint32_t iteration, uint32_t offset,

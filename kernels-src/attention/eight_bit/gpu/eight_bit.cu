@@ -1,4 +1,5 @@
 // Eight-bit attention on the GPU's portable path: ordinary attention, on e4m3 in place or on rounded copies.
+// NVIDIA's INT8 has a kernel of its own. RDNA3's eight-bit WMMA is no faster than its 16-bit one.
 #include "attention/eight_bit/gpu/rounding.cuh"
 
 namespace lanewise {
@@ -80,17 +81,13 @@ __global__ void __launch_bounds__(kTokenThreads)
     TokenSharedState::share_channels(
         statistics.finish(params, batch, head, is_int8 ? statistics.kKeySums : statistics.kValueMagnitudes));
   }
-  const float scale =
-      is_int8 ? to_int8_codes(panels, job.rounding, token < job.tokens) * copied_share(job.rounding) : 0.0f;
-  LANEWISE_UNROLL
-  for (int i = 0; i < kPanels * kVectorElements; ++i) {
-    float& value = panels[i / kVectorElements].values[i % kVectorElements];
-    if (is_int8) {
-      value *= scale;
-    } else {
-      const float own = TokenSharedState::own_channels(i / kVectorElements).values[i % kVectorElements];
-      value = round_to_e4m3(value * fast_reciprocal(own)) * own;
-    }
+  if (is_int8) {
+    const float scale = to_int8_codes(panels, job.rounding, token < job.tokens) * copied_share(job.rounding);
+    LANEWISE_UNROLL
+    for (int i = 0; i < kPanels * kVectorElements; ++i)
+      panels[i / kVectorElements].values[i % kVectorElements] *= scale;
+  } else {
+    round_by_channel(panels);
   }
 
   uint16_t* to = static_cast<uint16_t*>(job.to.data) + batch * job.to.batch_stride +
@@ -115,6 +112,24 @@ Status measure(const EightBitParams& params, const Context& context, ChannelStat
   });
 }
 
+template <Vendor kOn>
+Status portable_int8(const EightBitParams& params, ChannelStatistics statistics, const Context& context) {
+  if constexpr (kOn == Vendor::kNvidia) {
+    return launch_nvidia_int8(params, statistics, context);
+  } else {
+    const auto write = [&](const HeadRows& from, const HeadRows& to, int tokens, int heads,
+                           Rounding rounding) {
+      const int64_t blocks = int64_t{params.attention.batch} * heads * ceil_div(tokens, kInt8BlockKeys);
+      return with_element_type(params.attention.dtype, [&](auto type) {
+        return launch<copy_rounded<decltype(type)>>(context, blocks, kTokenThreads, sizeof(TokenSharedState),
+                                                    params.attention,
+                                                    CopyJob{from, to, tokens, heads, rounding}, statistics);
+      });
+    };
+    return attend_to_copies(params, context, write);
+  }
+}
+
 }  // namespace attention
 
 Status eight_bit_attention(const EightBitParams& params, const gpu::Context& context) {
@@ -131,15 +146,7 @@ Status eight_bit_attention(const EightBitParams& params, const gpu::Context& con
     in_place.has_e4m3_queries = true;
     return attention_forward(in_place, context);
   }
-  const auto write = [&](const HeadRows& from, const HeadRows& to, int tokens, int heads, Rounding rounding) {
-    const int64_t blocks = int64_t{params.attention.batch} * heads * ceil_div(tokens, kInt8BlockKeys);
-    return with_element_type(params.attention.dtype, [&](auto type) {
-      return launch<copy_rounded<decltype(type)>>(context, blocks, kTokenThreads, sizeof(TokenSharedState),
-                                                  params.attention,
-                                                  CopyJob{from, to, tokens, heads, rounding}, statistics);
-    });
-  };
-  return attend_to_copies(params, context, write);
+  return portable_int8<kVendor>(params, statistics, context);
 }
 
 }  // namespace lanewise

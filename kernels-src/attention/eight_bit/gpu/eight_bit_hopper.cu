@@ -180,7 +180,7 @@ struct ByteAttention {
     };
     pdl_wait_and_trigger();
     for (int step = 0; step < kStepsAhead; ++step) fill(step);
-    const ByteQueries<Input> queries(params, work, QueryTile{{kStaging}});
+    const ByteQueries<Input> queries(params, work, QueryTile{{kStaging}}, 16 * warp_id());
     wgmma::fence_async_proxy();
     sync_block();
 

@@ -135,9 +135,25 @@ LANEWISE_DEVICE float to_int8_codes(gpu::F32x8 (&panels)[kPanels], Rounding roun
   return scale;
 }
 
+// Rounds a thread's values to e4m3, with the channels' scales in TokenSharedState.
+template <int kPanels>
+LANEWISE_DEVICE void round_by_channel(gpu::F32x8 (&panels)[kPanels]) {
+  LANEWISE_UNROLL
+  for (int panel = 0; panel < kPanels; ++panel) {
+    const gpu::F32x8 scales = TokenSharedState::own_channels(panel);
+    LANEWISE_UNROLL
+    for (int i = 0; i < gpu::kVectorElements; ++i) {
+      float& value = panels[panel].values[i];
+      value = round_to_e4m3(value * gpu::fast_reciprocal(scales.values[i])) * scales.values[i];
+    }
+  }
+}
+
 inline constexpr int kHopperEightBitChannels = 128;
 
 Status launch_hopper_eight_bit(const EightBitParams& params, ChannelStatistics statistics,
                                const gpu::Context& context);
+Status launch_nvidia_int8(const EightBitParams& params, ChannelStatistics statistics,
+                          const gpu::Context& context);
 
 }  // namespace lanewise::attention
