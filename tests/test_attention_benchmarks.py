@@ -23,6 +23,7 @@ ROWS = {
     "dropout": (attention_training._dropout, ENCODER),
     "alibi": (attention_training._alibi, ENCODER),
     "train_packed": (attention_training._packed, DOCUMENTS, "offsets"),
+    "train_f32": (attention_training._packed_f32, DOCUMENTS, "offsets"),
     "train_doc_ids": (attention_training._packed, DOCUMENTS, "ids"),
 }
 

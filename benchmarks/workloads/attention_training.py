@@ -119,21 +119,44 @@ def _extra_mebibytes(attend: Attend, inputs: list[Tensor]) -> int:
     return round((torch.cuda.max_memory_allocated() - before - results) / 2**20)
 
 
-def _packed(documents: Documents, form: str, lanewise: ModuleType, device: torch.device) -> Workload:
-    inputs, keep = _random(documents.shape, device), documents.keep(device)
-    ours = documents.ours(form, lanewise, device)
+def _f32_math(documents: Documents, ours: Attend, inputs: list[Tensor]) -> Contender:
+    keep = documents.keep(inputs[0].device)
 
     def math(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return sdpa(SDPBackend.MATH, q.float(), k.float(), v.float(), attn_mask=keep).to(q.dtype)
 
     memory = ""
-    if device.type == "cuda":
+    if keep.is_cuda:
         memory = f"+{_extra_mebibytes(math, inputs)} MiB, ours +{_extra_mebibytes(ours, inputs)}"
+    return _contender("f32 math", math, inputs, memory)
+
+
+def _packed(documents: Documents, form: str, lanewise: ModuleType, device: torch.device) -> Workload:
+    inputs, ours = _random(documents.shape, device), documents.ours(form, lanewise, device)
     peers = [
-        _contender("f32 math", math, inputs, memory),
+        _f32_math(documents, ours, inputs),
         _contender(FLASH, documents.by_offsets(flash_varlen, device), inputs, "varlen"),
     ]
     return _workload(inputs, ours, peers, documents.reference, documents.flops)
+
+
+def _packed_f32(documents: Documents, form: str, lanewise: ModuleType, device: torch.device) -> Workload:
+    inputs = [torch.randn_like(tensor, dtype=torch.float32) for tensor in _random(documents.shape, device)]
+    ours, group = documents.ours(form, lanewise, device), documents.heads // documents.kv_heads
+
+    def efficient(q: Tensor, *kv: Tensor) -> Tensor:
+        """torch's only fused backend for f32. It takes no grouped heads."""
+        qkv = q, *(tensor.repeat_interleave(group, 2) for tensor in kv)
+        parts = zip(*(tensor.split(list(documents.lengths), 1) for tensor in qkv), strict=True)
+        return torch.cat([sdpa(SDPBackend.EFFICIENT_ATTENTION, *part, is_causal=True) for part in parts], 1)
+
+    peers = [
+        _f32_math(documents, ours, inputs),
+        _contender("SDPA efficient", efficient, inputs, "a call for each document"),
+    ]
+    workload = _workload(inputs, ours, peers, documents.reference, documents.flops)
+    workload.ours.tolerance = 1e-4
+    return workload
 
 
 def rows(device: torch.device) -> list[Row]:
@@ -145,4 +168,6 @@ def rows(device: torch.device) -> list[Row]:
         Row("attention/bert-alibi", partial(_alibi, _BERT)),
         Row("attention/train-doc-ids-4k", partial(_packed, _DOCUMENTS, "ids")),
         Row("attention/train-packed-4k", partial(_packed, _DOCUMENTS, "offsets")),
+        Row("attention/f32-train-doc-ids-4k", partial(_packed_f32, _DOCUMENTS, "ids")),
+        Row("attention/f32-train-packed-4k", partial(_packed_f32, _DOCUMENTS, "offsets")),
     ]

@@ -73,6 +73,12 @@ constexpr int count_tiles(const AttentionParams& params, int64_t count, int tile
   return static_cast<int>(ceil_div(count, tile_size) + (is_packed(params) ? params.batch + 2 : 0));
 }
 
+// ---- f32, in both passes
+
+// A block takes this many rows, keys and channels at a time, and sums two such panels of channels at once.
+inline constexpr int kF32Panel = 64, kF32Channels = 2 * kF32Panel;
+inline constexpr int kF32Threads = kF32Panel / 16 * gpu::kLanes, kF32BlocksPerSm = 2;
+
 // ---- Forward
 
 enum class Kernel {
@@ -82,10 +88,12 @@ enum class Kernel {
                // or a softcap.
   kHopper,
   kWideHeads,  // Prefill and decode. Warps divide the channels.
+  kF32,        // Every call in f32.
 };
 
 // RDNA3 has no room for 64 keys of the largest heads, which four warps would need to divide them.
 constexpr bool exists(Kernel kernel, gpu::Vendor vendor, int channels) {
+  if (kernel == Kernel::kF32) return true;
   if (kernel == Kernel::kWideHeads || channels == kWideChannels)
     return kernel == Kernel::kWideHeads && channels == kWideChannels;
   if (kernel == Kernel::kManyRows) return true;
@@ -117,6 +125,7 @@ struct TileShape {
 // 16 rows, and on RDNA3 its query fragments take as many again.
 constexpr TileShape tile_shape(gpu::Vendor vendor, Kernel kernel, int channels) {
   const bool is_nvidia = vendor == gpu::Vendor::kNvidia;
+  if (kernel == Kernel::kF32) return {kF32Channels, kF32Panel / 16, 1, 1, kF32Panel, true, kF32BlocksPerSm};
   if (kernel == Kernel::kHopper) return {channels, channels == 64 ? 12 : 8, 1, 1, 128, true, 1};
   if (kernel == Kernel::kWideHeads)
     return {channels, 2, 1, 1, is_nvidia ? 32 : 16, true, is_nvidia ? 1 : 2, 4};
@@ -140,6 +149,7 @@ inline constexpr int kMaxSplits = 128;
 inline Kernel choose_kernel(const AttentionParams& params, int64_t rows, gpu::Vendor vendor,
                             const gpu::Device& device) {
   const auto has = [&](Kernel kernel) { return exists(kernel, vendor, channels_for(params.head_size)); };
+  if (params.dtype == DType::kF32) return Kernel::kF32;
   if (has(Kernel::kWideHeads)) return Kernel::kWideHeads;
   if (rows <= 32 && has(Kernel::kFewRows) && !params.dropout.seed) return Kernel::kFewRows;
   if (has_dropout_or_alibi(params)) return Kernel::kManyRows;

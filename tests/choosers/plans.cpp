@@ -19,6 +19,7 @@ struct Choice {
 
 Choice attention_forward_plan(Card card, int batch, int queries, int keys, int head_size, int is_masked) {
   AttentionParams params{};
+  params.dtype = DType::kBF16;
   params.batch = batch, params.queries = queries, params.keys = keys;
   params.query_heads = 32, params.kv_heads = 8, params.head_size = head_size;
   params.scale = 1.0f;

@@ -107,7 +107,7 @@ def test_training_that_the_kernels_cannot_do(cpu, kind, settings, auto):
 
 
 def test_a_dtype_that_the_kernels_do_not_take(native):
-    dtype = torch.float64 if native.device == "cpu" else torch.float32
+    dtype = torch.float64
     stock, model = (build("qwen3_moe").to(native.device, dtype) for _ in range(2))
     native.lanewise.register_transformers(model=model)
     tokens = torch.arange(3, 9, device=native.device)[None]

@@ -529,7 +529,7 @@ def test_refusals(native, name, changes, message):
 @pytest.mark.parametrize(
     "name",
     [
-        *("flash_attn_func", "linear", "mxfp4_matmul", "q4_0_matmul", "moe_experts", "expert_matmul"),
+        *("int8_attention", "linear", "mxfp4_matmul", "q4_0_matmul", "moe_experts", "expert_matmul"),
         *("indexer_scores", "sparse_attention", "hyper_connection_expand", "gated_delta_rule", "delta_net"),
         *("project_gated", "project_residual", "routed_experts", "post_norm", "step_attention"),
     ],

@@ -299,6 +299,13 @@ def _eight_bit(lanewise, dtype):
     return Call(lambda: (lanewise.int8_attention(*qkv, fp8_v=True), lanewise.fp8_attention(*codes, 1, 1, 1)))
 
 
+def _f32_attention(lanewise, _dtype):
+    q, k, v = (
+        HOST.randn(1, tokens, 1, 128, dtype=torch.float32).requires_grad_() for tokens in (64, 512, 512)
+    )
+    return Call(lambda: lanewise.flash_attn_func(q, k, v).sum().backward())
+
+
 def _topk(lanewise, dtype):
     return Call(partial(lanewise.topk, HOST.randn(1, 65536, dtype=dtype), 512))
 
@@ -454,6 +461,7 @@ OTHERS = {
     "norm and rotary": _workload(_norm_and_rotary),
     "the optimizer's checksums": _workload(_checksums),
     "eight-bit attention": _workload(_eight_bit),
+    "f32 attention and its backward": _workload(_f32_attention, None),
     "top-k": _workload(_topk),
     "sampling, top-k and top-p": _workload(_sample, top_k=50, top_p=0.9),
     "sampling, top-p": _workload(_sample, top_p=0.9),

@@ -99,7 +99,7 @@ inline AttentionParams describe_softmax(Call& call, const Qkv& qkv, const Softma
                                         KvFormat kv_format = KvFormat::kAsQueries) {
   const auto& [q, k, v] = qkv;
   AttentionParams params{};
-  params.dtype = options.dtype ? *options.dtype : call.activation_dtype(q);
+  params.dtype = options.dtype ? *options.dtype : call.float_dtype(q);
   params.kv_format = kv_format;
   const Argument& like_keys = kv_format == KvFormat::kAsQueries ? q : k;
   call.check_same_dtype(k, like_keys);

@@ -298,6 +298,7 @@ Tensor attend(Tensor q_tensor, Tensor k_tensor, Tensor v_tensor, Tensor cache, T
   call.check(!q.empty(), q, " must not be empty");
   StepAttentionParams step{};
   call.head_size(qkv.q, kMaxForwardHeadSize);
+  call.activation_dtype(q);
   step.attention = describe_softmax(call, qkv, {sinks, scale, true, window_left, 0, softcap});
   AttentionParams& params = step.attention;
   params.keys = static_cast<int>(clamped<int64_t>(most_keys, 1, kMaxAttentionTokens));

@@ -38,7 +38,8 @@ def _refuse(what: str) -> NoReturn:
 def unserved_heads(activations: Tensor, head_size: int) -> str | None:
     if head_size % 8 or head_size > _MAX_HEAD_SIZE:
         return f"a head size of {head_size}"
-    if not takes_dtype(activations):
+    # Of the GPU's kernels, only attention takes f32.
+    if not takes_dtype(activations) and not (activations.dtype is torch.float32 and activations.is_cuda):
         return f"{activations.dtype} on {activations.device.type}"
     return None
 
@@ -135,6 +136,8 @@ def attend(
 def _softmax_of_step(query: Tensor, options: dict[str, Any]) -> Softmax:
     if query.shape[-1] % 8 or query.shape[-1] > _MAX_HEAD_SIZE:
         raise NotReplayableError(f"the kernel does not take a head size of {query.shape[-1]}")
+    if not takes_dtype(query):
+        raise NotReplayableError(f"the step's kernel does not take {query.dtype} on {query.device.type}")
     for name in ("dropout", "output_attentions", "head_mask", "sinks", "position_bias", "cu_seq_lens_q"):
         if isinstance(options.get(name), Tensor) or options.get(name):
             raise NotReplayableError(f"its attention takes {name}")

@@ -22,12 +22,12 @@ LANEWISE_DEVICE void write_lse(const AttentionParams& params, int64_t row, ExpSu
 }
 
 template <class Kv>
-LANEWISE_DEVICE void store_output(const AttentionParams& params, uint16_t* to, const gpu::F32x8& sums) {
+LANEWISE_DEVICE void store_output(const AttentionParams& params, ElementOf<Kv>* to, const gpu::F32x8& sums) {
   using namespace gpu;
   if constexpr (kIsE4M3<Kv>) {
     params.dtype == DType::kBF16 ? store_narrowed<BF16>(to, sums) : store_narrowed<F16>(to, sums);
   } else {
-    store_narrowed<Kv>(to, sums);
+    store_channels<Kv>(to, sums);
   }
 }
 
@@ -81,7 +81,8 @@ LANEWISE_DEVICE void write_rows(const Problem& problem, const RowWork& work, Par
           *reinterpret_cast<F32x8*>(
               partials.outputs + (number_of(row) * splits + work.split) * params.head_size + channel) = sums;
         } else {
-          store_output<Kv>(params, address_of(params.out, work.batch, row.token, row.head) + channel, sums);
+          store_output<Kv>(
+              params, address_of<ElementOf<Kv>>(params.out, work.batch, row.token, row.head) + channel, sums);
         }
       });
 }

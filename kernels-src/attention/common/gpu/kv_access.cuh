@@ -92,6 +92,9 @@ class StepKeys {
            !params_.cache.page_table.data;
   }
 
+  // A bit for each of the first 64 keys that the mask lets some row see.
+  LANEWISE_DEVICE uint64_t seen() const { return seen_[0]; }
+
   // `tensor` is the keys or the values. The default format serves for any of 16 bits.
   template <class Kv = gpu::F16, class Copy, class Tile>
   LANEWISE_DEVICE void start(Copy& copy, Tile tile, const HeadRows& tensor) const {

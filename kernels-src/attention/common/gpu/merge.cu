@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kMaxMergeWarps* kLanes)
   *shared_at<AlignedArray<float, 4>>(warp_id() * kMergeWarpBytes + 4 * own_channel) = merged;
   sync_block();
 
-  uint16_t* out = address_of(params.out, batch, token, head) + first;
+  ElementOf<T>* out = address_of<ElementOf<T>>(params.out, batch, token, head) + first;
   for (int channel = 2 * thread_id(); channel < channels; channel += 2 * blockDim.x) {
     float even = 0.0f, odd = 0.0f;
     for (int warp = 0; warp < warps; ++warp) {
@@ -63,7 +63,11 @@ __global__ void __launch_bounds__(kMaxMergeWarps* kLanes)
       even += part[0];
       odd += part[1];
     }
-    *reinterpret_cast<uint32_t*>(out + channel) = pack<T>(even, odd);
+    if constexpr (kIsF32<T>) {
+      *reinterpret_cast<AlignedArray<float, 2>*>(out + channel) = {{even, odd}};
+    } else {
+      *reinterpret_cast<uint32_t*>(out + channel) = pack<T>(even, odd);
+    }
   }
 }
 
@@ -82,7 +86,7 @@ Status merge_partials(const AttentionParams& params, Partials partials, int spli
   if (splits == 1) return {};
   const int warps = ceil_div(splits, kMergeBatch);
   const int64_t blocks = count_rows(params) * ceil_div(params.head_size, kMergeChannels);
-  return with_element_type(params.dtype, [&](auto type) {
+  return with_float_type(params.dtype, [&](auto type) {
     return launch<attention_merge<decltype(type)>>(context, blocks, warps * kLanes, warps * kMergeWarpBytes,
                                                    params, partials, splits);
   });

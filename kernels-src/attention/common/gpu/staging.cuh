@@ -8,6 +8,27 @@
 
 namespace lanewise::attention {
 
+// The f32 kernels pass `float` where the others pass a format or a 16-bit type.
+template <class T>
+inline constexpr bool kIsF32 = std::is_same_v<T, float>;
+
+template <class T>
+using ElementOf = std::conditional_t<kIsF32<T>, float, uint16_t>;
+
+template <class Body>
+Status with_float_type(DType dtype, Body body) {
+  return dtype == DType::kF32 ? body(float{}) : gpu::with_element_type(dtype, body);
+}
+
+template <class T>
+LANEWISE_DEVICE void store_channels(ElementOf<T>* to, const gpu::F32x8& channels) {
+  if constexpr (kIsF32<T>) {
+    *reinterpret_cast<gpu::F32x8*>(to) = channels;
+  } else {
+    gpu::store_narrowed<T>(to, channels);
+  }
+}
+
 template <int kWarps>
 LANEWISE_DEVICE void sync_warps() {
   kWarps > 1 ? gpu::sync_block() : gpu::sync_warp();

@@ -83,6 +83,11 @@ Status launch_gradients(BackwardProblem& problem, const Context& context) {
   });
 }
 
+template <>
+Status launch_gradients<float>(BackwardProblem& problem, const Context& context) {
+  return launch_f32_backward(problem, context);
+}
+
 constexpr int kSumThreads = 256;
 
 // Adds the splits of dK and dV, in order. A thread takes eight channels.
@@ -99,6 +104,8 @@ __global__ void __launch_bounds__(kSumThreads) sum_key_splits(BackwardProblem pr
     add_scaled(sums, 1.0f, *reinterpret_cast<const F32x8*>(parts + split * params.head_size));
   const HeadRows gradient = take_digit(rest, 2) ? problem.grad_v : problem.grad_k;
   const int kv_head = take_digit(rest, params.kv_heads), key = take_digit(rest, params.keys);
+  if (params.dtype == DType::kF32)
+    return store_channels<float>(address_of<float>(gradient, rest, key, kv_head) + channel, sums);
   store_floats(address_of(gradient, rest, key, kv_head), params.dtype, channel, sums.values);
 }
 
@@ -137,7 +144,7 @@ Status backward(const AttentionBackwardParams& given, const Context& context) {
 namespace lanewise {
 
 Status attention_backward(const AttentionBackwardParams& params, const gpu::Context& context) {
-  return gpu::with_element_type(params.attention.dtype, [&](auto type) {
+  return attention::with_float_type(params.attention.dtype, [&](auto type) {
     return attention::backward<decltype(type)>(params, context);
   });
 }

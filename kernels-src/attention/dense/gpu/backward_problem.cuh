@@ -70,10 +70,11 @@ struct BackwardProblem : Problem {
 
 using KeyWork = BlockWork<Side::kKeys>;
 
-template <class Work>
-LANEWISE_DEVICE uint16_t* owned_row(const HeadRows& tensor, const Work& work, int tile_row) {
-  if constexpr (Work::kOwnsRows) return query_pointer(tensor, work, work.own(tile_row), true).start;
-  return address_of(tensor, work.batch, work.own(tile_row), work.kv_head);
+template <class Element = uint16_t, class Work>
+LANEWISE_DEVICE Element* owned_row(const HeadRows& tensor, const Work& work, int tile_row) {
+  const int index = work.own(tile_row);
+  const Row row = Work::kOwnsRows ? work.row_at(index) : Row{index, work.kv_head};
+  return address_of<Element>(tensor, work.batch, row.token, row.head);
 }
 
 // Copies steps of Q or dO. A row's address has a part that rises evenly with its index, and one for its
@@ -144,7 +145,8 @@ LANEWISE_DEVICE void subtract_shifts(gpu::Accumulator (&scores)[kTiles], const B
 // start of shared memory.
 template <class T, class Work, int kTiles>
 LANEWISE_DEVICE void write_gradient(const gpu::Accumulator (&sums)[kTiles], bool is_values,
-                                    const BackwardProblem& problem, const Work& work, int tile_row) {
+                                    const BackwardProblem& problem, const Work& work, int tile_row,
+                                    int first_channel = 0) {
   using namespace gpu;
   const AttentionParams& params = problem.params;
   const HeadRows& gradient = Work::kOwnsRows ? problem.grad_q : is_values ? problem.grad_v : problem.grad_k;
@@ -152,10 +154,11 @@ LANEWISE_DEVICE void write_gradient(const gpu::Accumulator (&sums)[kTiles], bool
   LANEWISE_UNROLL
   for (float& each : factors) each = is_values ? 1.0f : params.scale;
   store_through_staging<1>(
-      warp_id() * kStagingBytes, sums, factors, work.owned - tile_row, params.head_size,
+      warp_id() * kStagingBytes, sums, factors, work.owned - tile_row, params.head_size - first_channel,
       [&](int row, int channel, const F32x8& vector) {
+        channel += first_channel;
         if (Work::kOwnsRows || !problem.partials)
-          return store_narrowed<T>(owned_row(gradient, work, tile_row + row) + channel, vector);
+          return store_channels<T>(owned_row<ElementOf<T>>(gradient, work, tile_row + row) + channel, vector);
         const int64_t key = int64_t{work.batch} * params.keys + work.first + tile_row + row;
         const int64_t number = (key * params.kv_heads + work.kv_head) * 2 + is_values;
         *reinterpret_cast<F32x8*>(problem.partials +
@@ -191,6 +194,7 @@ Status launch_pass(BackwardProblem& problem, const gpu::Context& context) {
 }
 
 Status launch_hopper_backward(BackwardProblem& problem, const gpu::Context& context);
+Status launch_f32_backward(BackwardProblem& problem, const gpu::Context& context);
 Status launch_plain_backward(BackwardProblem& problem, const gpu::Context& context);
 
 }  // namespace lanewise::attention

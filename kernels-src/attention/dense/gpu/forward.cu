@@ -64,7 +64,9 @@ Status forward(const AttentionParams& params, const Context& context) {
       params, {plan.tiles, plan.splits, params.query_heads / params.kv_heads}, ScoreScale(params), {}};
   LANEWISE_TRY(map_tiles(params, context, problem.grid, problem.map));
   const Partials partials = allocate_partials(params, plan.splits, context);
-  if (plan.kernel == Kernel::kWideHeads) {
+  if (plan.kernel == Kernel::kF32) {
+    LANEWISE_TRY(launch_f32_forward(problem, plan, partials, context));
+  } else if (plan.kernel == Kernel::kWideHeads) {
     LANEWISE_TRY(launch_wide_forward(problem, plan, partials, context));
   } else {
     const auto run = [&](const Plan& plan) {

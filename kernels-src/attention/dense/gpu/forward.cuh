@@ -8,6 +8,8 @@ namespace lanewise::attention {
 
 Status launch_hopper_forward(const Problem& problem, const Plan& plan, Partials partials,
                              const gpu::Context& context);
+Status launch_f32_forward(const Problem& problem, const Plan& plan, Partials partials,
+                          const gpu::Context& context);
 Status launch_wide_forward(const Problem& problem, const Plan& plan, Partials partials,
                            const gpu::Context& context);
 

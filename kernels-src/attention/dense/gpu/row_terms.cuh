@@ -18,17 +18,25 @@ __global__ void __launch_bounds__(kTermThreads) find_row_terms(BackwardProblem p
   uint32_t batch = lesser<uint32_t>(number, rows - 1);
   const int member = take_digit(batch, problem.grid.gqa_group), token = take_digit(batch, params.queries);
   const int head = take_digit(batch, params.kv_heads) * problem.grid.gqa_group + member;
-  const Vector16* outs = reinterpret_cast<const Vector16*>(address_of(params.out, batch, token, head));
-  const Vector16* grads = reinterpret_cast<const Vector16*>(address_of(problem.grad_out, batch, token, head));
+  using Element = ElementOf<T>;
+  const auto* outs = reinterpret_cast<const Vector16*>(address_of<Element>(params.out, batch, token, head));
+  const auto* grads =
+      reinterpret_cast<const Vector16*>(address_of<Element>(problem.grad_out, batch, token, head));
 
+  // A padding row's output is 0, and its gradient may hold anything.
+  const auto term = [](float out, float grad) { return out == 0.0f ? 0.0f : out * grad; };
+  constexpr int kElements = kVectorBytes / sizeof(Element);
   float delta = 0.0f;
-  for (int i = threadIdx.x % kTermLanes; i < params.head_size / kVectorElements; i += kTermLanes) {
+  for (int i = threadIdx.x % kTermLanes; i < params.head_size / kElements; i += kTermLanes) {
     const Vector16 out = outs[i], grad = grads[i];
     LANEWISE_UNROLL
     for (int w = 0; w < 4; ++w) {
-      const float2 o = unpack<T>(out.word[w]), g = unpack<T>(grad.word[w]);
-      // A padding row's output is 0, and its gradient may hold anything.
-      delta += (o.x == 0.0f ? 0.0f : o.x * g.x) + (o.y == 0.0f ? 0.0f : o.y * g.y);
+      if constexpr (kIsF32<T>) {
+        delta += term(bit_cast<float>(out.word[w]), bit_cast<float>(grad.word[w]));
+      } else {
+        const float2 o = unpack<T>(out.word[w]), g = unpack<T>(grad.word[w]);
+        delta += term(o.x, g.x) + term(o.y, g.y);
+      }
     }
   }
   delta = reduce_lanes<kTermLanes>(delta, Sum{});
