@@ -24,7 +24,7 @@ UNSERVED = {
     "gemma4_text": (GEMMA_4, "a head size of 528"),
     "deepseek_v32": (SPARSE, "sparse"),
     "glm_moe_dsa": (SPARSE, "sparse"),
-    "phi3": (DECODER | {"head_dim": 12}, "a head size of 12"),
+    "phi3": (DECODER | {"head_dim": 520}, "a head size of 520"),
 }
 
 
@@ -104,6 +104,13 @@ def test_training_that_the_kernels_cannot_do(cpu, kind, settings, auto):
     tokens = pair.tokens(2, 7)
     ours, eager = (loss_and_gradients(model, tokens) for model in (pair.ours, pair.eager))
     torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-4)
+
+
+def test_a_head_size_that_8_does_not_divide_is_served(native):
+    pair = switched(native, "phi3", DECODER | {"head_dim": 12})
+    assert our_ops(lambda: pair.check(pair.tokens(2, 12)))["flash_attn_func"] == 2
+    pair.check_generation(pair.padding("00011111", "11111111"), 3)
+    assert native.lanewise.describe(pair.ours)["lanewise"]["model.layers.1.self_attn"] == "attention"
 
 
 def test_a_dtype_that_the_kernels_do_not_take(native):

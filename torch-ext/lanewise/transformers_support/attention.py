@@ -36,7 +36,7 @@ def _refuse(what: str) -> NoReturn:
 
 
 def unserved_heads(activations: Tensor, head_size: int) -> str | None:
-    if head_size % 8 or head_size > _MAX_HEAD_SIZE:
+    if head_size > _MAX_HEAD_SIZE:
         return f"a head size of {head_size}"
     # Of the GPU's kernels, only attention takes f32.
     if not takes_dtype(activations) and not (activations.dtype is torch.float32 and activations.is_cuda):
