@@ -16,6 +16,8 @@ LANEWISE_DEVICE int warp_id() {
 // Both order LDS alone: __syncthreads would also drain the global loads in flight and flush L0.
 LANEWISE_DEVICE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  // lgkmcnt(0). At the head of a loop, clang 22 can drop the fence's own wait, but never this one.
+  __builtin_amdgcn_s_waitcnt(0xFC07);
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
@@ -28,6 +30,7 @@ LANEWISE_DEVICE void sync_warp() {
 
 LANEWISE_DEVICE void sync_block_and_global() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  asm volatile("s_waitcnt vmcnt(0) lgkmcnt(0)\ns_waitcnt_vscnt null, 0" ::: "memory");  // As in sync_block.
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }

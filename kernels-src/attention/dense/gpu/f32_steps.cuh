@@ -87,8 +87,7 @@ class F32Steps {
     }
   }
 
-  // Gives the sums as accumulators, and leaves shared memory free. Whoever uses it must end with a barrier:
-  // at the head of a loop, clang 22 can drop a barrier's wait for the stores of the last iteration.
+  // Gives the sums as accumulators, and leaves shared memory free.
   LANEWISE_DEVICE void finish(gpu::Accumulator (&sums)[kF32Channels / 16]) const {
     LANEWISE_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
