@@ -95,7 +95,7 @@ def test_int8(target, dtype, shape, causal, fp8_v):
     v *= target.randn(*shape[4:], dtype=dtype).exp()
     out = target.lanewise.int8_attention(q, k, v, causal=causal, fp8_v=fp8_v)
     assert out.dtype == dtype
-    codes = rounded_inputs(q, k, v, fp8_v)
+    codes = rounded_inputs(target, q, k, v, fp8_v)
     exact, rounded = (attention(*qkv, dtype, causal=causal)[0] for qkv in ((q, k, v), codes))
     assert cosine(out, exact.value) >= 0.9985
     if fp8_v and has_byte_products(target, shape[-1]):  # It rounds each probability by up to a sixteenth.
@@ -112,7 +112,11 @@ def test_int8_rounds_as_documented(target, fp8_v):
     if fp8_v and has_byte_products(target, 64):
         q = torch.zeros_like(q)  # Equal probabilities, which e4m3 holds.
     out = target.lanewise.int8_attention(q, k, v, fp8_v=fp8_v)
-    assert (out - sdpa(*rounded_inputs(q, k, v, fp8_v))).norm() < 0.25 * (out - sdpa(q, k, v)).norm()
+    if target.is_rdna3:
+        assert_same(out, target.lanewise.flash_attn_func(q, k, v))
+    else:
+        rounded = sdpa(*rounded_inputs(target, q, k, v, fp8_v))
+        assert (out - rounded).norm() < 0.25 * (out - sdpa(q, k, v)).norm()
 
 
 @pytest.mark.parametrize("head_size", [64, 256])

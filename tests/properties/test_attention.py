@@ -145,5 +145,5 @@ def test_eight_bits(case):
     causal, fp8_v = case.flag(), case.flag()
     check_fp8(case, *quantized([q, k, v]), causal=causal)
     out = case.lanewise.int8_attention(q, k, v + 2, causal=causal, fp8_v=fp8_v)  # No row of means nears 0.
-    expected = attention(*rounded_inputs(q, k, v + 2, fp8_v), q.dtype, causal=causal)[0]
+    expected = attention(*rounded_inputs(case, q, k, v + 2, fp8_v), q.dtype, causal=causal)[0]
     assert_rows_near(out, expected.value, 0.15 if fp8_v else 0.03)

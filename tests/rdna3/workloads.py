@@ -293,10 +293,9 @@ def _loss(lanewise, dtype, **options):
     return Call(lambda: (lanewise.vocab_ce_loss(hidden, weight, torch.arange(4), **options) * 2).backward())
 
 
-def _eight_bit(lanewise, dtype):
-    qkv = HOST.randn(3, 1, 256, 1, 128, dtype=dtype)
-    codes = qkv.to(torch.float8_e4m3fn)
-    return Call(lambda: (lanewise.int8_attention(*qkv, fp8_v=True), lanewise.fp8_attention(*codes, 1, 1, 1)))
+def _fp8_attention(lanewise, dtype):
+    codes = HOST.randn(3, 1, 256, 1, 128, dtype=dtype).to(torch.float8_e4m3fn)
+    return Call(partial(lanewise.fp8_attention, *codes, 1, 1, 1))
 
 
 def _f32_attention(lanewise, _dtype):
@@ -460,7 +459,7 @@ OTHERS = {
     "fused post-norm": _workload(_post_norm),
     "norm and rotary": _workload(_norm_and_rotary),
     "the optimizer's checksums": _workload(_checksums),
-    "eight-bit attention": _workload(_eight_bit),
+    "FP8 attention": _workload(_fp8_attention),
     "f32 attention and its backward": _workload(_f32_attention, None),
     "top-k": _workload(_topk),
     "sampling, top-k and top-p": _workload(_sample, top_k=50, top_p=0.9),

@@ -44,8 +44,10 @@ def tie_steps(v):
     return (e4m3_rounded(v.double(), 1e-6) - e4m3_rounded(v.double(), -1e-6)).abs()
 
 
-def rounded_inputs(q, k, v, fp8_v):
+def rounded_inputs(target, q, k, v, fp8_v):
     q, k, v = q.double(), k.double(), v.double()
+    if target.is_rdna3:
+        return q, k, v
     blocks = (k - k.mean(1, keepdim=True)).split(32, 1)
     v = e4m3_rounded(v) if fp8_v else v
     return int8_rounded(q, 3), torch.cat([int8_rounded(block, (1, 3)) for block in blocks], 1), v

@@ -1,4 +1,4 @@
-// Attention on eight-bit inputs: its params, and the rounding that every backend shares.
+// Attention on eight-bit inputs: its params, and the rounding that the CPU and NVIDIA share.
 #pragma once
 
 #include <cmath>
@@ -11,20 +11,12 @@ namespace lanewise {
 struct EightBitParams {
   AttentionParams attention;
   // q, k and v hold e4m3 bytes, in rows that start on 8-byte boundaries, and the dtype is out's alone.
-  // Otherwise each row of q, and each block of k less the mean key, is rounded to int8.
+  // Otherwise each row of q, and each block of k less the mean key, may be rounded to int8.
   bool is_e4m3;
   bool rounds_values;  // To e4m3, with a scale for each channel of each head.
 };
 
 inline constexpr int kInt8BlockKeys = 32;
-
-// What a backend does to one of q, k and v.
-enum class Rounding { kNone, kInt8Rows, kInt8Blocks, kE4m3Channels };
-
-// A key less the mean key can be twice the largest f16, so a copy holds half of it.
-LANEWISE_INLINE float copied_share(Rounding rounding) {
-  return rounding == Rounding::kInt8Blocks ? 0.5f : 1.0f;
-}
 
 // Callers find the largest by magnitude_bits, so a NaN reaches the scale, and from there the result.
 LANEWISE_INLINE float scale_for(uint32_t largest_bits, float largest_code) {
@@ -53,31 +45,5 @@ LANEWISE_INLINE float round_to_e4m3(float value) {
 
 Status eight_bit_attention(const EightBitParams& params, const cpu::Context& context);
 Status eight_bit_attention(const EightBitParams& params, const gpu::Context& context);
-
-// For a backend with no eight-bit products. write(from, to, tokens, heads, rounding) makes a contiguous copy
-// of an input in the output's dtype, and ordinary attention runs on the copies. It reads e4m3 keys and values
-// in place.
-template <class Context, class Write>
-Status attend_to_copies(const EightBitParams& params, const Context& context, Write write) {
-  AttentionParams copies = params.attention;
-  const auto replace = [&](HeadRows& rows, int tokens, int heads, Rounding rounding) {
-    const int64_t token_stride = int64_t{heads} * copies.head_size, batch_stride = tokens * token_stride;
-    const HeadRows from = rows;
-    rows = {context.scratch.template allocate<char>(copies.batch * batch_stride * size_of(copies.dtype)),
-            batch_stride, token_stride, copies.head_size};
-    return write(from, rows, tokens, heads, rounding);
-  };
-  if (params.is_e4m3) {
-    LANEWISE_TRY(replace(copies.q, copies.queries, copies.query_heads, Rounding::kNone));
-    copies.kv_format = KvFormat::kE4m3;
-    return attention_forward(copies, context);
-  }
-  LANEWISE_TRY(replace(copies.q, copies.queries, copies.query_heads, Rounding::kInt8Rows));
-  LANEWISE_TRY(replace(copies.k, copies.keys, copies.kv_heads, Rounding::kInt8Blocks));
-  if (params.rounds_values)
-    LANEWISE_TRY(replace(copies.v, copies.keys, copies.kv_heads, Rounding::kE4m3Channels));
-  copies.scale /= copied_share(Rounding::kInt8Blocks);
-  return attention_forward(copies, context);
-}
 
 }  // namespace lanewise

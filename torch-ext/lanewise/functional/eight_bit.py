@@ -47,8 +47,8 @@ def int8_attention(
 ) -> Tensor:
     """Approximate attention of q [B, Sq, Hq, D] over k and v [B, Sk, Hkv, D].
 
-    It rounds q, and k less its mean, to int8, and with `fp8_v` rounds v to e4m3. A causal mask aligns
-    bottom-right.
+    It rounds q, and k less its mean, to int8, and with `fp8_v` rounds v to e4m3. RDNA3, which would gain
+    nothing, rounds none. A causal mask aligns bottom-right.
     """
     check_numbers("int8_attention", softmax_scale=softmax_scale)
     dtype = autocast_dtype("int8_attention", "q", q)

@@ -9,6 +9,11 @@
 namespace lanewise {
 namespace {
 
+enum class Rounding { kNone, kInt8Rows, kInt8Blocks, kE4m3Channels };
+
+// A key less the mean key can be twice the largest f16, so a copy holds half of it.
+float copied_share(Rounding rounding) { return rounding == Rounding::kInt8Blocks ? 0.5f : 1.0f; }
+
 // Decodes or rounds one head of one sequence into its copy.
 class HeadCopy {
  public:
@@ -90,14 +95,26 @@ class HeadCopy {
 }  // namespace
 
 Status eight_bit_attention(const EightBitParams& params, const cpu::Context& context) {
-  const auto write = [&](const HeadRows& from, const HeadRows& to, int tokens, int64_t heads,
-                         Rounding rounding) {
-    cpu::for_each_task(context, params.attention.batch * heads, [&](int64_t i, int64_t) {
-      HeadCopy(params, context.isa, from, i / heads, i % heads).write(to, tokens, rounding);
+  AttentionParams copies = params.attention;
+  const auto replace = [&](HeadRows& rows, int tokens, int64_t heads, Rounding rounding) {
+    const int64_t token_stride = heads * copies.head_size, batch_stride = tokens * token_stride;
+    const HeadRows from = rows;
+    rows = {context.scratch.allocate<char>(copies.batch * batch_stride * size_of(copies.dtype)), batch_stride,
+            token_stride, copies.head_size};
+    cpu::for_each_task(context, copies.batch * heads, [&](int64_t i, int64_t) {
+      HeadCopy(params, context.isa, from, i / heads, i % heads).write(rows, tokens, rounding);
     });
-    return Status{};
   };
-  return attend_to_copies(params, context, write);
+  if (params.is_e4m3) {
+    replace(copies.q, copies.queries, copies.query_heads, Rounding::kNone);
+    copies.kv_format = KvFormat::kE4m3;  // Keys and values are read in place.
+  } else {
+    replace(copies.q, copies.queries, copies.query_heads, Rounding::kInt8Rows);
+    replace(copies.k, copies.keys, copies.kv_heads, Rounding::kInt8Blocks);
+    if (params.rounds_values) replace(copies.v, copies.keys, copies.kv_heads, Rounding::kE4m3Channels);
+    copies.scale /= copied_share(Rounding::kInt8Blocks);
+  }
+  return attention_forward(copies, context);
 }
 
 }  // namespace lanewise

@@ -1,5 +1,4 @@
-// Eight-bit attention on the GPU's portable path: ordinary attention, on e4m3 in place or on rounded copies.
-// NVIDIA's INT8 has a kernel of its own. RDNA3's eight-bit WMMA is no faster than its 16-bit one.
+// Eight-bit attention on the GPU: the choice of kernel, and the statistics that INT8's rounding needs.
 #include "attention/eight_bit/gpu/rounding.cuh"
 
 namespace lanewise {
@@ -7,7 +6,6 @@ namespace attention {
 
 using namespace gpu;
 
-inline constexpr int kPanels = kMaxHeadSize / kPanelChannels;
 inline constexpr int kTokenWarps = kTokenThreads / kLanes;
 
 template <class T>
@@ -54,99 +52,40 @@ __global__ void __launch_bounds__(kTokenThreads)
   statistics.data[int64_t{blockIdx.x} * params.head_size + thread_id()] = total;
 }
 
-struct CopyJob {
-  HeadRows from, to;
-  int tokens, heads;
-  Rounding rounding;
-};
-
-template <class Input>
-__global__ void __launch_bounds__(kTokenThreads)
-    copy_rounded(AttentionParams params, CopyJob job, ChannelStatistics statistics) {
-  uint32_t block = blockIdx.x;
-  const int head = take_digit(block, job.heads);
-  const int token = take_digit(block, ceil_div(job.tokens, kInt8BlockKeys)) * kInt8BlockKeys + own_token();
-  const int batch = block;
-  const HeadReader<Input> reader(job.from, batch, head, job.tokens, params.head_size);
-  pdl_wait_and_trigger();
-  typename HeadReader<Input>::Eight loaded[kPanels];
-  LANEWISE_UNROLL
-  for (int panel = 0; panel < kPanels; ++panel) loaded[panel] = reader.load(token, panel);
-  F32x8 panels[kPanels];
-  LANEWISE_UNROLL
-  for (int panel = 0; panel < kPanels; ++panel) panels[panel] = reader.decode(loaded[panel]);
-
-  const bool is_int8 = job.rounding != Rounding::kE4m3Channels;
-  if (job.rounding != Rounding::kInt8Rows) {
-    TokenSharedState::share_channels(
-        statistics.finish(params, batch, head, is_int8 ? statistics.kKeySums : statistics.kValueMagnitudes));
-  }
-  if (is_int8) {
-    const float scale = to_int8_codes(panels, job.rounding, token < job.tokens) * copied_share(job.rounding);
-    LANEWISE_UNROLL
-    for (int i = 0; i < kPanels * kVectorElements; ++i)
-      panels[i / kVectorElements].values[i % kVectorElements] *= scale;
-  } else {
-    round_by_channel(panels);
-  }
-
-  uint16_t* to = static_cast<uint16_t*>(job.to.data) + batch * job.to.batch_stride +
-                 token * job.to.token_stride + head * job.to.head_stride;
-  LANEWISE_UNROLL
-  for (int panel = 0; panel < kPanels; ++panel) {
-    if (token < job.tokens && own_channel(panel) < params.head_size)
-      *reinterpret_cast<Vector16*>(to + own_channel(panel)) = narrowed<Input>(panels[panel]);
-  }
-}
-
-Status measure(const EightBitParams& params, const Context& context, ChannelStatistics& statistics) {
-  constexpr int kLeastPartKeys = 256, kMaxParts = 32;
-  const AttentionParams& attention = params.attention;
-  statistics.kinds = params.rounds_values ? 2 : 1;
-  statistics.parts = lesser(ceil_div(attention.keys, kLeastPartKeys), kMaxParts);
-  const int64_t blocks = int64_t{attention.batch} * attention.kv_heads * statistics.kinds * statistics.parts;
-  statistics.data = context.scratch.allocate<float>(blocks * attention.head_size);
-  return with_element_type(attention.dtype, [&](auto type) {
-    return launch<measure_channels<decltype(type)>>(
-        context, blocks, kTokenThreads, kTokenWarps * kMaxHeadSize * sizeof(float), attention, statistics);
-  });
-}
-
 template <Vendor kOn>
-Status portable_int8(const EightBitParams& params, ChannelStatistics statistics, const Context& context) {
+Status attend_in_eight_bits(const EightBitParams& params, const Context& context) {
+  AttentionParams attention = params.attention;
+  // RDNA3's eight-bit WMMA is no faster than its 16-bit one, so rounding would only cost time and accuracy.
   if constexpr (kOn == Vendor::kNvidia) {
-    return launch_nvidia_int8(params, statistics, context);
-  } else {
-    const auto write = [&](const HeadRows& from, const HeadRows& to, int tokens, int heads,
-                           Rounding rounding) {
-      const int64_t blocks = int64_t{params.attention.batch} * heads * ceil_div(tokens, kInt8BlockKeys);
-      return with_element_type(params.attention.dtype, [&](auto type) {
-        return launch<copy_rounded<decltype(type)>>(context, blocks, kTokenThreads, sizeof(TokenSharedState),
-                                                    params.attention,
-                                                    CopyJob{from, to, tokens, heads, rounding}, statistics);
-      });
-    };
-    return attend_to_copies(params, context, write);
+    ChannelStatistics statistics{};
+    if (!params.is_e4m3) {
+      constexpr int kLeastPartKeys = 256, kMaxParts = 32;
+      statistics.kinds = params.rounds_values ? 2 : 1;
+      statistics.parts = lesser(ceil_div(attention.keys, kLeastPartKeys), kMaxParts);
+      const int64_t blocks =
+          int64_t{attention.batch} * attention.kv_heads * statistics.kinds * statistics.parts;
+      statistics.data = context.scratch.allocate<float>(blocks * attention.head_size);
+      LANEWISE_TRY(with_element_type(attention.dtype, [&](auto type) {
+        return launch<measure_channels<decltype(type)>>(context, blocks, kTokenThreads,
+                                                        kTokenWarps * kMaxHeadSize * sizeof(float), attention,
+                                                        statistics);
+      }));
+    }
+    if (context.device.has_wgmma && attention.head_size <= kHopperEightBitChannels)
+      return launch_hopper_eight_bit(params, statistics, context);
+    if (!params.is_e4m3) return launch_nvidia_int8(params, statistics, context);
   }
+  if (params.is_e4m3) {
+    attention.kv_format = KvFormat::kE4m3;
+    attention.has_e4m3_queries = true;
+  }
+  return attention_forward(attention, context);
 }
 
 }  // namespace attention
 
 Status eight_bit_attention(const EightBitParams& params, const gpu::Context& context) {
-  using namespace attention;
-  ChannelStatistics statistics{};
-  if (!params.is_e4m3) LANEWISE_TRY(measure(params, context, statistics));
-  if constexpr (kVendor == Vendor::kNvidia) {
-    if (context.device.has_wgmma && params.attention.head_size <= kHopperEightBitChannels)
-      return launch_hopper_eight_bit(params, statistics, context);
-  }
-  if (params.is_e4m3) {
-    AttentionParams in_place = params.attention;
-    in_place.kv_format = KvFormat::kE4m3;
-    in_place.has_e4m3_queries = true;
-    return attention_forward(in_place, context);
-  }
-  return portable_int8<kVendor>(params, statistics, context);
+  return attention::attend_in_eight_bits<gpu::kVendor>(params, context);
 }
 
 }  // namespace lanewise

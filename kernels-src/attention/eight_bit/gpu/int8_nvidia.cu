@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kTokenThreads)
     }
     return;
   }
-  const float scale = to_int8_codes(panels, Rounding::kInt8Blocks, token < params.keys);
+  const float scale = to_int8_codes(panels, token < params.keys);
   if (thread_id() == 0) packed.key_scales[block] = scale;
   LANEWISE_UNROLL
   for (int panel = 0; panel < kPanels; ++panel) {

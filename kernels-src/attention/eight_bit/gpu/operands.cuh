@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kTokenThreads)
     }
     if (kIsE4M3<Input>) return;
     if (!is_values) {
-      const float scale = to_int8_codes(panels, Rounding::kInt8Blocks, token_of(block) < params.keys);
+      const float scale = to_int8_codes(panels, token_of(block) < params.keys);
       if (thread_id() == 0) packed.key_scales[stage * kStepBlocks + block] = scale;
     }
     LANEWISE_UNROLL

@@ -106,25 +106,22 @@ struct TokenSharedState {
   }
 };
 
-// Replaces a thread's values by their int8 codes, and gives the scale of its row, or of its block of keys.
+// Replaces a thread's keys, less the mean key, by their int8 codes, and gives the scale of their block.
 template <int kPanels>
-LANEWISE_DEVICE float to_int8_codes(gpu::F32x8 (&panels)[kPanels], Rounding rounding, bool is_present) {
+LANEWISE_DEVICE float to_int8_codes(gpu::F32x8 (&panels)[kPanels], bool is_present) {
   using namespace gpu;
   uint32_t largest = 0;
   LANEWISE_UNROLL
   for (int panel = 0; panel < kPanels; ++panel) {
-    if (rounding == Rounding::kInt8Blocks && is_present)
-      add_scaled(panels[panel], -1.0f, TokenSharedState::own_channels(panel));
+    if (is_present) add_scaled(panels[panel], -1.0f, TokenSharedState::own_channels(panel));
     LANEWISE_UNROLL
     for (const float value : panels[panel].values) largest = greater(largest, magnitude_bits(value));
   }
-  if (rounding == Rounding::kInt8Blocks) {
-    largest = reduce_lanes(largest, Max{});
-    sync_block();
-    if (lane_id() == 0) TokenSharedState::get().magnitudes[warp_id()] = largest;
-    sync_block();
-    largest = TokenSharedState::get().magnitudes[thread_id() % kTokenLanes];
-  }
+  largest = reduce_lanes(largest, Max{});
+  sync_block();
+  if (lane_id() == 0) TokenSharedState::get().magnitudes[warp_id()] = largest;
+  sync_block();
+  largest = TokenSharedState::get().magnitudes[thread_id() % kTokenLanes];
   static_assert(kTokenThreads / kLanes == kTokenLanes);
   const float scale = int8_scale(reduce_lanes<kTokenLanes>(largest, Max{})), inverse = 1.0f / scale;
   LANEWISE_UNROLL
