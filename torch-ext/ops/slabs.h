@@ -15,6 +15,7 @@ namespace lanewise::binding {
 inline constexpr int64_t kSlabBytes = 32 << 20;
 
 inline bool suits_slabs(Call& call, const LinearParams& params) {
+  if (!call.on_gpu()) return false;
   const Weights& weights = params.weights;
   // torch's GEMM would round any other bias.
   if (params.bias.data && params.bias.dtype != params.dtype) return false;
