@@ -41,3 +41,12 @@ def test_a_switched_model_generates_as_eager_does(native):
     results = []
     assert our_ops(lambda: results.extend(model.generate(prompt, **options).logits))["flash_attn_func"]
     assert_close(results, eager.generate(prompt, **options).logits)
+
+
+def test_a_dtype_that_the_step_lacks_runs_without_it(native):
+    eager, model = (build("llama").to(native.device, torch.float64) for _ in range(2))
+    native.lanewise.register_transformers(model=model)
+    prompt = native.randint(3, 97, 1, 5, dtype=torch.int64)
+    ours, theirs = (each.generate(prompt, max_new_tokens=4, do_sample=False) for each in (model, eager))
+    assert ours.equal(theirs)
+    assert "torch.float64" in native.lanewise.describe(model)["why_not_replayed"]

@@ -136,8 +136,6 @@ def attend(
 def _softmax_of_step(query: Tensor, options: dict[str, Any]) -> Softmax:
     if query.shape[-1] % 8 or query.shape[-1] > _MAX_HEAD_SIZE:
         raise NotReplayableError(f"the kernel does not take a head size of {query.shape[-1]}")
-    if not takes_dtype(query):
-        raise NotReplayableError(f"the step's kernel does not take {query.dtype} on {query.device.type}")
     for name in ("dropout", "output_attentions", "head_mask", "sinks", "position_bias", "cu_seq_lens_q"):
         if isinstance(options.get(name), Tensor) or options.get(name):
             raise NotReplayableError(f"its attention takes {name}")

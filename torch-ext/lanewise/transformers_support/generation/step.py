@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
 from ...functional.decoder import step_attention
+from ...functional.tokenwise import takes_dtype
 from ..lazy_mask import UNBOUNDED
 from ..step_mask import NotReplayableError, Softmax, StepCache, StepMask
 from .buffers import Buffers, Table
@@ -54,6 +55,8 @@ class Step(Cache, StepCache):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: StepMask, softmax: Softmax) -> Tensor:
         """For a layer that runs its own code. Takes [B,H,S,D] and gives [B,S,H,D]."""
+        if not takes_dtype(query):
+            raise NotReplayableError(f"the step's kernel does not take {query.dtype} on {query.device.type}")
         pair = id(key), id(value)
         if pair not in self._noted:
             raise NotReplayableError("a layer attends to other keys than those that it caches")
