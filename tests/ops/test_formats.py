@@ -4,6 +4,7 @@ import importlib
 import math
 
 import gguf
+import numpy as np
 import pytest
 import torch
 
@@ -13,22 +14,30 @@ from tests.support.bounds import F32_ULP, Estimate, assert_same, assert_within
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
 
+def ggml_type(name):
+    return gguf.GGMLQuantizationType[name.upper()]
+
+
+def gguf_values(raw, name):
+    with np.errstate(invalid="ignore"):
+        return torch.from_numpy(gguf.dequantize(raw.cpu().numpy(), ggml_type(name))).to(raw.device)
+
+
 def test_the_tests_know_every_format(native):
     assert set(native.lanewise.functional.formats.FORMATS) == {*planar.ALL, "mxfp4"}
 
 
-@pytest.mark.kernels_ci
 @pytest.mark.parametrize("name", [*planar.GGUF, "mxfp4"])
 def test_any_bytes_give_ggufs_values(target, name):
     """Infinite and NaN scales included."""
-    size, width = gguf.GGML_QUANT_SIZES[planar.ggml_type(name)]
+    size, width = gguf.GGML_QUANT_SIZES[ggml_type(name)]
     raw = target.randint(0, 255, 2, 9, (3 if size == 256 else 11) * width, dtype=torch.uint8)
     if name == "mxfp4":
         raw.unflatten(-1, (-1, width))[..., 0].clamp_(
             2, 250
         )  # gguf's table is halved, which moves its range.
-    weight = target.lanewise.from_gguf(layouts.followed_by_poison(raw), planar.ggml_type(name))
-    expected = planar.gguf_values(raw, name)
+    weight = target.lanewise.from_gguf(layouts.followed_by_poison(raw), ggml_type(name))
+    expected = gguf_values(raw, name)
     assert (weight.format, weight.shape) == (name, expected.shape)
     for dtype in FLOATS:
         assert_same(target.lanewise.dequantize(weight, dtype), expected.to(dtype))
@@ -47,11 +56,9 @@ def test_the_stored_layout(target, name):
 @pytest.mark.parametrize("name", [*planar.GGUF, "mxfp4"])
 @pytest.mark.parametrize("k", [256, 576, 2880, 4096])
 def test_a_weight_is_within_six_percent_of_its_file(native, name, k):
-    size, width = gguf.GGML_QUANT_SIZES[planar.ggml_type(name)]
+    size, width = gguf.GGML_QUANT_SIZES[ggml_type(name)]
     raw = torch.zeros(2, k // size * width, dtype=torch.uint8, device=native.device)
-    assert (
-        raw.nbytes <= native.lanewise.from_gguf(raw, int(planar.ggml_type(name))).nbytes <= 1.06 * raw.nbytes
-    )
+    assert raw.nbytes <= native.lanewise.from_gguf(raw, int(ggml_type(name))).nbytes <= 1.06 * raw.nbytes
 
 
 def test_padding_is_zero(target):
@@ -73,7 +80,7 @@ def test_q8_0_has_llama_cpps_bytes(target, source):
     sizes = 2.0 ** target.randint(-26, 12, 2, 20, 1).float()
     weight = (target.randn(2, 20, 96, dtype=torch.float32) * sizes).to(source)
     weight[0, 0], weight[0, 1, :32] = 0, torch.arange(96, 128) - 0.5 * (torch.arange(32) < 31)
-    raw = torch.from_numpy(gguf.quantize(weight.float().cpu().numpy(), planar.ggml_type("q8_0")))
+    raw = torch.from_numpy(gguf.quantize(weight.float().cpu().numpy(), ggml_type("q8_0")))
     expected = target.lanewise.from_gguf(raw.to(target.device), 8)
     assert_same(target.lanewise.quantize(weight, "q8_0")[:2], expected[:2])
 

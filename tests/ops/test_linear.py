@@ -30,6 +30,14 @@ def test_a_gguf_weight_is_rounded_at_most_once(target, dtype, name, m):
     )
 
 
+@pytest.mark.kernels_ci
+@pytest.mark.parametrize("name", ["q8_0", "nvfp4"])
+def test_a_weight_of_our_own_quantizer(target, dtype, name):
+    weight = target.lanewise.quantize(target.randn(21, 352, dtype=dtype), name)
+    assert_same(target.lanewise.dequantize(weight), planar.values_of(weight).bfloat16())
+    check_linear(target, target.randn(2, 352, dtype=dtype), weight, is_exact=False)
+
+
 @each_format
 @pytest.mark.parametrize("m", [8, 32])
 def test_one_hot_rows_give_the_weights(target, dtype, name, m):

@@ -2,12 +2,24 @@
 
 import math
 
-import gguf
-import numpy as np
 import torch
 import torch.nn.functional as F
 
-GGUF = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
+# GGML's code, and a block's bytes. The quick tests run where `gguf` and numpy are absent.
+_GGML = {
+    "q8_0": (8, 34),
+    "q4_0": (2, 18),
+    "q4_1": (3, 20),
+    "q5_0": (6, 22),
+    "q5_1": (7, 24),
+    "q3_k": (11, 110),
+    "q4_k": (12, 144),
+    "q5_k": (13, 176),
+    "q6_k": (14, 210),
+    "iq4_nl": (20, 18),
+    "iq4_xs": (23, 136),
+}
+GGUF = list(_GGML)
 INT4 = [f"int4_{scale}_g{group}" for scale in ("bf16", "f16", "f32") for group in (32, 64, 128, 256)]
 HALF_BLOCKS = [f"{name}_g128" for name in ("q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs")]
 ALL = [*GGUF, "nvfp4", *INT4, *HALF_BLOCKS]
@@ -18,6 +30,7 @@ VARIED = [*GGUF, "nvfp4", "int4_bf16_g128", "int4_f16_g32", "int4_f32_g64", "q4_
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 _PLANES = {"q3": (2, 1), "q5": (4, 1), "q6": (4, 2), "q8": (4, 4)}
 _E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_IQ4 = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 
 
 def block_size(name):
@@ -34,13 +47,13 @@ def _word_units(name):
 
 
 def ggml_type(name):
-    return gguf.GGMLQuantizationType[name.upper()]
+    return _GGML[name][0]
 
 
 def random_gguf(name, *shape):
     """Random bytes, but for the f16 factors, which keep a product's outputs near 1."""
     *outer, k = shape
-    size, width = gguf.GGML_QUANT_SIZES[ggml_type(name)]
+    size, width = block_size(name), _GGML[name][1]
     blocks = torch.randint(256, (*outer, k // size, width), dtype=torch.uint8)
     count = 2 if name in ("q4_1", "q5_1", "q4_k", "q5_k") else 1
     spread = {"q8_0": 74, "q3_k": 40, "q4_k": 300, "q5_k": 600, "q6_k": 1400, "iq4_nl": 70, "iq4_xs": 1300}
@@ -48,11 +61,6 @@ def random_gguf(name, *shape):
     start = width - 2 if name in ("q3_k", "q6_k") else 0
     blocks[..., start : start + 2 * count] = factors.half().view(torch.uint8)
     return blocks.flatten(-2)
-
-
-def gguf_values(raw, name):
-    with np.errstate(invalid="ignore"):
-        return torch.from_numpy(gguf.dequantize(raw.cpu().numpy(), ggml_type(name))).to(raw.device)
 
 
 def random_weight(target, name, *shape):
@@ -158,7 +166,7 @@ def values_of(weight):
         both = each(take(torch.float16, k // 16 // word_units).unflatten(-1, (-1, 2)).mT, word_units)
         both = both * take(torch.uint8, k // 16).unflatten(-1, (-1, 2)).mT
         return codes * each(both[..., 0, :], 32) - each(both[..., 1, :], 32)
-    values = table(gguf.quants.IQ4_NL.kvalues) if name[0] == "i" else codes - 2 ** (int(name[1]) - 1)
+    values = table(_IQ4) if name[0] == "i" else codes - 2 ** (int(name[1]) - 1)
     if block_size(name) == 32:
         return values * each(take(torch.float16, k // 32), 32)
     span = 32 if name == "iq4_xs" else 16
