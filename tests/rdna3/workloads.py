@@ -305,6 +305,10 @@ def _f32_attention(lanewise, _dtype):
     return Call(lambda: lanewise.flash_attn_func(q, k, v).sum().backward())
 
 
+def _f32_append(lanewise, _dtype):
+    return _paged_attention(lanewise, torch.float32, head_size=128, queries=1, pages=2, page_size=16)
+
+
 def _topk(lanewise, dtype):
     return Call(partial(lanewise.topk, HOST.randn(1, 65536, dtype=dtype), 512))
 
@@ -461,6 +465,7 @@ OTHERS = {
     "the optimizer's checksums": _workload(_checksums),
     "FP8 attention": _workload(_fp8_attention),
     "f32 attention and its backward": _workload(_f32_attention, None),
+    "f32 append": _workload(_f32_append),
     "top-k": _workload(_topk),
     "sampling, top-k and top-p": _workload(_sample, top_k=50, top_p=0.9),
     "sampling, top-p": _workload(_sample, top_p=0.9),
