@@ -1,8 +1,6 @@
 """What a variant must meet before anyone else gets it. Nothing here runs the variant's code."""
 
-import ast
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,10 +9,9 @@ import kernel_abi_check
 import torch_abi_audit
 from kernels._rust import Metadata
 
-from tools import elf, fatbin, hip, installed, target, variant
+from tools import elf, fatbin, hip, installed, python_checks, target, variant
 
 MANYLINUX = "manylinux_2_28"
-OLDEST_PYTHON = (3, 9)
 _FOLDER_NAME = re.compile(r"torch-stable-abi(\d)(\d+)-(cpu|cu|rocm)(\d*)-(x86_64|aarch64)-linux")
 _ALWAYS_THERE = re.compile(
     r"(libtorch|libtorch_cpu|libc|libm|libdl|librt|libpthread|libgcc_s|ld-linux-.*)\.so.*"
@@ -41,7 +38,7 @@ def _problems(folder: Path) -> Iterator[str]:
     if metadata["backend"]["type"] != backend:
         yield f"metadata.json is for {metadata['backend']['type']}"
     yield from _digest_problems(folder, metadata)
-    yield from python_problems(folder)
+    yield from python_checks.problems(folder)
 
     library = folder / f"{metadata['id']}.abi3.so"
     if list(folder.rglob("*.so")) != [library] or not elf.is_library(library):
@@ -61,53 +58,6 @@ def _digest_problems(folder: Path, metadata: dict[str, Any]) -> Iterator[str]:
     for name in sorted(listed.keys() | found):
         if listed.get(name) != found.get(name):
             yield f"{name} does not match the digest in metadata.json"
-
-
-def python_problems(package: Path) -> Iterator[str]:
-    """Imports inside a function are free, and so are the modules that only such imports reach."""
-    trees = {}
-    for path in sorted(package.rglob("*.py")):
-        try:
-            trees[path] = ast.parse(path.read_bytes(), feature_version=OLDEST_PYTHON)
-        except SyntaxError as error:
-            yield f"{path.name} is not Python 3.9: {error.msg}"
-    ever = {file for path, tree in trees.items() for file in _own_files(path, ast.walk(tree))}
-    at_load: set[Path] = set()
-    reached = (trees.keys() - ever) | {package / "__init__.py"}
-    while reached := (reached & trees.keys()) - at_load:
-        at_load |= reached
-        reached = {file for path in reached for file in _own_files(path, _run_at_load(trees[path]))}
-    for path in sorted(at_load):
-        for module in _outside_modules(_run_at_load(trees[path])):
-            if module.partition(".")[0] not in {"torch", *sys.stdlib_module_names}:
-                yield f"{path.name} imports {module}, which is neither torch nor the standard library"
-
-
-def _run_at_load(node: ast.AST) -> Iterator[ast.AST]:
-    is_for_types = isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)
-    if not isinstance(node, ast.FunctionDef) and not is_for_types:
-        yield node
-        for child in ast.iter_child_nodes(node):
-            yield from _run_at_load(child)
-
-
-def _outside_modules(nodes: Iterator[ast.AST]) -> Iterator[str]:
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level == 0:
-            yield str(node.module)
-
-
-def _own_files(path: Path, nodes: Iterator[ast.AST]) -> Iterator[Path]:
-    """The files that relative imports in `path` may name."""
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom) and node.level > 0:
-            for alias in node.names:
-                module = path.parents[node.level - 1]
-                for part in filter(None, [*(node.module or "").split("."), alias.name]):
-                    module /= part
-                    yield from (module.with_suffix(".py"), module / "__init__.py")
 
 
 def _link_problems(library: Path, runtime: str) -> Iterator[str]:
@@ -131,7 +81,7 @@ def _abi_problems(library: Path, stable_abi: installed.Version) -> Iterator[str]
     binary = kernel_abi_check.ObjectFile(library)
     for symbol in binary.check_manylinux(MANYLINUX):
         yield f"{symbol.name} needs {symbol.dep} {symbol.version}, which is past {MANYLINUX}"
-    for violation in binary.check_python_abi(".".join(map(str, OLDEST_PYTHON))):
+    for violation in binary.check_python_abi(".".join(map(str, python_checks.OLDEST_PYTHON))):
         yield f"{violation.name} is not in Python 3.9's stable ABI"
 
     report = torch_abi_audit.inspect_extension(library)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.packaging import shell
-from tools import checks, config, sources, target
+from tools import config, python_checks, sources, target
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_run_refuses_an_unknown_command_before_installing_anything():
 
 
 def test_the_package_imports_only_torch_at_load():
-    assert list(checks.python_problems(config.ROOT / "torch-ext/lanewise")) == []
+    assert list(python_checks.problems(config.ROOT / "torch-ext/lanewise")) == []
 
 
 @pytest.mark.parametrize(
@@ -87,4 +87,4 @@ def test_a_subpackage_may_import_more_only_if_it_loads_late(tmp_path, entry, pro
     }
     for name, text in {"__init__": entry, **files}.items():
         (tmp_path / f"{name}.py").write_text(text)
-    assert len(list(checks.python_problems(tmp_path))) == problems
+    assert len(list(python_checks.problems(tmp_path))) == problems
