@@ -8,6 +8,7 @@ A test asks for one of these fixtures, and with `dtype` beside it runs once for 
 """
 
 import gc
+import os
 
 import pytest
 import torch
@@ -24,6 +25,12 @@ def pytest_configure(config):
         "markers",
         "few_processors: also runs on emulated cards with one processor, where a small grid is full",
     )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """None on a GPU, where one test may take most of its memory."""
+    return 0 if torch.cuda.is_available() else min(len(os.sched_getaffinity(0)), 4)
 
 
 @pytest.hookimpl(wrapper=True)

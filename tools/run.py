@@ -55,6 +55,9 @@ def main() -> None:
     elif is_inside:
         if not os.environ.get("LANEWISE_BUILD"):
             _build()
+        if name == "test":
+            arguments = ["-n=auto", "--dist=loadfile", *arguments]
+            os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # An idle thread yields to other workers.
         os.execv(sys.executable, [sys.executable, "-m", COMMANDS[name], *arguments])
     else:
         python = environment.prepare()
