@@ -58,6 +58,7 @@ def main() -> None:
         if name == "test":
             arguments = ["-n=auto", "--dist=loadfile", *arguments]
             os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # An idle thread yields to other workers.
+            os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each new process compiles torch again.
         os.execv(sys.executable, [sys.executable, "-m", COMMANDS[name], *arguments])
     else:
         python = environment.prepare()
