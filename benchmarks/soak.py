@@ -41,8 +41,8 @@ def memory_of(device: torch.device) -> Memory:
 
 def _host_tensor_bytes() -> int:
     tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
-    storages = (each.untyped_storage() for each in tensors if each.is_cpu and each.layout is torch.strided)
-    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+    storages = {each.untyped_storage() for each in tensors if each.is_cpu and torch._C._has_storage(each)}
+    return sum(each.nbytes() for each in storages)
 
 
 # oneDNN keeps a kernel for each of the last thousand or so shapes of torch's 16-bit GEMMs, about 1 GB in all.
