@@ -42,7 +42,10 @@ def routing_of(model):
     calls = defaultdict(list)
 
     def record(router, _, outputs):
-        calls[router].append((outputs[0][:, :EXPERTS].detach(), outputs[2]))
+        logits, ids = outputs[0], outputs[2]
+        if ids.is_floating_point():  # granite's router gives the ids first in transformers 5.17.
+            logits, ids = ids, logits
+        calls[router].append((logits[:, :EXPERTS].detach(), ids))
 
     with contextlib.ExitStack() as stack:
         for module in model.modules():

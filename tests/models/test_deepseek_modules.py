@@ -3,13 +3,15 @@
 import math
 from types import SimpleNamespace
 
+import pytest
 import torch
-from transformers import DeepseekV4Config
-from transformers.masking_utils import build_selection_mask
+from transformers import DeepseekV4Config, masking_utils
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
 
 from tests.support.bounds import assert_same
 from tests.support.hyper_connection import random_parameters
+
+pytest.importorskip("transformers", minversion="5.27")
 
 
 def test_topk(target):
@@ -34,7 +36,7 @@ def test_sparse_attention(target):
     module = SimpleNamespace(
         sinks=target.randn(4, dtype=torch.float32), num_key_value_groups=4, training=False
     )
-    mask = torch.where(build_selection_mask(indices, 60), 0.0, -math.inf)[:, None]
+    mask = torch.where(masking_utils.build_selection_mask(indices, 60), 0.0, -math.inf)[:, None]
     rows = kv.float()[:, None]
     expected, _ = modeling.eager_attention_forward(
         module, q.float().transpose(1, 2), rows, rows, mask, 512**-0.5

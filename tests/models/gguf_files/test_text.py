@@ -133,6 +133,7 @@ def served_answer(model):
 @pytest.mark.skipif(not transformers.utils.is_serve_available(), reason="needs transformers[serving]")
 @pytest.mark.parametrize("source", ["file", "folder"])
 def test_the_server_answers_as_generate_does(lanewise, write, tmp_path, source):
+    pytest.importorskip("transformers", minversion="5.27")
     path = write(with_keys())
     model, tokenizer = lanewise.load_gguf(path), lanewise.load_gguf_tokenizer(path)
     if source == "folder":
