@@ -205,6 +205,7 @@ def test_accelerate_s_hooks(lanewise, hook, hook_first, unhook_first):
 
 @pytest.fixture
 def accelerator():
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # Any Trainer leaves one.
     yield accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
