@@ -42,6 +42,9 @@ LANEWISE_DEVICE int64_t read_index(Indices indices, int64_t i) {
 LANEWISE_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 LANEWISE_DEVICE float fast_sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp(-x)); }
 
+// For a value that every lane has. The shuffle tells ptxas that it is warp-uniform, which frees registers.
+LANEWISE_DEVICE int uniform(int value) { return shuffle(value, 0); }
+
 // Combines a value over each aligned group of kWidth lanes. Every lane gets the result.
 template <int kWidth = kLanes, class Value, class Combine>
 LANEWISE_DEVICE Value reduce_lanes(Value value, Combine combine) {

@@ -271,7 +271,7 @@ class PlainKeys {
   }
 
   const BackwardProblem& problem_;
-  const uint32_t warp_ = uniform(gpu::warp_id());
+  const uint32_t warp_ = gpu::uniform(gpu::warp_id());
   const KeyWork work_;
 };
 

@@ -7,9 +7,6 @@ namespace lanewise::attention {
 
 inline constexpr int kWarpOwned = 32;
 
-// The shuffle tells the compiler that the value is warp-uniform, which frees registers.
-LANEWISE_DEVICE int uniform(int value) { return gpu::shuffle(value, 0); }
-
 // The fragments of a warp's two tiles. Each tile's first kHeld stay in registers.
 template <class Tile, int kHeld = 0>
 class OwnFragments {

@@ -114,9 +114,6 @@ struct Int8Attention {
     LANEWISE_DEVICE Range visible(int tile_row) const { return {0, shared_at<int>(kRowEnds)[tile_row]}; }
   };
 
-  // Tells the compiler that a value is warp-uniform, which frees its register.
-  LANEWISE_DEVICE static int uniform(int value) { return shuffle(value, 0); }
-
   const RowWork& work;
   const int warp_row, seen_by_all;
   FragmentA queries[kRowTiles][kChannels / 32];
