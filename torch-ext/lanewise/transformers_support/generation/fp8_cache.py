@@ -16,19 +16,20 @@ from .fp8_layers import FP8_CLASSES, Fp8Layer, round_in_place
 def choose(models: list[Any], *, is_wanted: bool) -> None:
     """`models` are a model and those inside it. If it raises, none has changed."""
     generators: list[Any] = [each for each in models if isinstance(each, GenerationMixin)]
-    if is_wanted:
-        for why_not in filter(
-            None, map(_why_not_in_model, generators) if generators else ["it has no generate"]
-        ):
-            raise RuntimeError(
-                f'register_transformers: this model cannot use kv_cache="fp8", because {why_not}'
-            )
+    if is_wanted and (why_not := _why_not_among(generators)):
+        raise RuntimeError(f'register_transformers: this model cannot use kv_cache="fp8", because {why_not}')
     for model in generators:
         patching.remove(model, FP8_CACHE)
         if is_wanted:
             patching.wrap(model, FP8_CACHE, _prepare_cache, internals.PREPARE_CACHE)
             patching.wrap(model, FP8_CACHE, _update_kwargs, internals.UPDATE_KWARGS)
             patching.wrap(model, FP8_CACHE, _refuse_batching, "init_continuous_batching")
+
+
+def _why_not_among(generators: list[Any]) -> str | None:
+    if not generators:
+        return "it has no generate"
+    return next(filter(None, map(_why_not_in_model, generators)), None)
 
 
 def _why_not_in_model(model: Any) -> str | None:
