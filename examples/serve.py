@@ -64,7 +64,6 @@ class Loader(model_manager.ModelLoader):
             dtype = self.dtype if isinstance(self.dtype, torch.dtype) else torch.bfloat16
             return package.load_gguf(path, device=device, dtype=dtype), self.load_processor(model_id)
         model, processor = super().load_model_and_processor(model_id, on_progress)
-        model.use_kernels = False  # On a GPU, transformers' Hub layers would keep ours out.
         package.register_transformers(model=model)
         return model, processor
 

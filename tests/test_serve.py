@@ -35,4 +35,4 @@ def test_a_gguf_file_samples_and_its_folder_has_only_our_layers(lanewise, tmp_pa
         part.save_pretrained(folder)
     model, _ = loader.load_model_and_processor(str(folder))
     about = lanewise.describe(model)
-    assert about["packed"] and not (model.use_kernels or about["stock"] or about["unfused"])
+    assert about["packed"] and not (about["stock"] or about["unfused"])

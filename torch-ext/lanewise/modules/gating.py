@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 GPT_OSS_ALPHA = 1.702
+HUB_REPOSITORY = "_kernel_repo"  # `kernels` leaves this on a module that it has given a Hub layer's forward.
 
 
 class Gating(NamedTuple):
@@ -36,7 +38,7 @@ def gating_of(experts: nn.Module) -> Gating | None:
     Attributes do not identify it: gpt-oss's config says "silu", and some models clamp after the activation.
     So they only suggest candidates, and each is tried against the function itself.
     """
-    apply_gate: Any = getattr(experts, "_apply_gate", None)
+    apply_gate: Any = getattr(_without_hub_layers(experts), "_apply_gate", None)
     if apply_gate is None or not getattr(experts, "has_gate", True):
         return None
     limit, alpha = limit_and_alpha(experts)
@@ -58,6 +60,18 @@ def gating_of(experts: nn.Module) -> Gating | None:
             if observed.shape == expected.shape and torch.allclose(observed.float(), expected, 1e-5, 1e-6):
                 return candidate
     return None
+
+
+def _without_hub_layers(experts: nn.Module) -> nn.Module:
+    """A shallow copy whose activation runs its class's forward, since a Hub layer's takes no CPU tensor."""
+    own = {
+        name: partial(type(child).forward, child)
+        for name, child in experts.named_children()
+        if HUB_REPOSITORY in vars(child)
+    }
+    shell = object.__new__(type(experts))
+    vars(shell).update(vars(experts), _modules=experts._modules | own)
+    return shell
 
 
 def limit_and_alpha(experts: nn.Module) -> tuple[float | None, float]:

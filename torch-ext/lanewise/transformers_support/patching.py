@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import uuid
 import weakref
+from collections.abc import Container
 from functools import partial, wraps
 from types import MethodType
 from typing import Any, Callable
@@ -153,6 +154,16 @@ def replace(module: nn.Module, kind: str, function: Callable[..., Any]) -> None:
         outer.inner = patch
     else:
         vars(module)[slot] = patch
+
+
+def drop_forward_from(packages: Container[str], module: nn.Module) -> None:
+    """Returns to the class's forward, if a method from one of these packages has taken its place."""
+    slot = _slot(module, "forward")
+    held = vars(module).get(slot)
+    if isinstance(held, MethodType) and held.__module__.partition(".")[0] in packages:
+        del vars(module)[slot]
+        if slot == _UNDER_HOOK:
+            vars(module)[slot] = MethodType(type(module).forward, module)
 
 
 def wrap(module: nn.Module, kind: str, function: Callable[..., Any], method: str = "forward") -> None:

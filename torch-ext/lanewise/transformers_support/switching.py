@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from . import internals, patching, survey
+from . import hub_layers, internals, patching, survey
 from .attention import StockAttention
 from .fused_loss import causal_lm_loss
 from .fusion import is_decoder_layer, run_decoder_layer
@@ -48,6 +48,8 @@ def unregister_transformers(model: Any) -> None:
     for module in _with_kernel_functions(model):
         patching.remove(module, *patching.kinds_on(module))
         patching.forget(module)
+    for root in outermost_pretrained(model):
+        hub_layers.put_back(root, _with_kernel_functions(root))
 
 
 class _Setter:
@@ -70,6 +72,7 @@ def _registered_setter() -> _Setter:
     register_attention(NAME)
     register_experts()
     generation.register()
+    hub_layers.register()
     return _Setter()
 
 
@@ -110,6 +113,8 @@ def _give_fallbacks(model: Any) -> None:
 def _serve_layers(model: nn.Module) -> None:
     from . import generation
 
+    hub_layers.register()
+    hub_layers.set_aside(model, _with_kernel_functions(model))
     # Outer models come first, so each layer ends with the fallback of the innermost model that holds it.
     for submodel in filter(is_pretrained, model.modules()):
         _give_fallbacks(submodel)
@@ -139,6 +144,7 @@ def _switch_back(model: nn.Module) -> None:
     for module in _with_kernel_functions(model):
         patching.remove(module, _SETTER, _DECODER_LAYER, *survey.PATCHED_KINDS)
         patching.forget(module)
+    hub_layers.put_back(model, _with_kernel_functions(model))
 
 
 def _with_kernel_functions(model: nn.Module) -> list[nn.Module]:
