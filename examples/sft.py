@@ -42,9 +42,9 @@ def train(
         lanewise.fuse_loss_(model)
         optimizer = lanewise.CPUAdamW
     with tempfile.TemporaryDirectory() as folder:
-        config = trl.SFTConfig(
-            folder, packing=True, logging_steps=1, save_strategy="no", report_to=[], **options
-        )
+        # Both runs need the same batches. TRL would pad only SDPA's, and a router's loss counts padding.
+        options |= {"packing": True, "pad_to_multiple_of": None}
+        config = trl.SFTConfig(folder, logging_steps=1, save_strategy="no", report_to=[], **options)
         trainer = trl.SFTTrainer(
             model,
             config,

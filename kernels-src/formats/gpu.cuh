@@ -4,6 +4,7 @@
 //   kBits            The width of one stored weight. Kernels load weights in 16-byte vectors.
 //   SliceDecoder<T>  The GEMV kernel's decoder, as linear/gpu/slice_{nvidia,rdna3}.cuh describe it.
 //   InputOrder       The order along K in which the GEMM kernel needs its inputs, for K-major weights.
+//                    source(i) says which input goes to place i.
 //
 // MXFP4 stores codes, in blocks that share a scale. It also has:
 //
@@ -40,6 +41,8 @@ template <class Format>
 inline constexpr bool kIsPlanar = false;
 
 // The InputOrder that leaves inputs as they are.
-struct NaturalOrder {};
+struct NaturalOrder {
+  LANEWISE_DEVICE static int source(int place) { return place; }
+};
 
 }  // namespace lanewise::gpu

@@ -106,7 +106,7 @@ def test_probabilities_explain_the_output(native, form):
     else:
         out, _, probs = native.lanewise.flash_attn_func(q, k, v, **options, return_attn_probs=True)
     assert (probs.shape, probs.dtype) == ((2, 4, 128, 128), torch.float16)
-    assert (probs < 0).sum() / (probs != 0).sum() == pytest.approx(0.3, abs=0.04)
+    assert int((probs < 0).sum()) / int((probs != 0).sum()) == pytest.approx(0.3, abs=0.04)
     for own_probs, own_out, own_v in zip(probs, out, v, strict=True):
         own_probs = own_probs[:, : len(own_out), : len(own_v)]
         torch.testing.assert_close(own_out.double(), output_from(own_probs, own_v, 0.3), rtol=0, atol=0.01)

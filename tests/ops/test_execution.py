@@ -131,6 +131,7 @@ def test_work_goes_on_the_current_stream_without_a_sync(gpu, name):
     source = good_call(gpu, name)
     expected, late = source(), source.mapped(torch.zeros_like)
     stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())  # For the zeros.
     with torch.cuda.stream(stream):
         late()  # A stream's first allocations may synchronize.
         torch.cuda.synchronize()

@@ -111,6 +111,18 @@ def test_every_slot_on_one_expert(target, weight_format, tokens, experts):
     layer.check_backward(target)
 
 
+@each_format
+@pytest.mark.parametrize("options", [{}, GPT_OSS], ids=["halves", "interleaved"])
+def test_experts_that_end_in_a_partly_filled_wide_tile(gpu, dtype, weight_format, options):
+    counts = gpu.tensor([256 + rest for rest in (1, 16, 17, 80, 96, 97, 128)])
+    layer = Layer.random(
+        gpu, dtype, weight_format, int(counts.sum()), 1, len(counts), 96, 160, dtype, **options
+    )
+    layer.ids[:, 0] = torch.repeat_interleave(counts)
+    layer.check(gpu)
+    layer.check_backward(gpu)
+
+
 @pytest.mark.parametrize(("tokens", "top_k", "experts"), [(3, 40, 300), (9, 2, 4096), (1500, 3, 7)])
 def test_many_experts_or_slots(target, tokens, top_k, experts):
     layer = Layer.random(target, torch.bfloat16, "mxfp4", tokens, top_k, experts, 32, 32)

@@ -243,7 +243,7 @@ Tensor route_and_run(Tensor x_tensor, Tensor norm, double epsilon, double offset
 Tensor normalize_and_add(Tensor residual_tensor, Tensor x_tensor, Tensor weight, double epsilon,
                          OptionalTensor scale, OptionalTensor y, OptionalTensor x_weight,
                          OptionalTensor y_weight) {
-  Call call("post_norm", "x", x_tensor);
+  Call call("post_norm", "residual", residual_tensor);
   const Argument x = call.argument("x", x_tensor);
   PostNormParams params{};
   params.dtype = call.activation_dtype(x);

@@ -58,6 +58,11 @@ struct Mxfp4SliceDecoder : E2m1Order {
 // Lane t decodes word t of a block, and its pair j goes where the fragment expects word t of vector j.
 // vector() permutes a block of 32 inputs in the same way.
 struct Mxfp4InputOrder {
+  LANEWISE_DEVICE static int source(uint32_t place) {
+    const uint32_t j = place / 8 % 4, t = place / 2 % 4;
+    return place / 32 * 32 + 8 * t + j + 4 * (place % 2);
+  }
+
   LANEWISE_DEVICE static Vector16 vector(const uint32_t* block, int j) {
     Vector16 vector;
     LANEWISE_UNROLL

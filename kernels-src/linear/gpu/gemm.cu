@@ -20,12 +20,18 @@ class Mainloop : public Stages<T, kKernel, Format, kOrientation> {
   static constexpr int kSkipGrain = kVendor == Vendor::kRdna3 ? 16 : 32;
   // Not for packed weights, where ptxas 13.0 miscompiles the copies.
   static constexpr bool kReadsWeightsOnce = kKernel == Kernel::kNarrowTile && !kIsPacked<Format>;
-
- public:
-  using Outputs = typename Base::Reader;
   // Issuing the copies after the first multiplies keeps the tensor cores busy meanwhile. Not for f16, whose
   // scale bands may multiply a stage several times.
   static constexpr bool kCopiesLate = kHasNvidiaMxfp4Rows && kIsBF16<T>;
+
+ public:
+  using Outputs = typename Base::Reader;
+  // On NVIDIA, a group of up to this many inputs takes a loop that stops at its last one. Most experts end
+  // in such a group. A full one is faster with no branches.
+  static constexpr int kMostInShortLoop = kVendor != Vendor::kNvidia || kIsPlanar<Format> ? 0
+                                          : kKernel == Kernel::kWideTile                  ? 96
+                                          : kHasNvidiaMxfp4Rows                           ? Base::kInputs
+                                                                                          : 0;
 
   LANEWISE_DEVICE Mainloop(const Projection& projection, const BlockTile& block)
       : loader_(projection, block), weights_(projection, block, warp_id()), count_(block.group.count) {}
@@ -36,24 +42,21 @@ class Mainloop : public Stages<T, kKernel, Format, kOrientation> {
   }
   LANEWISE_DEVICE void finish(uint32_t stage) { loader_.finish(stage); }
 
-  LANEWISE_DEVICE void multiply(typename Base::Sums& sums, uint32_t stage, int k) {
-    multiply(sums, stage, k, [] {});
-  }
-
-  template <class Meanwhile>
-  LANEWISE_DEVICE void multiply(typename Base::Sums& sums, uint32_t stage, int k, Meanwhile meanwhile) {
+  template <bool kIsShort, class StartCopies>
+  LANEWISE_DEVICE void multiply(typename Base::Sums& sums, uint32_t stage, int k, StartCopies start_copies) {
+    if constexpr (!kCopiesLate) start_copies();
     const InputTile inputs{{stage}};
     const auto rescale = [&](float factor) {
       LANEWISE_UNROLL
       for (int i = 0; i < Base::kInputs; ++i) sums[i / 8 % 2][i / 16].values[i % 8] *= factor;
     };
     weights_.read(stage + InputTile::kBytes, k, rescale, [&](const FragmentA(&weights)[2][2], int k_offset) {
-      if constexpr (kHasNvidiaMxfp4Rows && kKernel == Kernel::kNarrowTile) {
+      if constexpr (kIsShort) {
         multiply_filled(sums, weights, inputs, k_offset);
       } else {
         multiply_inputs(sums, weights, inputs, k_offset);
       }
-      if (k_offset == 0) meanwhile();
+      if (kCopiesLate && k_offset == 0) start_copies();
     });
   }
 
@@ -78,12 +81,12 @@ class Mainloop : public Stages<T, kKernel, Format, kOrientation> {
                                        InputTile inputs, int k) const {
     FragmentB next[2] = {inputs.template load<FragmentB>(0, k), inputs.template load<FragmentB>(0, k + 16)};
     LANEWISE_UNROLL
-    for (int j = 0; j < Base::kInputs / 16; ++j) {
+    for (int j = 0; j < kMostInShortLoop / 16; ++j) {
       if (j > 0 && 16 * j >= count_) break;
       LANEWISE_UNROLL
       for (int half = 0; half < 2; ++half) {
         const FragmentB input = next[half];
-        if (16 * j + 16 < Base::kInputs)
+        if (16 * j + 16 < kMostInShortLoop)
           next[half] = inputs.template load<FragmentB>(16 * j + 16, k + 16 * half);
         multiply_add<T>(sums[0][j], weights[half][0], input);
         multiply_add<T>(sums[1][j], weights[half][1], input);

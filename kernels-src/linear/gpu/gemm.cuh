@@ -44,8 +44,9 @@ LANEWISE_DEVICE void write_sums(const Projection& projection, const BlockTile& b
   float* staging = shared_at<float>(staging_base + warp * kStagingBytes);
   constexpr int kAcross = kWarpOutputs / 2 / kPairs, kDown = kLanes / kAcross, kRows = 4;
   const int first_pair = lane_id() % kAcross * kPairs;
-  const Epilogue<kPairs> epilogue(projection, block.group.expert,
-                                  (block.first_output + warp * kWarpOutputs) / 2 + first_pair, block.split);
+  const Epilogue<kPairs, typename Outputs::Order> epilogue(
+      projection, block.group.expert, (block.first_output + warp * kWarpOutputs) / 2 + first_pair,
+      block.split);
   // If gates and ups are stored apart, the lane's sums are two separate runs in the staging buffer.
   const bool apart = projection.pairs_apart();
   const float* own = staging + index_of(projection, first_pair, 0);
@@ -110,21 +111,23 @@ LANEWISE_DEVICE void multiply_tile(const Projection& projection) {
   }
 
   Accumulator sums[2][Mainloop::kInputs / 16] = {};
-  LANEWISE_NO_UNROLL
-  for (int step = 0; step * Mainloop::kTileK < block.size_k; ++step) {
-    wait_for_copies<kAhead - 1>();
-    sync_block();
-    const auto start_copies = [&] {
-      mainloop.start(stage(step + kAhead), (step + kAhead) * Mainloop::kTileK);
-      commit_copies();
-    };
-    if constexpr (Mainloop::kCopiesLate) {
-      mainloop.multiply(sums, stage(step), step * Mainloop::kTileK, start_copies);
-    } else {
-      start_copies();
-      mainloop.multiply(sums, stage(step), step * Mainloop::kTileK);
+  const auto multiply_stages = [&](auto is_short) {
+    LANEWISE_NO_UNROLL
+    for (int step = 0; step * Mainloop::kTileK < block.size_k; ++step) {
+      wait_for_copies<kAhead - 1>();
+      sync_block();
+      mainloop.template multiply<decltype(is_short)::value>(sums, stage(step), step * Mainloop::kTileK, [&] {
+        mainloop.start(stage(step + kAhead), (step + kAhead) * Mainloop::kTileK);
+        commit_copies();
+      });
+      mainloop.finish(stage(step + kAhead));
     }
-    mainloop.finish(stage(step + kAhead));
+  };
+  constexpr int kShort = Mainloop::kMostInShortLoop;
+  if constexpr (kShort == 0 || kShort == Mainloop::kInputs) {
+    multiply_stages(std::bool_constant<kShort != 0>{});
+  } else {
+    block.group.count <= kShort ? multiply_stages(std::true_type{}) : multiply_stages(std::false_type{});
   }
   wait_for_copies<0>();
   sync_block();

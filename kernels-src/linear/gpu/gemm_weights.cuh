@@ -9,6 +9,7 @@ namespace lanewise::linear_gpu {
 template <class T, class FormatType, Orientation kOrientation, int kSizeN, int kSizeK>
 struct WeightStage {
   using Format = FormatType;
+  using Order = typename Format::InputOrder;
   static constexpr bool kIsKMajor = kOrientation == Orientation::kKMajor;
   static constexpr int kOutputs = kSizeN, kTileK = kSizeK;
   static constexpr int kVectorWeights = gpu::kVectorWeights<Format>, kPacking = gpu::kPacking<Format>;
@@ -22,7 +23,7 @@ struct WeightStage {
   LANEWISE_DEVICE static int stored(const Projection& projection, const BlockTile& block, int output) {
     const int index = block.first_output + output;
     return index < projection.size_n
-               ? projection.stored_index(pair_of(projection, index), side_of(projection, index))
+               ? projection.stored_index_at<Order>(pair_of(projection, index), side_of(projection, index))
                : 0;
   }
 
@@ -55,6 +56,7 @@ struct WeightStage {
 template <class Stage>
 class DenseReader {
  public:
+  using Order = typename Stage::Order;
   static constexpr float kUnit = 1.0f;
 
   LANEWISE_DEVICE DenseReader(const Projection&, const BlockTile&, int warp)
@@ -93,6 +95,7 @@ class PackedReader {
   static constexpr int kBlockSize = Format::kBlockSize, kScaleBytes = Format::kScaleBytes;
 
  public:
+  using Order = typename Stage::Order;
   static constexpr float kUnit = Bands::kUnit;
 
   LANEWISE_DEVICE PackedReader(const Projection& projection, const BlockTile& block, int warp)

@@ -90,6 +90,17 @@ Projection Pipeline::describe(const Weights& weights, bool backward, Floats bias
   return projection;
 }
 
+bool Pipeline::needs_input_order(const Projection& projection, const Launcher& launcher) {
+  return launcher.tiles && projection.orientation == Orientation::kKMajor;
+}
+
+// Such a kernel finds each row of weights by its own address, so it can take them in any order.
+void Pipeline::connect(Projection& gated, Projection& next) const {
+  gated.writes_in_order = next.reads_in_order = gated.weights.format == next.weights.format &&
+                                                needs_input_order(gated, launcher_for(gated)) &&
+                                                needs_input_order(next, launcher_for(next));
+}
+
 Status Pipeline::project(const Projection& projection, void* out, DType out_dtype) {
   return launch(projection, launcher_for(projection), out, out_dtype);
 }
@@ -142,7 +153,7 @@ Launcher Pipeline::launcher_for(const Projection& projection) const {
 Status Pipeline::launch(Projection projection, const Launcher& launcher, void* out, DType out_dtype) {
   const bool keeps_groups = launcher.group_rows == groups_.capacity;
   if (!keeps_groups) LANEWISE_TRY(regroup(launcher));
-  if (launcher.tiles && projection.orientation == Orientation::kKMajor) {
+  if (needs_input_order(projection, launcher) && !projection.reads_in_order) {
     const int inputs = groups_.rows / projection.rows_per_input;
     const Indices ids = projection.rows_per_input == 1 ? groups_.ids : Indices{};
     LANEWISE_TRY(with_format(projection.weights.format, [&](auto format) {

@@ -57,6 +57,9 @@ class Pipeline {
 
   Projection describe(const Weights& weights, bool backward, Floats bias, Inputs inputs) const;
 
+  // For a gated projection that feeds the next. Where it can, it writes the order that the next one reads.
+  void connect(Projection& gated, Projection& next) const;
+
   // Writes each row that has an expert to `out`, and leaves the others alone.
   Status project(const Projection& projection, void* out, DType out_dtype);
 
@@ -65,6 +68,7 @@ class Pipeline {
 
  private:
   Launcher launcher_for(const Projection& projection) const;
+  static bool needs_input_order(const Projection& projection, const Launcher& launcher);
   Status launch(Projection projection, const Launcher& launcher, void* out, DType out_dtype);
   Status regroup(const Launcher& launcher);
 

@@ -1,6 +1,7 @@
 // A projection is one launch of a linear kernel: out[row] = weights[expert] x[row] + bias, optionally gated.
 #pragma once
 
+#include "formats/gpu.cuh"
 #include "linear/activation.h"
 #include "linear/gpu/groups.cuh"
 
@@ -18,6 +19,8 @@ struct Projection {
   int rows_per_input;
   const float* input_steps;  // Only for int4 inputs: a scale for each 32 of a row.
   Groups groups;
+  // Whether x is in the format's InputOrder already, and whether the gated outputs are to be.
+  bool reads_in_order, writes_in_order;
   // The previous kernel is ours and wrote only x, so weights may be read before the PDL wait.
   bool follows_own_kernel;
 
@@ -40,10 +43,16 @@ struct Projection {
   LANEWISE_DEVICE int stored_index(int pair, int side) const {
     return pairs_apart() ? pair + side * (size_n / 2) : 2 * pair + side;
   }
+
+  // The same, for the pair whose output goes to this place.
+  template <class Order>
+  LANEWISE_DEVICE int stored_index_at(int place, int side) const {
+    return stored_index(writes_in_order ? Order::source(place) : place, side);
+  }
 };
 
 // Bias, activation, rounding and the store, for kPairs neighbouring pairs of outputs.
-template <int kPairs>
+template <int kPairs, class Order = gpu::NaturalOrder>
 class Epilogue {
  public:
   static constexpr int kSums = 2 * kPairs;
@@ -56,8 +65,8 @@ class Epilogue {
     LANEWISE_UNROLL
     for (int i = 0; i < kSums; ++i) {
       if (2 * first_pair + i >= projection.size_n) continue;
-      bias_[i] = gpu::load_float(projection.bias, int64_t{expert} * projection.size_n +
-                                                      projection.stored_index(first_pair + i / 2, i % 2));
+      const int stored = projection.stored_index_at<Order>(first_pair + i / 2, i % 2);
+      bias_[i] = gpu::load_float(projection.bias, int64_t{expert} * projection.size_n + stored);
     }
   }
 

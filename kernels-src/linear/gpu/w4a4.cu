@@ -101,9 +101,9 @@ class Mainloop {
   static constexpr TileShape kShape = w4a4_tile_shape(kVendor);
   static constexpr int kThreads = kShape.threads(), kOutputs = kShape.outputs(), kInputs = kShape.inputs;
   static constexpr int kTileK = kShape.size_k, kStages = kShape.stages;
-  static constexpr bool kCopiesLate = false;
-  static constexpr int kBlocksPerSm = kShape.blocks_per_sm;
+  static constexpr int kBlocksPerSm = kShape.blocks_per_sm, kMostInShortLoop = 0;
   struct Outputs {
+    using Order = NaturalOrder;
     static constexpr float kUnit = Int4Product::kUnit;
 
     LANEWISE_DEVICE static int output_of(int tile, int row) { return 16 * tile + row; }
@@ -148,7 +148,9 @@ class Mainloop {
     for (int i = 0; i < kOwnSteps; ++i) steps_in(stage)[thread_id() + i * kThreads] = own_steps_[i];
   }
 
-  LANEWISE_DEVICE void multiply(Sums& sums, uint32_t stage, int) const {
+  template <bool, class StartCopies>
+  LANEWISE_DEVICE void multiply(Sums& sums, uint32_t stage, int, StartCopies start_copies) const {
+    start_copies();
     const Inputs inputs{{stage}};
     const typename Blocks::Codes codes{{stage + Inputs::kBytes}};
     const int first_row = warp_id() * kWarpOutputs;

@@ -65,9 +65,10 @@ Status run_until_down(const ExpertsParams& params, linear_gpu::SortedRows sorted
   Projection gate_up = gate_up_of(pipeline, params);
   gate_up.gated = true;
   gate_up.activation = params.activation;
+  Projection down = pipeline.describe(params.down, /*backward=*/false, params.down_bias, {hidden, inner, 1});
+  pipeline.connect(gate_up, down);
   LANEWISE_TRY(pipeline.project(gate_up, hidden, params.dtype));
-  return finish(pipeline,
-                pipeline.describe(params.down, /*backward=*/false, params.down_bias, {hidden, inner, 1}));
+  return finish(pipeline, down);
 }
 
 Status run_experts(const ExpertsParams& params, Residual residual, linear_gpu::SortedRows sorted,
