@@ -101,10 +101,11 @@ def format_of(op: str, weight: QuantizedWeight) -> Format:
 def packed_operands(op: str, name: str, weight: Any) -> tuple[Tensor, Tensor, int]:
     """The codes, scales and format code of a QuantizedWeight, from any build, or of an MXFP4 pair."""
     if isinstance(weight, tuple) and len(weight) == 3 and hasattr(weight, "format"):
-        packed: Any = weight
-        check_tensor(op, f"{name}.codes", packed.codes)
-        check_tensor(op, f"{name}.scales", packed.scales)
-        return packed.codes, packed.scales, format_of(op, packed).code
+        codes, scales, _ = weight
+        if not (isinstance(codes, Tensor) and isinstance(scales, Tensor)):
+            check_tensor(op, f"{name}.codes", codes)
+            check_tensor(op, f"{name}.scales", scales)
+        return codes, scales, format_of(op, weight).code  # type: ignore[arg-type]
     if not isinstance(weight, (tuple, list)):
         raise RuntimeError(
             f"{op}: {name} is a {type(weight).__name__}, but must be a QuantizedWeight, or MXFP4 as a pair "

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..functional.matmul import linear as packed_linear
+from ..functional.formats import FORMATS
+from ..functional.matmul import multiply
 from ..functional.quantized import QuantizedWeight
+from .attributes import attribute
 from .matrix import PackedMatrix
 from .packed import check_whole_blocks, expanded, rounded, zero_weight
 
@@ -49,7 +51,9 @@ class QuantizedLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
         return linear.train(self.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        return packed_linear(input, self.packed(), self.bias)
+        own: Any = self._parameters
+        bias = attribute(self, "bias")
+        return multiply("linear", input, own["weight"], own["weight_scales"], FORMATS[self.format].code, bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format!r}"

@@ -51,13 +51,15 @@ def _unserved_call(query: Tensor, value: Tensor, options: dict[str, Any]) -> str
         return "a head mask"
     if options.get("sinks") is not None:
         return "this model's form of sinks"
-    if value.shape[-1] > query.shape[-1]:
+    if value.shape[-1] > (head_size := query.shape[-1]):
         return "values that are wider than the keys"
-    return unserved_heads(query, query.shape[-1])
+    return unserved_heads(query, head_size)
 
 
 def _lacks_backward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, options: dict[str, Any]) -> bool:
     """Whether the call needs a gradient that the kernel does not give."""
+    if not torch.is_grad_enabled():
+        return False
     is_wide = query.shape[-1] > _MAX_BACKWARD_HEAD_SIZE
     heads = (query, key, value, options.get("s_aux")) if is_wide else ()
     return wants_gradient(mask.attn_mask, options.get("position_bias"), *heads)
@@ -79,9 +81,9 @@ def _mask_for(given: Tensor | Mask | None, causal: bool, query: Tensor, keys: in
     return given
 
 
-def _with_documents(mask: Mask, offsets: Tensor | None) -> Mask:
+def _with_documents(mask: Mask, offsets: Tensor) -> Mask:
     batch, _, queries, keys = mask.shape
-    if mask.doc_ids is not None or offsets is None or len(offsets) <= batch + 1:
+    if mask.doc_ids is not None or len(offsets) <= batch + 1:
         return mask
     if (keys if mask.filled is None else mask.filled) != queries:
         _refuse("packed rows that continue a cache")
@@ -121,9 +123,9 @@ def attend(
         return attention_mask.step.attend(query, key, value, attention_mask, softmax), None
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
-    mask = _with_documents(
-        _mask_for(attention_mask, causal, query, key.shape[2]), options.get("cu_seq_lens_q")
-    )
+    mask = _mask_for(attention_mask, causal, query, key.shape[2])
+    if (offsets := options.get("cu_seq_lens_q")) is not None:
+        mask = _with_documents(mask, offsets)
 
     what, stock = _unserved_call(query, value, options), vars(module).get("_lanewise_stock_attention")
     if stock and (what or _lacks_backward(query, key, value, mask, options)):

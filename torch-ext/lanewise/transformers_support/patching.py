@@ -76,7 +76,11 @@ class _Replacement(Patch):
     __slots__ = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__func__(self.module, *args, **kwargs)
+        # `__func__` again, without its properties: a prefill waits for the host, and makes hundreds of these.
+        module, function = self._module(), self.function
+        if function is None or getattr(type(module), "forward", None) is not self._first_method:
+            module, function = self.module, self.own_method
+        return function(module, *args, **kwargs)
 
     @property
     def __func__(self) -> Callable[..., Any]:

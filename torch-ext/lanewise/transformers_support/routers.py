@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..functional.routing import moe_route
 from ..functional.tokenwise import takes_dtype
+from ..modules.attributes import attribute
 from .internals import implementation_of
 from .names import NAME
 from .projections import project
@@ -47,10 +48,10 @@ _ROUTERS = (*_KERNELIZED, *_GROUPED_ROUTERS, *_MINIMAX_ROUTERS, _V4_ROUTER, _HAS
 
 def run_router(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Gives the logits, the weights and the int64 ids, as the module's own forward does."""
-    if known_router(router) not in _KERNELIZED:
-        name, known = type(router).__name__, ", ".join(_KERNELIZED)
-        raise RuntimeError(f"layers.SoftmaxTopKRouter does not support {name}, only {known}")
-    logits, weights, ids = _route(router, hidden_states)
+    if (name := known_router(router)) not in _KERNELIZED:
+        given, known = type(router).__name__, ", ".join(_KERNELIZED)
+        raise RuntimeError(f"layers.SoftmaxTopKRouter does not support {given}, only {known}")
+    logits, weights, ids = _route(router, name, hidden_states)
     return logits, weights.to(hidden_states.dtype), ids.long()
 
 
@@ -58,12 +59,13 @@ def run_switched_router(
     router: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Our experts take f32 weights and int32 ids, which saves two casts. Other code gets the usual dtypes."""
-    if not takes_dtype(hidden_states) or why_router_stays(router):
+    name = known_router(router)
+    if not takes_dtype(hidden_states) or (name not in _SOFTMAX_ROUTERS and why_router_stays(router)):
         return type(router).forward(router, hidden_states, *args, **kwargs)
-    logits, weights, ids = _route(router, hidden_states, *args, **kwargs)
+    logits, weights, ids = _route(router, name, hidden_states, *args, **kwargs)
     if implementation_of(router._lanewise_experts_config, "experts") == NAME and not router._forward_hooks:
         return logits, weights, ids
-    stays_f32 = known_router(router) in (*_GROUPED_ROUTERS, *_MINIMAX_ROUTERS)
+    stays_f32 = name in (*_GROUPED_ROUTERS, *_MINIMAX_ROUTERS)
     return logits, weights if stays_f32 else weights.to(hidden_states.dtype), ids.long()
 
 
@@ -92,13 +94,15 @@ def renormalizes(router: Any) -> bool | None:
     return None
 
 
-def _route(router: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    name, x, weight = known_router(router), hidden_states.flatten(0, -2), router.weight
+def _route(
+    router: Any, name: str | None, hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    x, weight = hidden_states.flatten(0, -2), attribute(router, "weight")
     if name in _GROUPED_ROUTERS:
         x, weight = x.float(), weight.float()
     elif name in _MINIMAX_ROUTERS:
         x = x.to(weight.dtype)
-    logits = project(x, weight, getattr(router, "bias", None))
+    logits = project(x, weight, attribute(router, "bias"))
     if name == _SIGMOID_ROUTER:
         logits, cap = logits.float(), router.router_logit_softcapping
         if cap > 0:

@@ -20,7 +20,10 @@ class StepCache:
 
 def step_among(inputs: dict[str, Any]) -> Any:
     """The cache among a layer's keyword arguments, whatever its name, if this is a step of ours."""
-    return next((each for each in inputs.values() if isinstance(each, StepCache)), None)
+    for each in inputs.values():
+        if isinstance(each, StepCache):
+            return each
+    return None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,10 +30,15 @@ def install_guards() -> None:
 @cache
 def _watch_for_imports() -> None:
     # PEFT registers the model as a submodule before adapting it, so this hook runs in time to wrap PEFT.
-    register_module_module_registration_hook(_guard_what_is_imported)
+    register_module_module_registration_hook(_on_registration)
 
 
-def _guard_what_is_imported(*_: Any) -> None:
+def _on_registration(parent: nn.Module, *_: Any) -> None:
+    if type(parent) is not nn.ModuleList:  # Each forward pass makes one, as it slices the model's layers.
+        _guard_what_is_imported()
+
+
+def _guard_what_is_imported() -> None:
     for (module, cls), method, wrapper in _WRAPPERS:
         if owner := getattr(sys.modules.get(module), cls, None):
             wrap_function(owner, method, wrapper)
