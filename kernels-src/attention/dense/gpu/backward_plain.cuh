@@ -240,13 +240,13 @@ class PlainKeys {
       wait_for_copies<0>();
       sync_block();
     };
-    LANEWISE_NO_UNROLL
-    for (int stage = 0; stage < 2; ++stage) {
-      start(stage, work_.others.begin + stage * kStreamed);
-      await(stage);
-    }
-
+    start(0, work_.others.begin);
+    await(0);
+    // Before the next barrier. If there are no steps it is the last, and dV is then staged over V.
     const OwnFragments<OwnTile, kHeld> values(value_tile(), tile_row());
+    start(1, work_.others.begin + kStreamed);
+    await(1);
+
     typename Warp::Sums sums = {};
     LANEWISE_NO_UNROLL
     for (int first = work_.others.begin, stage = 0; first < work_.others.end;
