@@ -17,6 +17,7 @@ _OPS = (
     "flash_attn_func",
     "flash_attn_func+mask",
     "flash_attn_with_kvcache",
+    "scaled_dot_product_attention",
     "mxfp4_matmul",
     "moe_route",
     "moe_experts",
@@ -42,6 +43,9 @@ def _calls(lanewise: ModuleType, device: torch.device) -> dict[str, Callable[[],
         "flash_attn_func": lambda: lanewise.flash_attn_func(q, k, v, causal=True),
         "flash_attn_func+mask": lambda: lanewise.flash_attn_func(q, k, v, attn_mask=mask),
         "flash_attn_with_kvcache": lambda: lanewise.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths),
+        "scaled_dot_product_attention": lambda: lanewise.scaled_dot_product_attention(
+            q_heads, k_heads, v_heads, enable_gqa=True
+        ),
         "mxfp4_matmul": lambda: lanewise.mxfp4_matmul(x, weight),
         "moe_route": lambda: lanewise.moe_route(logits, 2),
         "moe_experts": lambda: lanewise.moe_experts(x, ids, weights, gate_up, down),
