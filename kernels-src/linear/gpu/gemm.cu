@@ -26,12 +26,9 @@ class Mainloop : public Stages<T, kKernel, Format, kOrientation> {
 
  public:
   using Outputs = typename Base::Reader;
-  // On NVIDIA, a group of up to this many inputs takes a loop that stops at its last one. Most experts end
-  // in such a group. A full one is faster with no branches.
-  static constexpr int kMostInShortLoop = kVendor != Vendor::kNvidia || kIsPlanar<Format> ? 0
-                                          : kKernel == Kernel::kWideTile                  ? 96
-                                          : kHasNvidiaMxfp4Rows                           ? Base::kInputs
-                                                                                          : 0;
+  // A group of up to this many inputs takes a loop that stops at its last one, and most experts end in such a
+  // group. A full one is faster with no branches. With dense weights, a second loop would spill on Thor.
+  static constexpr int kMostInShortLoop = kHasNvidiaMxfp4Rows ? lesser(Base::kInputs, 96) : 0;
 
   LANEWISE_DEVICE Mainloop(const Projection& projection, const BlockTile& block)
       : loader_(projection, block), weights_(projection, block, warp_id()), count_(block.group.count) {}
