@@ -24,12 +24,14 @@ _CHARTED = (
     ("h100-decode", "attention/decode-32k", "cuDNN", "attention, decode"),
     ("h100-packed", "attention/packed-16k", "FA2", "attention, packed documents"),
     ("h100-packed", "attention/train-4k", "cuDNN", "attention, forward and backward"),
+    ("h100-packed", "attention/portable-train-4k", "FA2", "the same, portable path"),
     ("h100-matmul", "matmul/14336x4096/m1", "Humming", "MXFP4 matmul, 1 token"),
     ("h100-matmul", "matmul/14336x4096/m64", "Humming", "MXFP4 matmul, 64 tokens"),
     ("h100-matmul", "matmul/14336x4096/m4096", "Humming", "MXFP4 matmul, 4096 tokens"),
     ("h100-matmul", "experts/qwen3/t1", "grouped_mm bf16", "Qwen3 experts, bf16, 1 token"),
     ("h100-matmul", "experts-mxfp4/gpt-oss/t1", "Humming", "gpt-oss experts, MXFP4, 1 token"),
     ("h100-matmul", "experts-mxfp4/gpt-oss/t4096", "Humming", "gpt-oss experts, MXFP4, 4096 tokens"),
+    ("h100-matmul", "experts-mxfp4/portable-gpt-oss/t4096", "Humming", "the same, portable path"),
 )
 _HEADLINES = (
     ("h100-matmul", "matmul/14336x4096/m1", "Humming", "MXFP4 matmul, 14336 x 4096, one token"),
@@ -79,7 +81,8 @@ def _table(source: str, filters: list[str]) -> str:
     results = _results(source, filters)
     if layout := layouts.own(results[0]):
         return tables.markdown_table(layout(results))
-    return f"{tables.markdown_table(layouts.ops(results))}\n\nPeers' worst errors: {_peers_errors(results)}."
+    table, errors = tables.markdown_table(layouts.ops(results)), _peers_errors(results)
+    return f"{table}\n\nPeers' worst errors: {errors}." if errors else table
 
 
 def with_current_tables(page: str) -> str:

@@ -177,7 +177,7 @@ def test_onto_a_device_and_onto_disk(native, nvfp4, tmp_path):
     places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
     offloaded = load(nvfp4, device_map=places | {LAYER: "disk"}, offload_folder=tmp_path)
     assert torch.equal(offloaded(TOKENS).logits, expected)
-    model = load(nvfp4, dtype=torch.bfloat16, device_map=str(native.device))
+    model = load(nvfp4, dtype=torch.bfloat16, device_map=str(native.device), use_kernels=False)
     native.lanewise.register_transformers(model=model)
     assert native.lanewise.describe(model)["unfused"] == {} and len(formats_of(model)) == 5
     assert model.generate(TOKENS.to(native.device), max_new_tokens=3, min_new_tokens=3).shape == (1, 11)
