@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ..functional.formats import FORMATS
 from ..functional.matmul import multiply
 from ..functional.quantized import QuantizedWeight
-from .attributes import attribute
 from .matrix import PackedMatrix
 from .packed import check_whole_blocks, expanded, rounded, zero_weight
 
@@ -52,8 +51,8 @@ class QuantizedLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
 
     def forward(self, input: Tensor) -> Tensor:
         own: Any = self._parameters
-        bias = attribute(self, "bias")
-        return multiply("linear", input, own["weight"], own["weight_scales"], FORMATS[self.format].code, bias)
+        code = FORMATS[self.format].code
+        return multiply("linear", input, own["weight"], own["weight_scales"], code, self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format!r}"

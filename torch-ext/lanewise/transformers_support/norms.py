@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from ..functional.tokenwise import rms_norm, suit_kernels
-from ..modules.attributes import attribute
 from .probing import agree, probe_values
 
 
@@ -26,7 +25,7 @@ _forms: WeakKeyDictionary[nn.Module, _Form | None] = WeakKeyDictionary()
 def run_norm(norm: Any, x: Tensor) -> Tensor:
     # A compiler does better, since it fuses the norm with its neighbours.
     if not torch.compiler.is_compiling() and (form := form_of_norm(norm)):
-        weight = attribute(norm, "weight") if form.has_weight else None
+        weight = norm.weight if form.has_weight else None
         if _fit(x, weight):
             return rms_norm(x, weight, getattr(norm, form.epsilon_name), form.weight_offset)
     return type(norm).forward(norm, x)
@@ -35,7 +34,7 @@ def run_norm(norm: Any, x: Tensor) -> Tensor:
 def _fit(x: Tensor, weight: Tensor | None) -> bool:
     if weight is None:
         return suit_kernels(x) and x.dim() > 0 and x.shape[-1] % 8 == 0
-    return suit_kernels(x, weight) and x.ndim > 0 and weight.shape == (x.shape[-1],)
+    return suit_kernels(x, weight) and x.shape[-1:] == weight.shape
 
 
 def form_of_norm(norm: nn.Module) -> _Form | None:

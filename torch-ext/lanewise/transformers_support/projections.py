@@ -9,13 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..functional.tokenwise import dense_matmul, suit_kernels
-from ..modules.attributes import attribute
 
 MOST_ROWS = 8  # The most that the GEMV kernel takes in one pass over the weight.
 
 
 def run_linear(linear: Any, input: Tensor) -> Tensor:
-    return project(input, attribute(linear, "weight"), attribute(linear, "bias"))
+    return project(input, linear.weight, linear.bias)
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..functional.routing import moe_route
 from ..functional.tokenwise import takes_dtype
-from ..modules.attributes import attribute
 from .internals import implementation_of
 from .names import NAME
 from .projections import project
@@ -97,12 +96,12 @@ def renormalizes(router: Any) -> bool | None:
 def _route(
     router: Any, name: str | None, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x, weight = hidden_states.flatten(0, -2), attribute(router, "weight")
+    x, weight = hidden_states.flatten(0, -2), router.weight
     if name in _GROUPED_ROUTERS:
         x, weight = x.float(), weight.float()
     elif name in _MINIMAX_ROUTERS:
         x = x.to(weight.dtype)
-    logits = project(x, weight, attribute(router, "bias"))
+    logits = project(x, weight, getattr(router, "bias", None))
     if name == _SIGMOID_ROUTER:
         logits, cap = logits.float(), router.router_logit_softcapping
         if cap > 0:
