@@ -180,7 +180,7 @@ def test_the_command_times_then_profiles_and_saves(tmp_path, capsys):
 def test_host_time_has_a_line_for_each_op(native, measured, monkeypatch):
     monkeypatch.setattr(timing, "_LAUNCH_SAMPLES", 1)
     _, sdpa, *ours = layouts.host_time([measured(native, row) for row in host_time.rows()])
-    assert sdpa[-1] == "1.00" and len(ours) == 6
+    assert sdpa[-1] == "1.00" and len(ours) == 7
     assert all(float(microseconds) > 0 for _, microseconds, _ in ours)
 
 
