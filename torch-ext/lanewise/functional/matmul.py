@@ -28,12 +28,12 @@ _w4a4_matmul = ops.w4a4_matmul.default
 
 def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for a packed weight [N, K]: x [..., K] gives [..., N]. It has gradients for x and bias."""
-    return multiply("linear", x, *packed_operands("linear", "weight", weight), bias)
+    return _multiply("linear", x, *packed_operands("linear", "weight", weight), bias)
 
 
 def mxfp4_matmul(x: Tensor, weight: tuple[Tensor, Tensor], bias: Tensor | None = None) -> Tensor:
     """`linear` for an MXFP4 pair."""
-    return multiply(
+    return _multiply(
         "mxfp4_matmul", x, *packed_bytes("mxfp4_matmul", "weight", weight), MXFP4_FORMAT.code, bias
     )
 
@@ -51,16 +51,18 @@ def q4_0_matmul(
             raise RuntimeError(f"q4_0_matmul: raw {list(raw.shape)} must have shape [N, K/32*18]")
         code = FORMATS["q4_0"].code
         codes, scales = ops.from_gguf(raw, code, "q4_0_matmul")
-        return multiply("q4_0_matmul", x, codes, scales, code, bias)
-    if (dtype := autocast_dtype("q4_0_matmul", "x", x)) is not None:
-        x = cast(x, dtype)
+        return _multiply("q4_0_matmul", x, codes, scales, code, bias)
+    x = _autocast("q4_0_matmul", x)
     return _W4A4Matmul.apply(x, bias, raw) if wants_gradient(x, bias) else _w4a4_matmul(x, raw, bias)
 
 
-def multiply(op: str, x: Tensor, codes: Tensor, scales: Tensor, code: int, bias: Tensor | None) -> Tensor:
-    """`linear`, on a weight's operands."""
-    if (dtype := autocast_dtype(op, "x", x)) is not None:
-        x = cast(x, dtype)
+def _autocast(op: str, x: Tensor) -> Tensor:
+    dtype = autocast_dtype(op, "x", x)
+    return x if dtype is None else cast(x, dtype)
+
+
+def _multiply(op: str, x: Tensor, codes: Tensor, scales: Tensor, code: int, bias: Tensor | None) -> Tensor:
+    x = _autocast(op, x)
     if wants_gradient(x, bias):
         return _Linear.apply(x, bias, codes, scales, code, op)
     return _linear(x, codes, scales, code, bias, False, op)

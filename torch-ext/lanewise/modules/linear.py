@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..functional.formats import FORMATS
-from ..functional.matmul import multiply
+from ..functional.matmul import linear as packed_linear
 from ..functional.quantized import QuantizedWeight
 from .matrix import PackedMatrix
 from .packed import check_whole_blocks, expanded, rounded, zero_weight
@@ -50,9 +49,7 @@ class QuantizedLinear(PackedMatrix, nn.Linear):  # type: ignore[override]
         return linear.train(self.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        own: Any = self._parameters
-        code = FORMATS[self.format].code
-        return multiply("linear", input, own["weight"], own["weight_scales"], code, self.bias)
+        return packed_linear(input, self.packed(), self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format!r}"

@@ -58,8 +58,6 @@ def _unserved_call(query: Tensor, value: Tensor, options: dict[str, Any]) -> str
 
 def _lacks_backward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, options: dict[str, Any]) -> bool:
     """Whether the call needs a gradient that the kernel does not give."""
-    if not torch.is_grad_enabled():
-        return False
     is_wide = query.shape[-1] > _MAX_BACKWARD_HEAD_SIZE
     heads = (query, key, value, options.get("s_aux")) if is_wide else ()
     return wants_gradient(mask.attn_mask, options.get("position_bias"), *heads)

@@ -58,9 +58,9 @@ def run_switched_router(
     router: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Our experts take f32 weights and int32 ids, which saves two casts. Other code gets the usual dtypes."""
-    name = known_router(router)
-    if not takes_dtype(hidden_states) or (name not in _SOFTMAX_ROUTERS and why_router_stays(router)):
+    if not takes_dtype(hidden_states) or why_router_stays(router):
         return type(router).forward(router, hidden_states, *args, **kwargs)
+    name = known_router(router)
     logits, weights, ids = _route(router, name, hidden_states, *args, **kwargs)
     if implementation_of(router._lanewise_experts_config, "experts") == NAME and not router._forward_hooks:
         return logits, weights, ids
