@@ -77,6 +77,34 @@ def test_the_next_turn_continues_it(pair, given, ending):
     assert pair.steps == [1] * 6 and len(pair.captures) == 1
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "gpt_oss", "phi3"])  # Phi's values are a slice of one projection.
+@pytest.mark.parametrize("tokens", [1, 2, 3 * WINDOW])
+def test_a_prompt_alone_leaves_the_cache_that_transformers_would(native, switch, kind, tokens):
+    pair = switch(native, kind, pad_token_id=0)
+    prompt = pair.tokens(2, tokens)
+    output = pair.generate(prompt, 1)
+    eager = pair.eager(input_ids=prompt, use_cache=True)[CACHE]
+    for ours, theirs in zip(output[CACHE].layers, eager.layers, strict=True):
+        assert set(vars(ours)) - {"dtype"} == set(vars(theirs)) - {"dtype"}
+        assert ours.get_seq_length() == theirs.get_seq_length() == tokens
+        for name in ("keys", "values"):
+            pair.assert_close(getattr(ours, name), getattr(theirs, name))
+            assert held(getattr(ours, name)) == held(getattr(theirs, name))
+    text = torch.cat([output.sequences, pair.tokens(2, 2)], 1)
+    pair.check_logits(pair.generate(text, 3, **{CACHE: output[CACHE]}), torch.ones_like(text))
+
+
+def test_a_prefill_that_raises_leaves_the_cache_s_layers_their_own_update(pair):
+    cache = transformers.DynamicCache(config=pair.ours.config)
+    with (
+        pair.ours.model.layers[0].register_forward_pre_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        pair.generate(pair.tokens(1, 5), 2, **{CACHE: cache})
+    assert not any("update" in vars(layer) for layer in cache.layers)
+    pair.check_greedy(**{CACHE: cache})
+
+
 def test_an_exception_leaves_the_cache_and_the_graphs_usable(pair):
     def interrupt():
         raise KeyboardInterrupt

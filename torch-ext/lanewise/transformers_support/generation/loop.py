@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from .. import internals
+from .prefill import prefill
 from .session import Session, open_session
 from .stopping import Stopping
 from .tokens import TokenChooser
@@ -46,7 +47,7 @@ def _decode(
     def next_inputs() -> dict[str, Any]:
         return model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **kwargs)
 
-    outputs = internals.prefill(model, input_ids, config, kwargs)
+    outputs = prefill(model, kwargs[session.cache_name], input_ids, config, kwargs)
     while True:
         kwargs = internals.kwargs_after(model, outputs, kwargs)
         logits = outputs.logits[:, -1].to(input_ids.device)
