@@ -1,6 +1,7 @@
 """No call leaves anything on the heap."""
 
 import ctypes
+import itertools
 
 import pytest
 
@@ -19,7 +20,7 @@ mallinfo.restype = MallInfo
 
 
 def leaks(function):
-    """A leak shows in every round, and a cache that fills does not. malloc's least block has 32 bytes."""
+    """A leak keeps showing, and a cache that fills does not. malloc's least block has 32 bytes."""
 
     def growth():
         before = mallinfo().in_use
@@ -27,7 +28,9 @@ def leaks(function):
             function()
         return mallinfo().in_use - before
 
-    return all(growth() >= 16 * CALLS for _ in range(12))
+    # The collector or another thread may free something, which hides a leak for one round.
+    flat = (True for _ in range(14) if growth() < 16 * CALLS)
+    return len(list(itertools.islice(flat, 3))) < 3
 
 
 @pytest.mark.parametrize("name", calls.ALL)
