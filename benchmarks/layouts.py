@@ -53,6 +53,10 @@ def _joined(left: Table, right: Table) -> Table:
     return [one + other for one, other in zip(left, right, strict=True)]
 
 
+def _with_column(table: Table, heading: str, cells: list[str]) -> Table:
+    return _joined(table, [[cell] for cell in (heading, *cells)]) if any(cells) else table
+
+
 def ops(results: Sequence[Result]) -> Table:
     ours = [[each.row, time_cell(each.ours), error_cell(each.ours), limit_cell(each)] for each in results]
     return _joined([["row", "ours, us", "error", "of limit"], *ours], _peer_columns(results, time_cell))
@@ -70,6 +74,16 @@ def _llama_cpp_prefill(result: Result) -> str:
     return f"{theirs:.0f} ({theirs / ours:.2f}x)"
 
 
+def _portable(ours: Timing) -> str:
+    """Tokens a second, and the time to the first."""
+    figures = ours.figures
+    if not ours.counted or "portable_us" not in figures:
+        return ""
+    return (
+        f"{figures['batch'] * 1e6 / figures['portable_us']:.0f}, {figures['portable_first_token_ms']:.0f} ms"
+    )
+
+
 def generate(results: Sequence[Result]) -> Table:
     table = [["row", "tokens/s", "first token, ms", "first call, +s", "GB a step", "launches", "of limit"]]
     table += [
@@ -84,9 +98,9 @@ def generate(results: Sequence[Result]) -> Table:
         ]
         for result in results
     ]
+    table = _with_column(table, "portable path", [_portable(result.ours) for result in results])
     table = _joined(table, _peer_columns(results, tokens_per_second))
-    prefills = [_llama_cpp_prefill(result) for result in results]
-    return _joined(table, [[cell] for cell in ("its prefill, ms", *prefills)]) if any(prefills) else table
+    return _with_column(table, "its prefill, ms", [_llama_cpp_prefill(result) for result in results])
 
 
 def _training(title: str, timings: list[Timing]) -> Table:

@@ -23,6 +23,7 @@ from ..peers import llama_cpp
 from ..results import Kernel
 from ..settings import GGUF_MODELS, MODELS, Settings
 from ..workload import Outcome, Row, Trial, Workload
+from . import portable
 
 
 class Phase(NamedTuple):
@@ -112,7 +113,14 @@ class Problem:
 
     def ours(self) -> Outcome:
         model = self._our_model()
-        return self._checked(model, self._timed(model))
+        outcome = self._checked(model, self._timed(model))
+        if portable.has_own_kernels(self.device):
+            with portable.forced:
+                twin = self._checked(model, self._timed(model))
+            outcome.error = torch.tensor([outcome.error, twin.error]).max().item()  # Python's drops a NaN.
+            outcome.figures["portable_us"] = twin.microseconds
+            outcome.figures["portable_first_token_ms"] = twin.figures["first_token_ms"]
+        return outcome
 
     def kernels(self) -> list[Kernel]:
         return decode_kernels(self._generate(self._our_model()), self.device)

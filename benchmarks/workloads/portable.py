@@ -31,6 +31,11 @@ _PATTERNS = (
 forced = mock.patch.dict(os.environ, LANEWISE_GPU_PATH="portable")
 
 
+def has_own_kernels(device: torch.device) -> bool:
+    on_nvidia = device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip
+    return on_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
+
+
 def _build(row: Row, lanewise: ModuleType, device: torch.device) -> Workload:
     workload = row.build(lanewise, device)
     ours = workload.ours
@@ -41,8 +46,7 @@ def _build(row: Row, lanewise: ModuleType, device: torch.device) -> Workload:
 
 
 def rows(of: Sequence[Row], device: torch.device) -> list[Row]:
-    on_nvidia = device.type == "cuda" and torch.cuda.is_available() and not torch.version.hip
-    if not (on_nvidia and torch.cuda.get_device_capability(device) == (9, 0)):
+    if not has_own_kernels(device):
         return []
     return [
         Row(row.name.replace("/", "/portable-", 1), partial(_build, row))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..settings import Settings
 from ..timing import queued_seconds
 from ..workload import Outcome, Row, Trial, Workload
-from . import loss
+from . import loss, portable
 
 # Qwen3-1.7B's layers with an untied head: 2.03 B parameters.
 MODEL: dict[str, Any] = {
@@ -46,6 +46,10 @@ def step_trial(name: str, build: Callable[[], Step], device: torch.device, sampl
         return Outcome(seconds * 1e6, figures=figures)
 
     return Trial(name, run)
+
+
+def on_portable_path(trial: Trial) -> Trial:
+    return Trial(f"{trial.name}, portable path", portable.forced(trial.run))
 
 
 def _variants(lanewise: ModuleType, problem: loss.Problem) -> dict[str, loss.Loss]:
@@ -124,9 +128,11 @@ def _step(
         return step_trial(name, build, device, samples=5)
 
     if offloaded:
-        return Workload(trial('Lanewise attention, loss and CPUAdamW in "stochastic" mode', True), [])
-    stock = trial("stock: SDPA, full logits, fused AdamW with bf16 moments on the device", False)
-    return Workload(trial("Lanewise attention and loss, the same AdamW", True), [stock])
+        ours, peers = trial('Lanewise attention, loss and CPUAdamW in "stochastic" mode', True), []
+    else:
+        ours = trial("Lanewise attention and loss, the same AdamW", True)
+        peers = [trial("stock: SDPA, full logits, fused AdamW with bf16 moments on the device", False)]
+    return Workload(ours, [*peers, on_portable_path(ours)])
 
 
 def rows(device: torch.device, settings: Settings) -> list[Row]:

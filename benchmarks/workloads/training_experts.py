@@ -12,8 +12,7 @@ from torch import Tensor
 
 from .. import random_models
 from ..workload import Row, Workload
-from .portable import forced
-from .training import Step, step_trial
+from .training import Step, on_portable_path, step_trial
 
 _LORA = {
     "r": 8,
@@ -76,11 +75,11 @@ def _qlora_step(
 def _workload(
     build: Callable[..., Step], stock: str, samples: int, lanewise: ModuleType, device: torch.device
 ) -> Workload:
-    ours, theirs = (partial(build, lanewise, device, is_ours) for is_ours in (True, False))
-    trial = partial(step_trial, device=device, samples=samples)
-    portable = trial("Lanewise, portable path", ours)
-    portable.run = forced(portable.run)
-    return Workload(trial("Lanewise", ours), [portable, trial(stock, theirs)])
+    ours, theirs = (
+        step_trial(name, partial(build, lanewise, device, is_ours), device, samples)
+        for name, is_ours in (("Lanewise", True), (stock, False))
+    )
+    return Workload(ours, [on_portable_path(ours), theirs])
 
 
 def experts(shape: dict[str, Any], tokens: int, lanewise: ModuleType, device: torch.device) -> Workload:

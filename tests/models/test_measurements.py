@@ -1,5 +1,6 @@
 """The whole-model benchmark, the host-time table and the granite example, at tiny sizes."""
 
+import os
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -55,12 +56,24 @@ def test_ours_and_stock_choose_the_tokens_that_a_prefill_ranks_first(native, mea
     timings = [timing for result in results for timing in (result.ours, *result.peers)]
     assert len(timings) > len(results) and [timing.problem for timing in timings] == [None] * len(timings)
     _, single, batched, long, _ = layouts.generate(results)
-    assert (single[1:3], batched[1], single[6], long[7]) == (
+    assert (single[1:3], batched[1], single[6], long[-1]) == (
         ["1000", "10"],
         "8000",
         "25% read",
         "1000 (1.00x)",
     )
+
+
+def test_a_card_with_kernels_of_its_own_is_timed_and_checked_on_both_paths(cpu, measured, monkeypatch):
+    def wrong_if_portable(model, prompt):
+        run = generation.plain_generate(model, prompt)
+        return lambda count: run(count).roll(int(os.environ.get("LANEWISE_GPU_PATH") == "portable"), 1)
+
+    monkeypatch.setattr(generate.portable, "has_own_kernels", lambda device: True)
+    cells = dict(zip(*layouts.generate([measured(cpu, row_of(MODELS[1], "b8"))]), strict=True))
+    assert cells["portable path"] == "8000, 10 ms"
+    monkeypatch.setattr(generate, "plain_generate", wrong_if_portable)
+    assert "off by" in measured(cpu, row_of(MODELS[1], "b1")).ours.problem
 
 
 def test_deepseek_s_row(native, measured):
