@@ -203,13 +203,6 @@ def test_accelerate_s_hooks(lanewise, hook, hook_first, unhook_first):
     assert_is_stock(model, stock)
 
 
-@pytest.fixture
-def accelerator():
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # Any Trainer leaves one.
-    yield accelerate.Accelerator(mixed_precision="bf16", cpu=True)
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
 @pytest.mark.parametrize("order", ["fp", "pf", "fpf", "pfp", "wfp", "fpp"])
 @pytest.mark.parametrize("undone", [False, True])
 def test_accelerate_s_mixed_precision(lanewise, accelerator, order, undone):

@@ -206,6 +206,18 @@ def test_offloading(pair):
     pair.check_greedy(why_not="is offloaded")
 
 
+@pytest.mark.parametrize("has_fused_loss", [False, True])
+def test_a_trainer_s_mixed_precision_until_it_is_unwrapped(cpu, switch, accelerator, has_fused_loss):
+    pair = switch(cpu)
+    if has_fused_loss:
+        cpu.lanewise.fuse_loss_(pair.ours)
+    accelerator.prepare_model(pair.ours)
+    pair.generate(pair.tokens(1, 5), 3)
+    assert "unwrap_model(model, keep_fp32_wrapper=False)" in pair.why_not and not pair.steps
+    accelerator.unwrap_model(pair.ours, keep_fp32_wrapper=False)
+    pair.check_greedy()
+
+
 def test_the_caller_s_own_module_is_called_at_every_step(pair):
     calls = []
 

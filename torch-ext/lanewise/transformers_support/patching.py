@@ -150,6 +150,11 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return False
 
 
+def is_under_autocast(module: nn.Module) -> bool:
+    """Whether accelerate's mixed precision has wrapped the forward. A `Trainer` leaves that in place."""
+    return _UNDER_AUTOCAST in vars(module)
+
+
 def replace(module: nn.Module, kind: str, function: Callable[..., Any]) -> None:
     """`function(module, ...)` takes the place of the class's forward, which must be the one in use."""
     patch, slot = _recorded(_Replacement(module, kind, "forward", function, None)), _slot(module, "forward")
@@ -252,8 +257,11 @@ def _held(module: nn.Module, slot: str, method: str) -> Any:
 
 
 def _is_own_method(held: Any, module: nn.Module, method: str) -> bool:
-    is_bound = isinstance(held, MethodType) and held.__self__ is module
-    return is_bound and held.__func__ is getattr(type(module), method)
+    """accelerate's `unwrap_model` also strips the method's decorators."""
+    if not isinstance(held, MethodType) or held.__self__ is not module:
+        return False
+    own = getattr(type(module), method)
+    return held.__func__ is own or held.__func__ is inspect.unwrap(own)
 
 
 def _recorded(patch: Patch) -> Patch:

@@ -60,6 +60,8 @@ def _obstacle_in(module: nn.Module) -> str | None:
         return "has a forward hook, which a replay would not call"
     if any(type(each) not in (Tensor, nn.Parameter, type(None)) for each in module._parameters.values()):
         return "has a weight that is sharded, or packed by another library"
+    if patching.is_under_autocast(module):
+        return "is in mixed precision until accelerator.unwrap_model(model, keep_fp32_wrapper=False)"
     if patching.has_foreign_forward(module) or vars(module).get("_compiled_call_impl"):
         return "has a forward that other code has replaced or compiled"
     if (home := _home_of(type(module).forward)).partition(".")[0] not in _KNOWN_LIBRARIES:
