@@ -144,7 +144,11 @@ inline Plan choose(const Workload& work, gpu::Vendor vendor, const gpu::Device& 
 }
 
 // Whether a product with no experts should expand its weight, a slab at a time, for torch's GEMM.
-constexpr bool prefers_slabs(const Workload& work, gpu::Vendor vendor, const gpu::Device& device) {
+constexpr bool prefers_slabs(const Workload& work, int64_t weights, gpu::Vendor vendor,
+                             const gpu::Device& device) {
+  // Our kernel ends a smaller product in less time than the host takes to call torch's.
+  constexpr int64_t kFewestMultipliesPerSm = 1 << 24;
+  if (weights < ceil_div(kFewestMultipliesPerSm * device.sm_count, int64_t{work.rows})) return false;
   if (work.format == WeightFormat::kPlanar) return work.rows >= 256;
   // MXFP4 decodes cheaply, so only a GEMM with instructions that ours lacks repays the expansion. f16 could
   // not hold its scales.

@@ -26,8 +26,7 @@ def out_of_range(tensor):
 
 
 def small_calls(name, dtype):
-    # From 256 rows, `linear` calls cuBLAS, at whose kernel racecheck stops.
-    for tokens in (1, 3, 40, 250 if name == "linear" else 300):
+    for tokens in (1, 3, 40, 300):
         call = calls.good_call(GPU, name, tokens, dtype)
         calls.with_gradients(call, name)
         if name in calls.PLACED:  # Its `place`, like the router's counter, is trusted.
@@ -47,7 +46,8 @@ def counted_call(workload, dtype):
 
 
 def matmul_that_reuses_its_stages(dtype):
-    native_build().mxfp4_matmul(GPU.randn(600, 640, dtype=dtype), random_mxfp4(GPU, 4096, 640))
+    """From 512 rows, the portable path may call cuBLAS, at whose kernel racecheck stops."""
+    native_build().mxfp4_matmul(GPU.randn(500, 640, dtype=dtype), random_mxfp4(GPU, 5120, 640))
 
 
 def dense_matmul(dtype):

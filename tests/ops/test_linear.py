@@ -67,11 +67,23 @@ def test_groups_that_outlast_a_word_of_zero_points(target, name, m):
     check_linear(target, target.randn(m, 2400), planar.random_weight(target, name, 18, 2400))
 
 
+@pytest.mark.few_processors
 @pytest.mark.parametrize("bias", [None, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("layout", [torch.clone, lambda x: x.transpose(0, 1)], ids=["plain", "transposed"])
 def test_many_rows(target, bias, layout):
-    weight = planar.random_weight(target, "q5_0", 40, 96)
-    check_linear(target, layout(target.randn(3, 101, 96)), weight, bias and target.randn(40, dtype=bias))
+    """Enough for a slab, on a real GPU and on an emulated one with one processor."""
+    processors = torch.cuda.get_device_properties().multi_processor_count if target.device == "cuda" else 1
+    x, weight = target.randn(3, 101 * processors, 256), planar.random_weight(target, "q5_0", 232, 256)
+    check_linear(target, layout(x), weight, bias and target.randn(232, dtype=bias))
+
+
+@pytest.mark.parametrize(("n", "calls"), [(32, 0), (8192, 1)])
+def test_only_a_large_product_calls_torch_s_gemm(gpu, n, calls):
+    x, weight = gpu.randn(1024, 2048), planar.random_weight(gpu, "q4_k", n, 2048)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        gpu.lanewise.linear(x, weight)
+    assert sum(event.name == "aten::linear" for event in profile.events()) == calls
+    check_linear(gpu, x, weight)
 
 
 @pytest.mark.parametrize("name", ["q4_k", "q8_0", "nvfp4"])

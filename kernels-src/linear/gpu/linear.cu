@@ -195,7 +195,8 @@ bool prefers_slabs(const LinearParams& params, const gpu::Context& context) {
                       params.rows,
                       0,
                       1};
-  return linear_gpu::prefers_slabs(work, kVendor, context.device);
+  return linear_gpu::prefers_slabs(work, int64_t{params.weights.n} * params.weights.k, kVendor,
+                                   context.device);
 }
 
 Status linear(const LinearParams& params, const gpu::Context& context) {
