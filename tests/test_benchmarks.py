@@ -73,7 +73,7 @@ def test_each_command_of_the_manual_selects_the_rows_of_the_run_below_it():
 
 @pytest.mark.parametrize(
     ("file", "pattern"),
-    [("h200-training", "training/loss"), ("h100-training-step", "training/step"), ("h100-host-time", "host")],
+    [("h100-training", "training/loss"), ("h100-training-step", "training/step"), ("h100-host-time", "host")],
 )
 def test_the_other_saved_runs_have_todays_rows(file, pattern):
     run = Run.load(ROOT / f"docs/results/{file}.json")
